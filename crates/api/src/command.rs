@@ -1,0 +1,91 @@
+//! Commands that run in a sandbox.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::RawPath;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct TerminalSize {
+    pub columns: u16,
+    pub rows: u16,
+}
+
+/// Starts a command. Give either `argv` or `script`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct StartCommand {
+    /// A program, looked up in `PATH`, and its arguments.
+    pub argv: Vec<RawPath>,
+    /// Text for `bash -c`, or for `sh -c` in an image without bash.
+    pub script: Option<RawPath>,
+    /// The default is `user`.
+    pub user: Option<String>,
+    /// The default is `/workspace`.
+    pub cwd: Option<RawPath>,
+    /// Added to the sandbox's environment.
+    pub env: BTreeMap<String, String>,
+    /// Keep standard input open for the `stdin` call. Otherwise it is empty.
+    pub stdin: bool,
+    /// Run on a terminal of this size. All output then counts as standard output.
+    pub pty: Option<TerminalSize>,
+    /// Kill the command and all its children after this many seconds.
+    pub timeout: Option<f64>,
+}
+
+/// How a command ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Exit {
+    /// The exit status; 128 plus the signal's number if a signal ended it.
+    pub code: i32,
+    pub signal: Option<i32>,
+    /// It was killed at its timeout.
+    pub timed_out: bool,
+    /// It ran into the sandbox's memory limit.
+    pub out_of_memory: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct CommandInfo {
+    pub id: String,
+    /// As seen inside the sandbox.
+    pub pid: u32,
+    pub argv: Vec<RawPath>,
+    pub script: Option<RawPath>,
+    pub user: String,
+    pub cwd: RawPath,
+    pub pty: bool,
+    /// Milliseconds since the Unix epoch.
+    pub started_at_ms: u64,
+    /// Absent while it runs.
+    pub exit: Option<Exit>,
+}
+
+/// What a command's stream carries besides output.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum CommandEvent {
+    /// Always first.
+    Started(CommandInfo),
+    /// This many bytes of output are no longer kept. They count toward the offset.
+    Dropped {
+        bytes: u64,
+    },
+    Keepalive {},
+    /// Last, after all output.
+    Exited(Exit),
+    /// Last, if the sandbox went away first.
+    Error(crate::Error),
+}
+
+/// Signals a command and all its children.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct SignalCommand {
+    /// The default is 9 (`SIGKILL`), and then the call returns only when all of them are gone.
+    pub signal: Option<i32>,
+}

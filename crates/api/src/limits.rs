@@ -1,0 +1,54 @@
+//! Every fixed limit. `docs/limits.md` lists them for users.
+
+use std::time::Duration;
+
+const KIB: usize = 1024;
+const MIB: usize = 1024 * KIB;
+
+/// The longest path in a request, as in Linux.
+pub const MAX_PATH_BYTES: usize = 4095;
+/// The longest name in a path, as in Linux.
+pub const MAX_NAME_BYTES: usize = 255;
+/// How many links one path may lead through, as in Linux.
+pub const MAX_LINKS_FOLLOWED: usize = 40;
+
+/// The largest JSON request, a batch aside. It bounds a command's arguments and environment.
+pub const MAX_JSON_BYTES: usize = 8 * MIB;
+/// The most file content in one batch.
+pub const MAX_BATCH_BYTES: usize = 64 * MIB;
+/// The most files in one batch.
+pub const MAX_BATCH_FILES: usize = 100_000;
+
+/// Transfers larger than this go in chunks, and resume after a broken connection.
+pub const RESUMABLE_ABOVE_BYTES: u64 = 5_000_000;
+/// Unfinished uploads in one sandbox.
+pub const MAX_UPLOADS: usize = 1024;
+
+/// The default for the most members in an imported archive.
+pub const DEFAULT_MAX_ARCHIVE_MEMBERS: u64 = 10_000_000;
+/// The default for the most bytes that an imported archive unpacks to.
+pub const DEFAULT_MAX_ARCHIVE_BYTES: u64 = 1 << 40;
+/// How many skipped paths a report names; the rest are only counted.
+pub const MAX_SKIPPED_LISTED: usize = 10_000;
+
+/// The output that the server keeps of each command, for replay.
+pub const OUTPUT_REPLAY_BYTES: usize = 4 * MIB;
+/// Finished commands that a sandbox remembers.
+pub const MAX_FINISHED_COMMANDS: usize = 256;
+/// The output that a sandbox keeps of all its finished commands together.
+pub const MAX_FINISHED_OUTPUT_BYTES: usize = 32 * MIB;
+
+/// Watches in one sandbox.
+pub const MAX_WATCHES: usize = 64;
+/// The events that a watch keeps for replay.
+pub const WATCH_REPLAY_EVENTS: usize = 65_536;
+/// How long a watch goes on recording with nobody listening.
+pub const WATCH_RETENTION: Duration = Duration::from_secs(300);
+
+/// The finished operations whose outcome the server remembers.
+pub const MAX_FINISHED_OPERATIONS: usize = 50_000;
+
+/// The longest silence on a stream of events or output; then a keep-alive is sent.
+pub const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(15);
+/// How long the server keeps a connection on which no request arrives.
+pub const IDLE_CONNECTION: Duration = Duration::from_secs(20);

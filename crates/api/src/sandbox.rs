@@ -1,0 +1,109 @@
+//! Sandboxes and the server that holds them.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::RawPath;
+
+/// What a sandbox may use. In a request, an absent limit means the server's default.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    /// Bytes of memory.
+    pub memory: Option<u64>,
+    /// Cores' worth of processor time; may be a fraction.
+    pub cpus: Option<f64>,
+    /// Processes and threads.
+    pub processes: Option<u64>,
+    /// Bytes of disk, set aside when the sandbox is made.
+    pub disk: Option<u64>,
+}
+
+/// A folder of the server's machine, shown inside a sandbox.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Grant {
+    /// Must be inside a folder that the server's config allows.
+    pub host_path: RawPath,
+    pub path: RawPath,
+    #[serde(default = "yes")]
+    pub read_only: bool,
+}
+
+fn yes() -> bool {
+    true
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct CreateSandbox {
+    /// The default is `host`: the system folders of the server's machine.
+    pub image: Option<String>,
+    /// Given to every command.
+    pub env: BTreeMap<String, String>,
+    /// The caller's own notes, shown in listings.
+    pub metadata: BTreeMap<String, String>,
+    pub grants: Vec<Grant>,
+    pub limits: Limits,
+    /// Delete the sandbox after this many seconds. By default it is kept until deleted.
+    pub timeout: Option<f64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum SandboxState {
+    Running,
+    /// Its processes are frozen.
+    Paused,
+    /// It has no processes.
+    Stopped,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct SandboxInfo {
+    pub id: String,
+    pub state: SandboxState,
+    pub image: String,
+    pub metadata: BTreeMap<String, String>,
+    pub grants: Vec<Grant>,
+    /// The limits in force.
+    pub limits: Limits,
+    /// Milliseconds since the Unix epoch.
+    pub created_at_ms: u64,
+    /// When it will be deleted, in milliseconds since the Unix epoch.
+    pub expires_at_ms: Option<u64>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SetTimeout {
+    /// Seconds from now until the sandbox is deleted. Null keeps it until it is deleted by a call.
+    pub timeout: Option<f64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Health {
+    pub version: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    Ok,
+    /// Sandboxes run, but without some feature.
+    Limited,
+    /// Sandboxes cannot run.
+    Missing,
+}
+
+/// One thing that Sandbank needs of a machine, as `sandbank doctor` found it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Check {
+    pub name: String,
+    pub verdict: Verdict,
+    pub detail: String,
+    pub remedy: Option<String>,
+}

@@ -1,0 +1,1 @@
+//! Packs folders into tar streams, and unpacks tar and zip archives safely.

@@ -1,0 +1,1 @@
+//! Sandboxes, their files and their commands, with no HTTP.

@@ -1,0 +1,1 @@
+//! Work on folder trees through folder handles.

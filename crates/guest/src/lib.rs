@@ -1,0 +1,1 @@
+//! Process 1 of a sandbox: opens files and starts commands.

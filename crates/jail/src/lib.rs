@@ -1,0 +1,1 @@
+//! Namespaces, cgroups and the root filesystem of a sandbox.
