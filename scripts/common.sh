@@ -1,0 +1,36 @@
+# Set-up that the scripts share. Source it from the top of the checkout.
+
+# Installs those of the named Debian packages that are missing.
+install_packages() {
+    if ! command -v dpkg-query >/dev/null; then
+        echo "No apt here. Going on as if this system's versions of these are installed: $*" >&2
+        return
+    fi
+    local package missing=()
+    for package in "$@"; do
+        [[ $(dpkg-query -W -f '${Status}' "$package" 2>/dev/null) == *"ok installed" ]] ||
+            missing+=("$package")
+    done
+    if ((${#missing[@]})); then
+        apt-get update -q
+        DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends "${missing[@]}"
+    fi
+}
+
+# Makes a virtual environment with the pinned test tools, or brings it up to date.
+make_venv() {
+    [[ -x $1/bin/pip ]] || python3 -m venv "$1"
+    if ! cmp -s tests/requirements.txt "$1/requirements.txt"; then
+        "$1/bin/pip" install -q -r tests/requirements.txt
+        cp tests/requirements.txt "$1/requirements.txt"
+    fi
+}
+
+PATH=$PATH:$HOME/.cargo/bin
+if ! command -v cargo >/dev/null; then
+    echo "Building Sandbank needs Rust. Get it at https://rustup.rs" >&2
+    exit 1
+fi
+export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$PWD/target}
+# Holds the release wheel as a user would have it, apart from the debug build in .venv.
+TEST_VENV=$CARGO_TARGET_DIR/test-venv

@@ -1,0 +1,79 @@
+"""A real `sandbank serve`, on a free loopback port."""
+
+import os
+import secrets
+import select
+import subprocess
+import sysconfig
+from pathlib import Path
+
+from support.waiting import PATIENCE
+
+PROGRAM = Path(sysconfig.get_path("scripts"), "sandbank")
+
+
+def clean_environment(**variables):
+    """This process's environment, with `variables` as the only Sandbank settings."""
+    kept = {name: value for name, value in os.environ.items() if not name.startswith("SANDBANK_")}
+    return kept | {name: str(value) for name, value in variables.items()}
+
+
+class Server:
+    """Has `url`, `key`, `pid`, `data_dir`, `log` (a path) and `process`.
+
+    `config` is TOML text. `env` is added to the server's environment, and `popen` goes to Popen.
+    """
+
+    def __init__(self, folder, *, config=None, data_dir=None, key=None, port=0, env=None, **popen):
+        self.data_dir = Path(data_dir or folder / "data")
+        self.key = key or secrets.token_hex(16)
+        self.log = folder / "server.log"
+        command = [PROGRAM, "serve", "--listen", f"127.0.0.1:{port}", "--data-dir", self.data_dir]
+        if config is not None:
+            (folder / "config.toml").write_text(config)
+            command += ["--config", folder / "config.toml"]
+        with self.log.open("ab") as log:
+            self.process = subprocess.Popen(
+                command,
+                env=clean_environment(**{"SANDBANK_API_KEY": self.key, **(env or {})}),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                **popen,
+            )
+        self.pid = self.process.pid
+        ready, _, _ = select.select([self.process.stdout], [], [], PATIENCE)
+        line = self.process.stdout.readline().decode() if ready else ""
+        if not line.startswith("listening on http"):
+            self.kill()
+            raise RuntimeError(f"the server did not start: {line}{self.log.read_text()}")
+        self.url = line.split()[2]
+        self.port = int(self.url.rpartition(":")[2])
+
+    @property
+    def access(self):
+        """The keywords for `Sandbox.create`, `connect` and `list`."""
+        return {"url": self.url, "api_key": self.key}
+
+    @property
+    def env(self):
+        """A whole environment, in which a client finds this server."""
+        return clean_environment(SANDBANK_URL=self.url, SANDBANK_API_KEY=self.key)
+
+    def create(self, **options):
+        from sandbank import Sandbox
+
+        return Sandbox.create(**self.access, **options)
+
+    def stop(self):
+        """Stops it gracefully, and returns its exit status."""
+        self.process.terminate()
+        try:
+            return self.process.wait(PATIENCE)
+        finally:
+            self.kill()
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+        self.process.stdout.close()
