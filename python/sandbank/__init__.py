@@ -1,0 +1,82 @@
+"""Sandboxes for AI agents, on your own machines.
+
+from sandbank import Sandbox
+
+with Sandbox.create() as box:
+    box.files.write("hello.py", "print('hello')")
+    print(box.run("python3 hello.py").stdout)
+"""
+
+from typing import TYPE_CHECKING
+
+from sandbank import errors
+from sandbank._commands import Command, OutputStream
+from sandbank._files import Files
+from sandbank._handles import FileReader, FileWriter, TextFileWriter
+from sandbank._native import VERSION as _VERSION
+from sandbank._sandbox import Sandbox
+from sandbank._types import (
+    CommandInfo,
+    CommandResult,
+    EventKind,
+    FileEvent,
+    FileInfo,
+    FileKind,
+    Grant,
+    Output,
+    OutputKind,
+    SandboxInfo,
+    SandboxState,
+    Skipped,
+    TransferReport,
+)
+from sandbank._watch import Watch
+
+__version__ = _VERSION
+
+__all__ = [
+    "AsyncCommand",
+    "AsyncFile",
+    "AsyncFiles",
+    "AsyncOutputStream",
+    "AsyncSandbox",
+    "AsyncWatch",
+    "Command",
+    "CommandInfo",
+    "CommandResult",
+    "EventKind",
+    "FileEvent",
+    "FileInfo",
+    "FileKind",
+    "FileReader",
+    "FileWriter",
+    "Files",
+    "Grant",
+    "Output",
+    "OutputKind",
+    "OutputStream",
+    "Sandbox",
+    "SandboxInfo",
+    "SandboxState",
+    "Skipped",
+    "TextFileWriter",
+    "TransferReport",
+    "Watch",
+    "errors",
+]
+
+if TYPE_CHECKING:
+    from sandbank._async import AsyncCommand, AsyncFiles, AsyncSandbox
+    from sandbank._async_handles import AsyncFile, AsyncOutputStream, AsyncWatch
+else:
+
+    def __getattr__(name: str) -> object:
+        # Loaded at first use: asyncio takes longer to import than all the rest.
+        if name not in __all__:
+            raise AttributeError(f"module 'sandbank' has no attribute {name!r}")
+        from sandbank import _async
+
+        return getattr(_async, name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
