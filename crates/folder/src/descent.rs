@@ -17,11 +17,24 @@ pub struct Descent<'top, State> {
     top_state: State,
     /// For each folder below the top: its state, and where its name starts in `path`.
     levels: Vec<(State, usize)>,
-    /// The shallower levels, whose handles were closed.
-    closed: Vec<Identity>,
+    /// The shallower levels.
+    parked: Vec<Parked>,
     /// The deeper levels. Empty only at the top.
-    open: VecDeque<OwnedFd>,
+    open: VecDeque<(OwnedFd, Way)>,
     path: Vec<u8>,
+}
+
+/// How a folder was entered.
+#[derive(Clone, Copy, PartialEq)]
+enum Way {
+    Child,
+    Link,
+}
+
+enum Parked {
+    Closed(Identity, Way),
+    /// The next level was entered through a link, so its `..` does not lead here.
+    Kept(OwnedFd, Way),
 }
 
 /// The folder that [`Descent::leave`] came out of.
@@ -33,13 +46,13 @@ pub struct Left<State> {
 
 impl<'top, State> Descent<'top, State> {
     pub fn new(top: BorrowedFd<'top>, state: State) -> Self {
-        let (levels, closed, open, path) = Default::default();
-        Self { top, top_state: state, levels, closed, open, path }
+        let (levels, parked, open, path) = Default::default();
+        Self { top, top_state: state, levels, parked, open, path }
     }
 
     /// The present folder.
     pub fn folder(&self) -> BorrowedFd<'_> {
-        self.open.back().map_or(self.top, AsFd::as_fd)
+        self.open.back().map_or(self.top, |(folder, _)| folder.as_fd())
     }
 
     /// The state of the present folder.
@@ -65,8 +78,22 @@ impl<'top, State> Descent<'top, State> {
 
     /// Goes down into `folder`, which the caller opened as `name` in the present folder.
     pub fn enter(&mut self, name: &[u8], folder: OwnedFd, state: State) -> io::Result<()> {
+        self.push(name, folder, Way::Child, state)
+    }
+
+    /// Like [`Self::enter`], where `name` is a link that the caller followed. Each such level
+    /// holds one more descriptor, so the caller bounds their number.
+    pub fn enter_link(&mut self, name: &[u8], folder: OwnedFd, state: State) -> io::Result<()> {
+        self.push(name, folder, Way::Link, state)
+    }
+
+    fn push(&mut self, name: &[u8], folder: OwnedFd, way: Way, state: State) -> io::Result<()> {
         if self.open.len() == MAX_OPEN {
-            self.closed.push(Identity::of(self.open[0].as_fd())?);
+            let (oldest, oldest_way) = &self.open[0];
+            self.parked.push(match self.open[1].1 {
+                Way::Child => Parked::Closed(Identity::of(oldest.as_fd())?, *oldest_way),
+                Way::Link => Parked::Kept(oldest.try_clone()?, *oldest_way),
+            });
             self.open.pop_front();
         }
         if !self.levels.is_empty() {
@@ -74,7 +101,7 @@ impl<'top, State> Descent<'top, State> {
         }
         self.levels.push((state, self.path.len()));
         self.path.extend_from_slice(name);
-        self.open.push_back(folder);
+        self.open.push_back((folder, way));
         Ok(())
     }
 
@@ -82,19 +109,27 @@ impl<'top, State> Descent<'top, State> {
     ///
     /// Fails with `ResourceBusy`, and stays where it is, if a rename has cut the way back.
     pub fn leave(&mut self) -> io::Result<Option<Left<State>>> {
-        if let (1, Some(expected)) = (self.open.len(), self.closed.last()) {
-            let parent = open_folder(self.folder(), b"..")?;
-            if Identity::of(parent.as_fd())? != *expected {
-                let message = "a folder was moved while it was being walked";
-                return Err(io::Error::new(io::ErrorKind::ResourceBusy, message));
-            }
-            self.closed.pop();
+        if let (1, Some(parked)) = (self.open.len(), self.parked.last()) {
+            let parent = match parked {
+                Parked::Closed(identity, way) => (open_parent(self.folder(), *identity)?, *way),
+                Parked::Kept(folder, way) => (folder.try_clone()?, *way),
+            };
+            self.parked.pop();
             self.open.push_front(parent);
         }
-        Ok(self.levels.pop().zip(self.open.pop_back()).map(|((state, start), folder)| {
+        Ok(self.levels.pop().zip(self.open.pop_back()).map(|((state, start), (folder, _))| {
             let name = self.path.split_off(start);
             self.path.pop();
             Left { name, folder, state }
         }))
     }
+}
+
+fn open_parent(folder: BorrowedFd, expected: Identity) -> io::Result<OwnedFd> {
+    let parent = open_folder(folder, b"..")?;
+    if Identity::of(parent.as_fd())? != expected {
+        let message = "a folder was moved while it was being walked";
+        return Err(io::Error::new(io::ErrorKind::ResourceBusy, message));
+    }
+    Ok(parent)
 }

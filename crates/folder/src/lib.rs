@@ -16,7 +16,7 @@ use rustix::fs::{Mode, OFlags};
 pub use descent::{Descent, Left};
 pub use file::{data_ranges, read_xattrs};
 pub use listing::{Entry, entries, names};
-pub use remove::{remove_own_tree, remove_tree};
+pub use remove::{open_own_folder, remove_own_tree, remove_tree};
 
 /// The start of every temporary name that Sandbank makes. Watches and archives hide these names.
 pub const STAGING_PREFIX: &str = ".sandbank-staging-";

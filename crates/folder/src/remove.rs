@@ -26,6 +26,11 @@ pub fn remove_own_tree(parent: BorrowedFd, name: &[u8]) -> io::Result<()> {
     remove(parent, name, open_unlocked)
 }
 
+/// Like [`open_folder`], but first gives the caller's own folder all of its owner's permissions.
+pub fn open_own_folder(parent: BorrowedFd, name: &[u8]) -> io::Result<OwnedFd> {
+    open_unlocked(parent, name, mount_id(parent)?)
+}
+
 /// Opens a folder for emptying, provided that it is on the given mount.
 type Open = fn(BorrowedFd, &[u8], u64) -> io::Result<OwnedFd>;
 

@@ -1,0 +1,164 @@
+//! Packs a folder: each folder before its content, and names in the order of their bytes.
+
+mod content;
+mod inspect;
+mod output;
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::io::Write;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::fs::Stat;
+use sandbank_api::{Compression, Context, Error, ErrorCode, Result, TransferReport};
+use sandbank_folder::{Descent, Identity, STAGING_PREFIX, open_folder};
+
+use crate::exclude::Exclude;
+use crate::member::{Kind, Member, shown};
+use crate::pace::Pace;
+use crate::tar_format::{END_MARKER, Owner, write_header};
+use inspect::{Body, Item, inspect, inspect_folder};
+use output::Output;
+
+#[derive(Clone, Debug, Default)]
+pub struct PackOptions {
+    /// What to leave out, as the lines of a `.gitignore` at the top of the folder.
+    pub exclude: Vec<String>,
+    pub compression: Compression,
+}
+
+/// Writes the content of `folder`, which may be an `O_PATH` handle, as a pax tar.
+///
+/// Links are stored, never followed. A file that changes while it is read is a `VersionConflict`,
+/// unless it only grew: then it is cut at its first size. After a failure, the stream has no end
+/// marker.
+pub fn pack(
+    folder: BorrowedFd,
+    options: &PackOptions,
+    into: &mut dyn Write,
+    cancelled: &(dyn Fn() -> bool + Sync),
+) -> Result<TransferReport> {
+    let exclude = Exclude::new(&options.exclude)?;
+    let mut packer = Packer {
+        output: Output::new(into, options.compression)?,
+        pace: Pace::new(cancelled),
+        report: TransferReport::default(),
+        first_names: HashMap::new(),
+        header: Vec::new(),
+    };
+    packer.pace.check()?;
+    let top =
+        open_folder(folder, b".").and_then(inspect_folder).during("cannot pack the folder")?;
+    let top = top.map_err(|what| Error::new(ErrorCode::Unsupported, format!("cannot pack {what}")));
+    if let Some((folder, names)) = packer.add(Vec::new(), top?)? {
+        packer.add_content(folder.as_fd(), names, &exclude)?;
+    }
+    packer.pace.check()?;
+    packer.output.write(&END_MARKER)?;
+    packer.output.finish()?;
+    Ok(packer.report)
+}
+
+fn failed(path: &[u8]) -> impl Fn(Error) -> Error {
+    move |error| error.during(format_args!("cannot pack {}", shown(path)))
+}
+
+type Names = Vec<Vec<u8>>;
+
+struct Packer<'a> {
+    output: Output<'a>,
+    pace: Pace<'a>,
+    report: TransferReport,
+    /// For each file with more names to come: the name it was packed under, and how many are left.
+    first_names: HashMap<FileVersion, (Vec<u8>, u64)>,
+    header: Vec<u8>,
+}
+
+/// With the size and the mtime, since a deleted file's inode number is soon used again.
+type FileVersion = (Identity, i64, i64, i64);
+
+impl Packer<'_> {
+    fn add_content(&mut self, top: BorrowedFd, names: Names, exclude: &Exclude) -> Result<()> {
+        let mut descent = Descent::new(top, names.into_iter());
+        loop {
+            let Some(name) = descent.state().next() else {
+                match descent.leave().typed().map_err(failed(descent.path()))? {
+                    Some(_) => continue,
+                    None => return Ok(()),
+                }
+            };
+            if name.starts_with(STAGING_PREFIX.as_bytes()) {
+                continue;
+            }
+            self.pace.count_member()?;
+            let path = descent.path_of(&name);
+            let is_excluded = |is_folder| exclude.matches(&path, is_folder);
+            let inspected = inspect(descent.folder(), &name, is_excluded).map_err(failed(&path))?;
+            match inspected {
+                Ok(item) => {
+                    self.report.entries += 1;
+                    if let Some((folder, names)) = self.add(path, item)? {
+                        descent.enter(&name, folder, names.into_iter())?;
+                    }
+                }
+                Err(reason) => self.report.skip(path.into(), reason),
+            }
+        }
+    }
+
+    /// Writes one member. For a folder, returns it and the names that it holds.
+    fn add(&mut self, path: Vec<u8>, item: Item) -> Result<Option<(OwnedFd, Names)>> {
+        let Item { status, mut attributes, body } = item;
+        let (mut content, mut folder) = (None, None);
+        let first_name = match body {
+            Body::Folder(..) => None,
+            _ => self.earlier_name(&status, &path),
+        };
+        let kind = match (first_name, body) {
+            (Some(first_name), _) => {
+                attributes.xattrs.clear();
+                Kind::HardLink(first_name)
+            }
+            (None, Body::File(file, layout)) => {
+                content = Some(file);
+                Kind::File(layout)
+            }
+            (None, Body::Folder(handle, names)) => {
+                folder = Some((handle, names));
+                Kind::Folder
+            }
+            (None, Body::Symlink(target)) => Kind::Symlink(target),
+            (None, Body::Fifo) => Kind::Fifo,
+        };
+        let member = Member { path, kind, attributes };
+        let owner = Owner { user: status.st_uid, group: status.st_gid };
+        self.header.clear();
+        write_header(&mut self.header, &member, owner).map_err(failed(&member.path))?;
+        self.output.write(&self.header)?;
+        if let (Some(content), Kind::File(layout)) = (content, &member.kind) {
+            content.copy(&member.path, layout, &mut self.output, &self.pace)?;
+            self.report.bytes = self.report.bytes.saturating_add(layout.size);
+        }
+        Ok(folder)
+    }
+
+    /// The name under which this file is already in the archive, if it is.
+    #[allow(clippy::unnecessary_cast, reason = "the types differ between platforms")]
+    fn earlier_name(&mut self, status: &Stat, path: &[u8]) -> Option<Vec<u8>> {
+        if status.st_nlink < 2 {
+            return None;
+        }
+        let (seconds, nanos) = (status.st_mtime as i64, status.st_mtime_nsec as i64);
+        match self.first_names.entry((status.into(), status.st_size as i64, seconds, nanos)) {
+            Entry::Vacant(slot) => {
+                slot.insert((path.to_vec(), status.st_nlink as u64 - 1));
+                None
+            }
+            Entry::Occupied(slot) if slot.get().1 == 1 => Some(slot.remove().0),
+            Entry::Occupied(mut slot) => {
+                slot.get_mut().1 -= 1;
+                Some(slot.get().0.clone())
+            }
+        }
+    }
+}

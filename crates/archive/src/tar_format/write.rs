@@ -1,0 +1,101 @@
+//! Writes headers in the pax format, with an extended header only where ustar falls short.
+
+use sandbank_api::Result;
+use tar::{EntryType, Header};
+
+use super::pax::{format_time, push_record, push_xattr};
+use super::{BLOCK, padding, sparse};
+use crate::limits::{MAX_HEADER_BYTES, MAX_MEMBER_PATH_BYTES};
+use crate::member::{Kind, Member, too_large};
+
+pub const END_MARKER: [u8; 2 * BLOCK] = [0; 2 * BLOCK];
+
+const NAME_FIELD_BYTES: usize = 100;
+const MAX_OCTAL_TIME: i64 = 0o777_7777_7777;
+
+pub struct Owner {
+    pub user: u32,
+    pub group: u32,
+}
+
+/// Appends all that comes before a member's content.
+pub fn write_header(out: &mut Vec<u8>, member: &Member, owner: Owner) -> Result<()> {
+    let Member { path, kind, attributes } = member;
+    if path.len() > MAX_MEMBER_PATH_BYTES {
+        return Err(too_large("the path has too many bytes", MAX_MEMBER_PATH_BYTES));
+    }
+    let (entry_type, link): (_, &[u8]) = match kind {
+        Kind::File(_) => (EntryType::Regular, b""),
+        Kind::Folder => (EntryType::Directory, b""),
+        Kind::Symlink(target) => (EntryType::Symlink, target),
+        Kind::HardLink(first) => (EntryType::Link, first),
+        Kind::Fifo => (EntryType::Fifo, b""),
+    };
+    let mut name = match kind {
+        Kind::Folder if path.is_empty() => b"./".to_vec(),
+        Kind::Folder => [path, &b"/"[..]].concat(),
+        _ => path.clone(),
+    };
+    let (mut records, mut map, mut stored) = (Vec::new(), Vec::new(), 0);
+    let mut long_names = Vec::new();
+    if let Kind::File(layout) = kind {
+        if layout.sparse.is_some() {
+            map = sparse::format_map(layout);
+            push_record(&mut records, "GNU.sparse.major", "1");
+            push_record(&mut records, "GNU.sparse.minor", "0");
+            push_record(&mut records, "GNU.sparse.realsize", layout.size.to_string());
+            long_names.push(("GNU.sparse.name", &path[..]));
+            // A reader that knows no sparse files must not take the map for the file's content.
+            name = [b"GNUSparseFile.0/", &path[..]].concat();
+            name.truncate(NAME_FIELD_BYTES);
+        }
+        stored = map.len() as u64 + layout.stored_bytes();
+    }
+    // A name that fits stays in the header, where no reader converts it to its locale.
+    let names = [("path", &name[..]), ("linkpath", link)];
+    long_names.extend(names.into_iter().filter(|(_, name)| name.len() > NAME_FIELD_BYTES));
+    if long_names.iter().any(|(_, name)| str::from_utf8(name).is_err()) {
+        push_record(&mut records, "hdrcharset", "BINARY");
+    }
+    for (key, name) in long_names {
+        push_record(&mut records, key, name);
+    }
+    let seconds = attributes.modified.tv_sec.clamp(0, MAX_OCTAL_TIME);
+    if attributes.modified.tv_nsec != 0 || attributes.modified.tv_sec != seconds {
+        push_record(&mut records, "mtime", format_time(attributes.modified));
+    }
+    for (name, value) in &attributes.xattrs {
+        push_xattr(&mut records, name, value);
+    }
+    if records.len() as u64 > MAX_HEADER_BYTES {
+        return Err(too_large("the extended attributes have too many bytes", MAX_HEADER_BYTES));
+    }
+
+    let mut header = Header::new_ustar();
+    header.set_mode(attributes.mode);
+    header.set_uid(owner.user.into());
+    header.set_gid(owner.group.into());
+    header.set_mtime(seconds as u64);
+    if !records.is_empty() {
+        push_block(out, header.clone(), EntryType::XHeader, b"PaxHeader", records.len() as u64);
+        out.extend_from_slice(&records);
+        out.extend_from_slice(padding(records.len() as u64));
+    }
+    fill(&mut header.as_old_mut().linkname, link);
+    push_block(out, header, entry_type, &name, stored);
+    out.extend_from_slice(&map);
+    Ok(())
+}
+
+fn push_block(out: &mut Vec<u8>, mut header: Header, kind: EntryType, name: &[u8], size: u64) {
+    fill(&mut header.as_old_mut().name, name);
+    header.set_entry_type(kind);
+    header.set_size(size);
+    header.set_cksum();
+    out.extend_from_slice(header.as_bytes());
+}
+
+fn fill(field: &mut [u8], text: &[u8]) {
+    let length = text.len().min(field.len());
+    field[..length].copy_from_slice(&text[..length]);
+}

@@ -1,0 +1,142 @@
+//! Unpacks an archive, all or nothing.
+//!
+//! Members go into a private staging folder on the target's filesystem. The target is touched only
+//! once the whole stream has been read and found good, and then only by steps that can be undone.
+
+mod admit;
+mod commit;
+mod create;
+mod folders;
+mod input;
+mod rename;
+mod stage;
+mod staging;
+mod undo;
+mod workers;
+mod zip_format;
+
+use std::io::Read;
+use std::os::fd::BorrowedFd;
+
+use sandbank_api::{Error, ErrorCode, RawPath, Result, TransferReport};
+
+use crate::member::shown;
+use crate::pace::Pace;
+use crate::tar_format;
+use admit::Admission;
+use commit::Commit;
+use folders::Folders;
+use input::Input;
+use stage::Stage;
+use staging::Staging;
+use workers::Workers;
+
+#[derive(Clone, Debug, Default)]
+pub struct UnpackOptions {
+    /// What to leave out, as the lines of a `.gitignore` at the top of the folder.
+    pub exclude: Vec<String>,
+    /// Counts excluded members too, but not the top folder.
+    pub max_members: Option<u64>,
+    /// Counts excluded files too, and the holes in sparse ones.
+    pub max_bytes: Option<u64>,
+}
+
+/// The folder to unpack into.
+pub struct Target<'a> {
+    /// The deepest folder of its path that exists. It may be an `O_PATH` handle.
+    pub folder: BorrowedFd<'a>,
+    /// The names below `folder` that do not exist yet. With none, `folder` itself is the target.
+    pub missing: Vec<Vec<u8>>,
+}
+
+/// Unpacks a tar (plain, gzip or zstd) or a zip, merging it into what the target holds.
+///
+/// `source` is read to its end. After a failure the target is as it was, unless the error is
+/// `partial`. Everything made belongs to the caller.
+pub fn unpack(
+    source: &mut dyn Read,
+    target: Target,
+    options: &UnpackOptions,
+    cancelled: &(dyn Fn() -> bool + Sync),
+) -> Result<TransferReport> {
+    for name in &target.missing {
+        let path = RawPath::from(&name[..]);
+        path.check()?;
+        if matches!(&name[..], b"." | b"..") || name.contains(&b'/') {
+            let message = format!("cannot make a folder named {path}");
+            return Err(Error::new(ErrorCode::InvalidPath, message));
+        }
+    }
+    let admission = Admission::new(options)?;
+    let pace = Pace::new(cancelled);
+    pace.check()?;
+    let input = input::detect(source, &pace)?;
+
+    let mut staging = Staging::create(target.folder)?;
+    let staged = stage_all(input, &staging, &target.missing, admission, &pace);
+    staging.notice_changes_by_others();
+    let (folders, mut report) = match staged {
+        Ok(staged) => staged,
+        Err(error) => return Err(staging.discard(error)),
+    };
+    let mut commit = Commit::new(&staging, &target, &folders, &mut report);
+    if let Err(error) = commit.run() {
+        return Err(match commit.undo() {
+            Ok(()) => staging.discard(error),
+            Err(cause) => staging.keep(error, cause),
+        });
+    }
+    drop(commit);
+    staging.finish(folders.attributes(Folders::TOP), &mut report)?;
+    Ok(report)
+}
+
+fn stage_all(
+    input: Input,
+    staging: &Staging,
+    missing: &[Vec<u8>],
+    admission: Admission,
+    pace: &Pace,
+) -> Result<(Folders, TransferReport)> {
+    let staged = std::thread::scope(|scope| {
+        let max_zip_bytes = admission.max_zip_bytes();
+        let mut folders = Folders::new();
+        let (root, root_id) = staging.make_root(missing, &mut folders)?;
+        let workers = Workers::start(scope, staging.creator());
+        let mut stage = Stage::new(&root, root_id, folders, admission, workers, pace);
+        match input {
+            Input::Tar(stream) => {
+                let mut reader = tar_format::Reader::new(stream);
+                while let Some(found) = reader.next()? {
+                    stage.add(found, reader.content())?;
+                }
+                if reader.finish()? {
+                    stage.report().skip(shown(b""), "data after the end of the archive");
+                }
+            }
+            Input::Zip(mut stream) => {
+                let spool = zip_format::spool(&mut stream, staging.unnamed_file()?, max_zip_bytes)?;
+                zip_format::read(&spool, pace, |found, content| stage.add(found, content))?;
+            }
+        }
+        stage.finish()
+    })?;
+    pace.check()?;
+    Ok(staged)
+}
+
+fn failed<E: Into<std::io::Error>>(path: &[u8]) -> impl Fn(E) -> Error {
+    move |error| Error::from(error.into()).during(format_args!("cannot unpack {}", shown(path)))
+}
+
+fn unsafe_member(path: &[u8], fault: impl std::fmt::Display) -> Error {
+    Error::new(ErrorCode::UnsafeArchive, format!("cannot unpack {}: {fault}", shown(path)))
+}
+
+/// Splits a clean path into its folder and its last name.
+fn split_path(path: &[u8]) -> (&[u8], &[u8]) {
+    match path.iter().rposition(|byte| *byte == b'/') {
+        Some(slash) => (&path[..slash], &path[slash + 1..]),
+        None => (b"", path),
+    }
+}
