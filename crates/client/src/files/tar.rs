@@ -1,0 +1,154 @@
+//! Folders as one stream.
+
+use std::io::{self, Read, Write};
+
+use sandbank_api::{Context, Error, ExportTar, ImportTar, OperationStatus, Result, TransferReport};
+
+use crate::call::{Attempt, Call, Fault};
+use crate::http::{Patience, Payload, Reply, Request};
+use crate::operation::{Operation, from_result, was_cut_short};
+use crate::retry::Retry;
+use crate::{Control, Sandbox};
+
+impl Sandbox {
+    /// Streams the content of a folder into `into`. After an error, what was written is no archive.
+    pub fn export_tar(
+        &self,
+        request: &ExportTar,
+        into: &mut dyn Write,
+        control: &Control,
+    ) -> Result<TransferReport> {
+        let call = Call::new(control);
+        let mut piece = vec![0; call.piece_bytes()];
+        self.export(&call, request, false, &mut |tar| loop {
+            match tar.read(&mut piece).typed()? {
+                0 => return Ok(()),
+                count => into.write_all(&piece[..count]).typed()?,
+            }
+        })
+    }
+
+    /// Unpacks a tar (plain, gzip or zstd) or a zip into a folder: all of it, or nothing.
+    pub fn import_tar(
+        &self,
+        request: &ImportTar,
+        source: &mut dyn Read,
+        control: &Control,
+    ) -> Result<TransferReport> {
+        let call = Call::new(control);
+        let mut piece = vec![0; call.piece_bytes()];
+        self.import(&call, request, false, &mut |body| loop {
+            match call.read_from(source, &mut piece)? {
+                0 => return Ok(()),
+                count => body.write_all(&piece[..count]).typed()?,
+            }
+        })
+    }
+
+    /// If `repeatable`, `produce` is called again after a broken connection.
+    pub(super) fn import(
+        &self,
+        call: &Call,
+        request: &ImportTar,
+        repeatable: bool,
+        produce: &mut dyn FnMut(&mut dyn Write) -> Result<()>,
+    ) -> Result<TransferReport> {
+        let put = Request::new("PUT", self.file_route("tar", request)?);
+        let payload = Payload::Stream { produce, repeatable };
+        self.client.operate(call, put.carrying(payload, Patience::AFTER_A_LARGE_BODY))
+    }
+
+    /// `consume` sees the end of the stream only once the server has vouched for all of it. If
+    /// `repeatable`, it is called again after a broken connection.
+    pub(super) fn export(
+        &self,
+        call: &Call,
+        request: &ExportTar,
+        repeatable: bool,
+        consume: &mut dyn FnMut(&mut dyn Read) -> Result<()>,
+    ) -> Result<TransferReport> {
+        let mut request = Request::get(self.file_route("tar", request)?);
+        let mut retry = Retry::brief();
+        loop {
+            let mut operation = Operation::new(&self.client);
+            let mut received = 0;
+            let outcome =
+                self.client.send(call, &mut request, Some(&mut operation)).and_then(|reply| {
+                    let operation = &operation;
+                    let mut tar =
+                        Export { call, operation, reply, received: &mut received, end: None };
+                    let consumed = consume(&mut tar)
+                        .and_then(|()| io::copy(&mut tar, &mut io::sink()).typed());
+                    match (tar.end, consumed) {
+                        (Some(Err(fault)), _) => Err(fault),
+                        (_, Err(error)) => Err(Fault::Stopped(error)),
+                        (end, Ok(_)) => {
+                            end.unwrap_or_else(|| Err(Fault::broken("the archive ended early")))
+                        }
+                    }
+                });
+            let fault = match outcome {
+                Ok(report) => return Ok(report),
+                Err(fault @ (Fault::Final(_) | Fault::Unreachable(_))) => fault,
+                Err(fault) => match (operation.cancel(call), fault) {
+                    // The server breaks the connection to say that it failed midway.
+                    (Ok(OperationStatus::Failed { error }), Fault::Broken(_))
+                        if !was_cut_short(&error) =>
+                    {
+                        Fault::Final(error)
+                    }
+                    (_, fault) => fault,
+                },
+            };
+            if received > 0 && !repeatable {
+                return Err(fault.into_error());
+            }
+            retry.after(call, fault)?;
+        }
+    }
+}
+
+struct Export<'a> {
+    call: &'a Call<'a>,
+    operation: &'a Operation<'a>,
+    reply: Reply,
+    received: &'a mut u64,
+    end: Option<Attempt<TransferReport>>,
+}
+
+impl Export<'_> {
+    fn receive(&mut self, buffer: &mut [u8]) -> Attempt<usize> {
+        let count = self.reply.read(self.call, buffer)?;
+        *self.received += count as u64;
+        match count {
+            0 => self.end = Some(Ok(self.report()?)),
+            _ => self.call.report(*self.received, None)?,
+        }
+        Ok(count)
+    }
+
+    fn report(&self) -> Attempt<TransferReport> {
+        let mut retry = Retry::brief();
+        loop {
+            match self.operation.ended(self.call) {
+                Ok(OperationStatus::Succeeded { result }) => return Ok(from_result(result)?),
+                Ok(OperationStatus::Failed { error }) => return Err(Fault::Final(error)),
+                Ok(_) => return Err(Fault::broken("the server restarted")),
+                Err(fault) => retry.after(self.call, fault)?,
+            }
+        }
+    }
+}
+
+impl Read for Export<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.end.is_none() && !buffer.is_empty() {
+            match self.receive(buffer) {
+                Ok(count) => return Ok(count),
+                Err(fault) => self.end = Some(Err(fault)),
+            }
+        }
+        // `export` tells the real fault, which `io::Error` cannot carry.
+        if let Some(Err(_)) = self.end { Err(Error::cancelled().into()) } else { Ok(0) }
+    }
+}
