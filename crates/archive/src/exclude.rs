@@ -16,7 +16,7 @@ impl Exclude {
         let mut builder = GitignoreBuilder::new(".");
         // A pattern may be the whole text of a `.gitignore`, as any editor saved it.
         for line in patterns.iter().flat_map(|text| text.trim_start_matches('\u{feff}').lines()) {
-            builder.add_line(None, line.trim_end_matches('\r')).map_err(invalid)?;
+            builder.add_line(None, &escape_braces(line.trim_end_matches('\r'))).map_err(invalid)?;
         }
         builder.build().map(Self).map_err(invalid)
     }
@@ -37,4 +37,17 @@ impl Exclude {
             .find(|folder| self.matches(folder, true))
             .or_else(|| self.matches(path, is_folder).then_some(path))
     }
+}
+
+/// The `ignore` crate reads `{a,b}` as a choice, where git reads it as it stands.
+fn escape_braces(line: &str) -> String {
+    let (mut pattern, mut escaped) = (String::new(), false);
+    for character in line.chars() {
+        if matches!(character, '{' | '}') && !escaped {
+            pattern.push('\\');
+        }
+        escaped = character == '\\' && !escaped;
+        pattern.push(character);
+    }
+    pattern
 }

@@ -4,7 +4,7 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 
-use rustix::fs::{SeekFrom, fgetxattr, flistxattr, seek};
+use rustix::fs::{SeekFrom, fgetxattr, flistxattr, flistxattr_query, seek};
 use rustix::io::Errno;
 
 /// `XATTR_SIZE_MAX` and `XATTR_LIST_MAX`: a buffer of this size is never too small.
@@ -17,7 +17,7 @@ const NO_SUCH_XATTR: Errno = Errno::NOATTR;
 
 /// The extended attributes of an open file, sorted by name. Empty where they are unsupported.
 pub fn read_xattrs(file: BorrowedFd) -> io::Result<Vec<(Vec<u8>, Vec<u8>)>> {
-    match flistxattr(file, &mut [0u8; 0][..]) {
+    match flistxattr_query(file) {
         Ok(0) | Err(Errno::NOTSUP) => return Ok(Vec::new()),
         other => other?,
     };

@@ -71,6 +71,7 @@ impl<R: Read> Read for Paced<'_, R> {
 pub fn decoding_error(error: io::Error) -> Error {
     error.downcast().unwrap_or_else(|error| match error.kind() {
         io::ErrorKind::UnexpectedEof => corrupt("it ends too early"),
+        io::ErrorKind::Unsupported => error.into(),
         // The zstd crate passes on only the text of its library's errors.
         _ if error.to_string().contains("requires too much memory") => {
             too_large("the archive's zstd window has too many bytes", 1u64 << MAX_ZSTD_WINDOW_LOG)
