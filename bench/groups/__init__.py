@@ -1,0 +1,11 @@
+"""The benchmarks. To add a group, write a module with a `GROUP` and name it here."""
+
+from bench.groups import folders, heartbeat, large_file, small_files, start
+
+GROUPS = {
+    "start": start.GROUP,
+    "small": small_files.GROUP,
+    "large": large_file.GROUP,
+    "folders": folders.GROUP,
+    "heartbeat": heartbeat.GROUP,
+}

@@ -1,0 +1,61 @@
+"""A Sandbank server of the benchmark's own."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import select
+import subprocess
+import sysconfig
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from bench import BenchError
+from bench.processes import START_SECONDS, stopping
+
+if TYPE_CHECKING:
+    from sandbank import Sandbox
+
+
+@dataclass(frozen=True)
+class Server:
+    pid: int
+    url: str
+    api_key: str
+
+    # The imports wait until here, so that the peers can run where sandbank is not installed.
+    def create(self) -> Sandbox:
+        from sandbank import Sandbox
+
+        return Sandbox.create(url=self.url, api_key=self.api_key)
+
+    def connect(self, sandbox_id: str) -> Sandbox:
+        from sandbank import Sandbox
+
+        return Sandbox.connect(sandbox_id, url=self.url, api_key=self.api_key)
+
+
+@contextmanager
+def serve(folder: Path) -> Iterator[Server]:
+    """Runs the command that was installed with this Python's package, with its data in `folder`."""
+    program = Path(sysconfig.get_path("scripts")) / "sandbank"
+    if not program.exists():
+        raise BenchError(f"there is no {program}; install sandbank, or leave out --installed")
+    api_key, log_path = secrets.token_hex(24), folder / "server.log"
+    with log_path.open("wb") as log:
+        process = subprocess.Popen(
+            [program, "serve", "--listen", "127.0.0.1:0", "--data-dir", folder / "data"],
+            env={**os.environ, "SANDBANK_API_KEY": api_key},
+            stdout=subprocess.PIPE,
+            stderr=log,
+        )
+    with stopping(process):
+        assert process.stdout is not None
+        ready = select.select([process.stdout], [], [], START_SECONDS)[0]
+        line = process.stdout.readline().decode() if ready else ""
+        if not line.startswith("listening on "):
+            raise BenchError(f"the server did not start:\n{log_path.read_text(errors='replace')}")
+        yield Server(process.pid, line.split()[-1], api_key)
