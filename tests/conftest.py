@@ -1,3 +1,5 @@
+import asyncio
+import inspect
 import os
 import shutil
 import tempfile
@@ -5,7 +7,20 @@ from pathlib import Path
 
 import pytest
 
+from sandbank import AsyncSandbox, Sandbox
 from support import Proxy, Server
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """Runs each `async def` test on an event loop of its own."""
+    test = pyfuncitem.obj
+    if not inspect.iscoroutinefunction(test):
+        return None
+    asyncio.run(
+        test(**{name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters})
+    )
+    return True
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -71,6 +86,15 @@ def proxy(server):
 @pytest.fixture
 def proxied_box(box, proxy):
     """The same sandbox as `box`, reached through `proxy`."""
-    from sandbank import Sandbox
-
     return Sandbox.connect(box.id, **proxy.access)
+
+
+@pytest.fixture
+def async_box(box, server):
+    """The same sandbox as `box`."""
+    return asyncio.run(AsyncSandbox.connect(box.id, **server.access))
+
+
+@pytest.fixture
+def proxied_async_box(box, proxy):
+    return asyncio.run(AsyncSandbox.connect(box.id, **proxy.access))

@@ -101,8 +101,8 @@ class AsyncFile(_Opened[Any], Generic[AnyStr]):
             while self._ahead and left != 0:
                 parts.append(self._take_ahead(left))
                 left -= len(parts[-1]) if left > 0 else 0
-            rest: AnyStr = file.read(left)
-            return rest[:0].join([*parts, rest]) if parts else rest
+            parts.append(file.read(left))
+            return parts[0][:0].join(parts)
 
         return await self._use(read)
 

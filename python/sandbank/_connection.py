@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
+from collections.abc import Iterator
 from typing import TypedDict
 
 from sandbank import _native
@@ -14,6 +16,7 @@ _SETTINGS = (
     "SANDBANK_API_KEY",
     "SANDBANK_CA_FILE",
     "SANDBANK_DATA_DIR",
+    "SANDBANK_PROGRAM",
     "XDG_DATA_HOME",
     "HOME",
 )
@@ -38,7 +41,7 @@ def client(options: ServerOptions) -> _native.Client:
         options.get("url"),
         options.get("api_key"),
         None if ca_file is None else os.fsdecode(ca_file),
-        (os.getpid(), *map(os.environ.get, _SETTINGS)),
+        tuple(map(os.environ.get, _SETTINGS)),
     )
 
 
@@ -46,22 +49,28 @@ def client(options: ServerOptions) -> _native.Client:
 def _shared_client(
     url: str | None, api_key: str | None, ca_file: str | None, _environment: object
 ) -> _native.Client:
-    is_private = not url and not os.environ.get("SANDBANK_URL", "").strip()
-    return _native.Client(url, api_key, ca_file, find_program() if is_private else None)
+    chosen = url or any(os.environ.get(name) for name in ("SANDBANK_URL", "SANDBANK_PROGRAM"))
+    return _native.Client(url, api_key, ca_file, None if chosen else _find_program())
 
 
-@functools.cache
-def find_program() -> str | None:
-    """The `sandbank` program that was installed with this package, whatever PATH says."""
-    import importlib.metadata
+def _places_of_program() -> Iterator[str]:
     import sysconfig
 
-    try:
+    site = os.path.dirname(os.path.dirname(__file__))
+    usual = os.path.join(sysconfig.get_path("scripts"), "sandbank")
+    if site == sysconfig.get_path("platlib"):
+        yield usual
+    # Slow to import, so it is asked only about an unusual install.
+    import importlib.metadata
+
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         installed = importlib.metadata.files("sandbank") or []
-    except importlib.metadata.PackageNotFoundError:
-        installed = []
-    candidates = [str(file.locate()) for file in installed if file.name == "sandbank"]
+        yield from (str(file.locate()) for file in installed if file.name == "sandbank")
     # `pip install --target` moves the program without correcting the record.
-    candidates.append(os.path.join(os.path.dirname(os.path.dirname(__file__)), "bin", "sandbank"))
-    candidates.append(os.path.join(sysconfig.get_path("scripts"), "sandbank"))
-    return next((os.path.abspath(path) for path in candidates if os.path.isfile(path)), None)
+    yield os.path.join(site, "bin", "sandbank")
+    yield usual
+
+
+def _find_program() -> str | None:
+    """The `sandbank` program that was installed with this package, whatever PATH says."""
+    return next(filter(os.path.isfile, _places_of_program()), None)

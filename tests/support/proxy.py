@@ -27,6 +27,7 @@ class Trap:
         self.bytes_left = reply_bytes if self.on_reply else request_bytes
         self.sprung = threading.Event()
         self.released = threading.Event()
+        self.connection_ended = threading.Event()
 
     def wait(self):
         assert self.sprung.wait(PATIENCE), f"no request like {self.pattern} reached the trap"
@@ -115,12 +116,15 @@ class Proxy:
             connection.pump(False)
             replies.join()
             self._connections.discard(connection)
+            for trap in connection.sprung:
+                trap.connection_ended.set()
 
 
 class _Connection:
     def __init__(self, proxy, client, upstream):
         self.proxy, self.client, self.upstream = proxy, client, upstream
         self.trap = None
+        self.sprung = []
         for end in (client, upstream):
             end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
@@ -149,6 +153,7 @@ class _Connection:
                 self.proxy.refusing |= trap.then_refuse
                 if trap.then_refuse:
                     self.proxy.cut_all()
+                self.sprung.append(trap)
                 trap.sprung.set()
                 if not trap.holds:
                     return False

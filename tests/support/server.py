@@ -1,12 +1,15 @@
 """A real `sandbank serve`, on a free loopback port."""
 
+import contextlib
 import os
+import re
 import secrets
 import select
 import subprocess
 import sysconfig
 from pathlib import Path
 
+from sandbank import Sandbox
 from support.waiting import PATIENCE
 
 PROGRAM = Path(sysconfig.get_path("scripts"), "sandbank")
@@ -61,9 +64,15 @@ class Server:
         return clean_environment(SANDBANK_URL=self.url, SANDBANK_API_KEY=self.key)
 
     def create(self, **options):
-        from sandbank import Sandbox
-
         return Sandbox.create(**self.access, **options)
+
+    def staged_files(self):
+        """How many unnamed files the server holds open: one for each write under way."""
+        count = 0
+        for descriptor in Path(f"/proc/{self.pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                count += bool(re.search(r"/#\d+ \(deleted\)$", os.readlink(descriptor)))
+        return count
 
     def stop(self):
         """Stops it gracefully, and returns its exit status."""

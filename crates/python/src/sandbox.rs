@@ -4,7 +4,7 @@ use std::mem;
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
-use sandbank_api::{Access, BatchFile, Error, Overwrite, RawPath, WriteBatch};
+use sandbank_api::{Access, BatchFile, Error, ErrorCode, Overwrite, RawPath, ReadFile, WriteBatch};
 use sandbank_client::{ClientOptions, Control, DownloadOptions, UploadOptions};
 use serde::Deserialize;
 
@@ -13,6 +13,9 @@ use crate::command::{self, Command};
 use crate::convert::{Reply, Request, duration, exception};
 use crate::handles::{Reader, Watch, Writer};
 use crate::streams::{Gather, Input, Sink, Source};
+
+/// How often a whole read starts over because the file changed while it was being resumed.
+const READ_RESTARTS: u32 = 3;
 
 #[pyclass(frozen)]
 pub struct Client(sandbank_client::Client);
@@ -139,7 +142,18 @@ impl Sandbox {
     fn read(&self, py: Python<'_>, request: Request, pace: Pace) -> PyResult<Py<PyAny>> {
         let call = Call::paced(Some(pace))?;
         let mut content = Gather::new(&call);
-        call.run(py, |control| self.0.read_into(&request.parse()?, &mut content, control))?;
+        call.run(py, |control| {
+            let request: ReadFile = request.parse()?;
+            for _ in 0..if request.if_version.is_none() { READ_RESTARTS } else { 0 } {
+                match self.0.read_into(&request, &mut content, control) {
+                    Err(Error { code: ErrorCode::VersionConflict, .. }) => {
+                        content = Gather::new(&call);
+                    }
+                    outcome => return outcome,
+                }
+            }
+            self.0.read_into(&request, &mut content, control)
+        })?;
         content.finish(py)
     }
 
