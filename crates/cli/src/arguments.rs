@@ -1,0 +1,170 @@
+//! Arguments that several commands share, and how their values are spelt.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{self, Path, PathBuf};
+
+use clap::Args;
+use sandbank_api::{
+    Context, CreateSandbox, Error, Grant, Limits, RawPath, Result, WORKSPACE, parse_size,
+};
+
+/// What a new sandbox is made of.
+#[derive(Args)]
+#[command(next_help_heading = "Sandbox")]
+pub struct SandboxArguments {
+    /// The image [default: host]
+    #[arg(long, value_name = "NAME")]
+    image: Option<String>,
+    /// The limit on memory, like 2GiB
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    memory: Option<u64>,
+    /// The limit on processor time, in cores, like 0.5
+    #[arg(long, value_name = "CORES")]
+    cpus: Option<f64>,
+    /// The limit on processes and threads
+    #[arg(long, value_name = "COUNT")]
+    processes: Option<u64>,
+    /// The limit on disk space, like 10GiB
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    disk: Option<u64>,
+    /// Show a folder of the server's machine at PATH; its config must allow it
+    #[arg(long, value_name = "HOST:PATH[:rw]")]
+    grant: Vec<OsString>,
+}
+
+impl SandboxArguments {
+    pub fn request(self) -> Result<CreateSandbox> {
+        let Self { image, memory, cpus, processes, disk, grant } = self;
+        let mut request = CreateSandbox::default();
+        request.image = image;
+        request.limits = Limits { memory, cpus, processes, disk };
+        request.grants = grant.iter().map(|text| parse_grant(text)).collect::<Result<_>>()?;
+        Ok(request)
+    }
+}
+
+fn parse_grant(text: &OsStr) -> Result<Grant> {
+    let bytes = text.as_bytes();
+    let writable = bytes.strip_suffix(b":rw");
+    match split_at_last_colon(writable.or(bytes.strip_suffix(b":ro")).unwrap_or(bytes)) {
+        Some((host, inside)) if !host.is_empty() && !inside.is_empty() => {
+            let host = path::absolute(OsStr::from_bytes(host)).during("--grant")?;
+            Ok(Grant {
+                host_path: host.as_path().into(),
+                path: inside.into(),
+                read_only: writable.is_none(),
+            })
+        }
+        _ => Err(Error::invalid(format!(
+            "--grant {} must look like /data:/mnt/data, with :rw added to allow writes",
+            raw(text)
+        ))),
+    }
+}
+
+pub fn split_at_last_colon(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
+    let colon = bytes.iter().rposition(|byte| *byte == b':')?;
+    Some((&bytes[..colon], &bytes[colon + 1..]))
+}
+
+pub fn raw(text: &OsStr) -> RawPath {
+    text.as_bytes().into()
+}
+
+/// Reads `NAME=VALUE`, or `NAME` for the value that this process has.
+pub fn environment(variables: &[String]) -> Result<BTreeMap<String, String>> {
+    let pair = |text: &String| match text.split_once('=') {
+        Some((name, value)) => Ok((name.to_owned(), value.to_owned())),
+        None => std::env::var(text).map(|value| (text.clone(), value)).map_err(|error| {
+            Error::invalid(format!("--env {text}: {error}; set it, or write {text}=VALUE"))
+        }),
+    };
+    variables.iter().map(pair).collect()
+}
+
+/// Reads a number of seconds, or a duration with units.
+pub fn parse_seconds(text: &str) -> Result<f64> {
+    let with_units = || humantime::parse_duration(text).ok().map(|duration| duration.as_secs_f64());
+    let seconds = text.trim().parse::<f64>().ok().or_else(with_units);
+    seconds
+        .filter(|seconds| seconds.is_finite() && *seconds > 0.0)
+        .ok_or_else(|| Error::invalid("give a time above zero, like 90, 90s or \"1h 30m\""))
+}
+
+/// One end of a copy.
+#[derive(Debug, PartialEq)]
+pub enum Location {
+    /// `-`: standard input or output.
+    Stream,
+    Local(PathBuf),
+    Remote {
+        id: String,
+        path: RawPath,
+    },
+}
+
+impl Location {
+    /// As in scp, a colon before any slash marks a remote path.
+    pub fn parse(text: &OsStr) -> Self {
+        let bytes = text.as_bytes();
+        match bytes.iter().position(|byte| b":/".contains(byte)) {
+            Some(colon @ 1..) if bytes[colon] == b':' => {
+                let path = Some(&bytes[colon + 1..]).filter(|path| !path.is_empty());
+                let id = String::from_utf8_lossy(&bytes[..colon]).into_owned();
+                Self::Remote { id, path: path.unwrap_or(WORKSPACE.as_bytes()).into() }
+            }
+            _ if bytes == b"-" => Self::Stream,
+            _ => Self::Local(text.into()),
+        }
+    }
+}
+
+/// Reads `ID:PATH`, or `ID` for its workspace.
+pub fn remote_path(text: &OsStr) -> Result<(String, RawPath)> {
+    match Location::parse(text) {
+        Location::Remote { id, path } => Ok((id, path)),
+        Location::Local(id) if !id.as_os_str().as_bytes().contains(&b'/') => {
+            Ok((id.to_string_lossy().into_owned(), WORKSPACE.into()))
+        }
+        _ => Err(Error::invalid(format!(
+            "{} names no sandbox; write ID:PATH, with an id from `sandbank ls`",
+            raw(text)
+        ))),
+    }
+}
+
+pub fn local_name(path: &Path) -> &[u8] {
+    path.file_name().unwrap_or_default().as_bytes()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_colon_before_any_slash_names_a_sandbox() {
+        let parse = |text: &str| Location::parse(text.as_ref());
+        let remote = |path: &str| Location::Remote { id: "box".into(), path: path.into() };
+        assert_eq!(parse("box:a:b/c"), remote("a:b/c"));
+        assert_eq!(parse("box:"), remote("/workspace"));
+        assert_eq!(parse("./box:a"), Location::Local("./box:a".into()));
+        assert_eq!(parse("-"), Location::Stream);
+    }
+
+    #[test]
+    fn a_grant_is_read_only_unless_it_says_otherwise() {
+        let grant =
+            |read_only| Ok(Grant { host_path: "/a:b".into(), path: "/c".into(), read_only });
+        assert_eq!(parse_grant("/a:b:/c".as_ref()), grant(true));
+        assert_eq!(parse_grant("/a:b:/c:rw".as_ref()), grant(false));
+        assert!(parse_grant("/a:rw".as_ref()).is_err());
+    }
+
+    #[test]
+    fn times_take_units_and_must_be_positive() {
+        assert_eq!(["1.5", "1m 30s"].map(parse_seconds), [Ok(1.5), Ok(90.0)]);
+        assert!(["0", "-1", "nan", "inf", "soon"].iter().all(|text| parse_seconds(text).is_err()));
+    }
+}

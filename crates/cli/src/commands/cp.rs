@@ -1,0 +1,257 @@
+//! `sandbank cp`
+
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use sandbank_api::{
+    Compression, Context, Error, ErrorCode, ExportTar, FileKind, ImportTar, Overwrite, RawPath,
+    ReadFile, Result, StatFile, TransferReport, WriteFile,
+};
+use sandbank_client::{Control, DownloadOptions, Sandbox, UploadOptions};
+
+use crate::arguments::{Location, local_name, raw};
+use crate::progress::{tell_skipped, with_bar};
+use crate::signals;
+use crate::stdio::STDOUT;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A local path, ID:PATH, or - for standard input
+    source: OsString,
+    /// A local path, ID:PATH, or - for standard output. It becomes the copy, except that a file
+    /// goes inside a folder
+    target: OsString,
+    /// The local side is an archive: a tar or zip to unpack, or a tar to make
+    #[arg(long, conflicts_with_all = ["overwrite", "append", "if_version", "mode", "checksum"])]
+    tar: bool,
+    /// Compress the tar that is made
+    #[arg(long, value_name = "FORMAT", requires = "tar")]
+    compress: Option<Format>,
+    /// Leave out of a folder what this .gitignore line matches
+    #[arg(long, value_name = "PATTERN")]
+    exclude: Vec<String>,
+    /// What to do to a file that is already in the sandbox [default: in-place]
+    #[arg(long, value_name = "HOW")]
+    overwrite: Option<How>,
+    /// Add to the end of the file in the sandbox
+    #[arg(long)]
+    append: bool,
+    /// Fail unless the file in the sandbox has this version, from `ls --json`
+    #[arg(long, value_name = "VERSION", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    if_version: Option<String>,
+    /// The mode of the file in the sandbox, like 755 [default: the local file's]
+    #[arg(long, value_name = "OCTAL", value_parser = parse_mode)]
+    mode: Option<u32>,
+    /// Fail unless the bytes sent have this digest: sha256:HEX or blake3:HEX
+    #[arg(long, value_name = "DIGEST", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    checksum: Option<String>,
+    /// Whom to act as in the sandbox [default: user]
+    #[arg(short, long, value_name = "NAME")]
+    user: Option<String>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    Gzip,
+    Zstd,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum How {
+    /// Change the file itself, as a shell's > does
+    #[value(alias = "in_place")]
+    InPlace,
+    /// Put a new file in its place, in one step
+    Replace,
+    /// Fail
+    Never,
+}
+
+fn parse_mode(text: &str) -> Result<u32> {
+    let mode = u32::from_str_radix(text.trim_start_matches("0o"), 8).ok();
+    mode.filter(|mode| *mode <= 0o7777)
+        .ok_or_else(|| Error::invalid("give an octal mode, like 644"))
+}
+
+pub fn main(arguments: Arguments) -> Result<u8> {
+    let sandbox = |id: &str| Ok::<_, Error>(crate::client()?.sandbox(id));
+    let local = |location| if let Location::Local(path) = location { Some(path) } else { None };
+    let report = match (Location::parse(&arguments.source), Location::parse(&arguments.target)) {
+        (Location::Remote { .. }, Location::Remote { .. }) => Err(Error::invalid(
+            "both paths are in sandboxes; use `sandbank cp ID:PATH - | sandbank cp - ID:PATH`, or start a local path with ./",
+        )),
+        (source, Location::Remote { id, path }) => with_bar(|control| {
+            arguments.copy_in(&sandbox(&id)?, local(source).as_deref(), path, control)
+        }),
+        (Location::Remote { id, path }, target) => with_bar(|control| {
+            arguments.copy_out(&sandbox(&id)?, path, local(target).as_deref(), control)
+        }),
+        _ => Err(Error::invalid("neither path is in a sandbox; write one as ID:PATH")),
+    }?;
+    tell_skipped(&report);
+    Ok(0)
+}
+
+fn is_remote_folder(sandbox: &Sandbox, path: &RawPath, user: Option<String>) -> Result<bool> {
+    let mut request = StatFile::new(path.clone());
+    (request.user, request.follow_symlinks) = (user, true);
+    match sandbox.stat(&request, &signals::control()) {
+        Err(Error { code: ErrorCode::NotFound | ErrorCode::NotADirectory, .. }) => Ok(false),
+        result => Ok(result?.kind == FileKind::Directory),
+    }
+}
+
+/// Where a file called `name` goes when it is copied to `target`: inside it, if that is a folder.
+pub fn remote_file_path(
+    sandbox: &Sandbox,
+    target: &RawPath,
+    name: &[u8],
+    user: Option<String>,
+) -> Result<RawPath> {
+    let inside = target.as_bytes().ends_with(b"/") || is_remote_folder(sandbox, target, user)?;
+    Ok(if inside { target.join(name) } else { target.clone() })
+}
+
+impl Arguments {
+    /// With no `local` path, copies standard input.
+    fn copy_in(
+        &self,
+        sandbox: &Sandbox,
+        local: Option<&Path>,
+        remote: RawPath,
+        control: &Control,
+    ) -> Result<TransferReport> {
+        if self.compress.is_some() {
+            return Err(Error::invalid(
+                "--compress is for copying out; an archive's format is detected",
+            ));
+        }
+        if self.tar {
+            let mut request = ImportTar::new(remote);
+            (request.user, request.exclude) = (self.user.clone(), self.exclude.clone());
+            return match local {
+                Some(path) if path.is_dir() => {
+                    Err(Error::invalid("--tar unpacks an archive; copy a folder without it"))
+                }
+                Some(path) => sandbox.import_tar(
+                    &request,
+                    &mut File::open(path).during(raw(path.as_os_str()))?,
+                    control,
+                ),
+                None => sandbox.import_tar(&request, &mut io::stdin(), control),
+            };
+        }
+        let overwrite = match self.overwrite {
+            None | Some(How::InPlace) => Overwrite::InPlace,
+            Some(How::Replace) => Overwrite::Replace,
+            Some(How::Never) => Overwrite::Never,
+        };
+        let Some(local) = local else {
+            self.refuse_exclude()?;
+            let mut request = WriteFile::new(remote);
+            (request.user, request.mode) = (self.user.clone(), self.mode);
+            (request.overwrite, request.append) = (overwrite, self.append);
+            (request.if_version, request.checksum) =
+                (self.if_version.clone(), self.checksum.clone());
+            return sandbox
+                .write_from(&request, &mut io::stdin(), control)
+                .map(|_| TransferReport::default());
+        };
+        let mut options = UploadOptions::default();
+        (options.access.user, options.exclude) = (self.user.clone(), self.exclude.clone());
+        (options.overwrite, options.append, options.mode) = (overwrite, self.append, self.mode);
+        (options.if_version, options.checksum) = (self.if_version.clone(), self.checksum.clone());
+        let remote = match local.is_dir() {
+            true => remote,
+            false => remote_file_path(sandbox, &remote, local_name(local), self.user.clone())?,
+        };
+        sandbox.upload(local, &remote, &options, control)
+    }
+
+    /// With no `local` path, copies to standard output.
+    fn copy_out(
+        &self,
+        sandbox: &Sandbox,
+        remote: RawPath,
+        local: Option<&Path>,
+        control: &Control,
+    ) -> Result<TransferReport> {
+        let for_writes = [
+            ("overwrite", self.overwrite.is_some()),
+            ("append", self.append),
+            ("mode", self.mode.is_some()),
+            ("checksum", self.checksum.is_some()),
+        ];
+        if let Some((name, _)) = for_writes.iter().find(|(_, given)| *given) {
+            return Err(Error::invalid(format!(
+                "--{name} is for copying into a sandbox; leave it out"
+            )));
+        }
+        if self.tar {
+            return self.export(sandbox, remote, local, control);
+        }
+        let Some(local) = local else {
+            self.refuse_exclude()?;
+            let mut request = ReadFile::new(remote);
+            (request.user, request.if_version) = (self.user.clone(), self.if_version.clone());
+            return sandbox
+                .read_into(&request, &mut { STDOUT }, control)
+                .map(|_| TransferReport::default());
+        };
+        let mut local = local.to_owned();
+        if (local.is_dir() || local.as_os_str().as_bytes().ends_with(b"/"))
+            && !is_remote_folder(sandbox, &remote, self.user.clone())?
+        {
+            local.push(OsStr::from_bytes(remote.names().next_back().unwrap_or_default()));
+        }
+        let mut options = DownloadOptions::default();
+        (options.access.user, options.exclude) = (self.user.clone(), self.exclude.clone());
+        options.if_version = self.if_version.clone();
+        sandbox.download(&remote, &local, &options, control)
+    }
+
+    fn export(
+        &self,
+        sandbox: &Sandbox,
+        remote: RawPath,
+        local: Option<&Path>,
+        control: &Control,
+    ) -> Result<TransferReport> {
+        let mut request = ExportTar::new(remote);
+        (request.user, request.exclude) = (self.user.clone(), self.exclude.clone());
+        request.compression = match self.compress {
+            None => Compression::None,
+            Some(Format::Gzip) => Compression::Gzip,
+            Some(Format::Zstd) => Compression::Zstd,
+        };
+        let Some(local) = local else {
+            return sandbox.export_tar(&request, &mut { STDOUT }, control);
+        };
+        let name = raw(local.as_os_str());
+        if fs::metadata(local).is_ok_and(|metadata| !metadata.is_file()) {
+            return sandbox.export_tar(&request, &mut File::create(local).during(name)?, control);
+        }
+        // Half an archive must never appear under the archive's name.
+        let local =
+            fs::canonicalize(local).or_else(|_| std::path::absolute(local)).during(&name)?;
+        let mut staged = tempfile::Builder::new()
+            .prefix(".sandbank-")
+            .permissions(Permissions::from_mode(0o666))
+            .tempfile_in(local.parent().unwrap_or(&local))
+            .during(&name)?;
+        let report = sandbox.export_tar(&request, staged.as_file_mut(), control)?;
+        staged.persist(&local).during(&name)?;
+        Ok(report)
+    }
+
+    fn refuse_exclude(&self) -> Result<()> {
+        match self.exclude.is_empty() {
+            true => Ok(()),
+            false => Err(Error::invalid("--exclude is for folders; add --tar to stream one")),
+        }
+    }
+}

@@ -1,0 +1,42 @@
+//! Errors as people see them: the cause, then what to do next.
+
+use sandbank_api::{Error, ErrorCode};
+
+use crate::signals;
+use crate::stdio::{note, printable};
+
+pub fn report(error: &Error) {
+    // Whoever pressed Ctrl-C or closed the pipe needs no telling, unless something was changed.
+    if error.code == ErrorCode::Cancelled && signals::exit_status().is_some() && !error.partial {
+        return;
+    }
+    let lines: Vec<_> = error.message.lines().map(printable).collect();
+    note(lines.join("\n  "));
+    if let Some(advice) = advice(error.code) {
+        note(advice);
+    }
+}
+
+/// `None` where the message itself says what to do.
+fn advice(code: ErrorCode) -> Option<&'static str> {
+    use ErrorCode::*;
+    Some(match code {
+        NotFound | NotADirectory | InvalidPath => {
+            "check the path; `sandbank ls ID:PATH` lists a sandbox's files"
+        }
+        AlreadyExists => "choose another name, or allow overwriting",
+        PermissionDenied => "check the owner and mode; in a sandbox, --user root may do more",
+        ReadOnly => "write somewhere else, or grant the folder with :rw",
+        IsADirectory | NotAFile => "name a regular file; `sandbank cp --tar` streams a folder",
+        Busy | Timeout => "try again; if it goes on, look at the server's log",
+        VersionConflict => "look at the file again, then repeat the command",
+        SizeMismatch | ChecksumMismatch | Corrupt => "check the source, then send it again",
+        NoSpace => "free some space, or make the sandbox with a larger --disk",
+        UnsafeArchive => "make the archive again, with all its paths inside one folder",
+        SandboxGone => "`sandbank ls` lists the sandboxes; `sandbank create` makes one",
+        Unsupported | MountFailed | Internal => {
+            "`sandbank doctor` and the server's log may say more"
+        }
+        _ => return None,
+    })
+}

@@ -1,0 +1,58 @@
+//! What the user sees of a transfer.
+
+use std::io::{self, IsTerminal};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use indicatif::{ProgressBar, ProgressStyle};
+use sandbank_api::{Result, TransferReport};
+use sandbank_client::Control;
+
+use crate::signals;
+use crate::stdio::{note, printable};
+
+/// A transfer that ends sooner shows no bar.
+const QUIET_START: Duration = Duration::from_millis(500);
+
+/// Runs `transfer` with a bar on standard error, if that is a terminal and it takes a while.
+pub fn with_bar<T>(transfer: impl FnOnce(&Control) -> Result<T>) -> Result<T> {
+    let mut control = signals::control();
+    let bar = Arc::new(OnceLock::new());
+    if io::stderr().is_terminal() {
+        let (bar, began) = (bar.clone(), Instant::now());
+        control.progress = Some(Arc::new(move |done, total| {
+            if began.elapsed() > QUIET_START {
+                bar.get_or_init(|| new_bar(done, total)).set_position(done);
+            }
+            Ok(())
+        }));
+    }
+    let result = transfer(&control);
+    bar.get().inspect(|bar| bar.finish_and_clear());
+    result
+}
+
+fn new_bar(done: u64, total: Option<u64>) -> ProgressBar {
+    let (bar, template) = match total {
+        Some(total) => (
+            ProgressBar::new(total),
+            "{wide_bar} {bytes} of {total_bytes}, {bytes_per_sec}, {eta} left",
+        ),
+        None => (ProgressBar::no_length(), "{spinner} {bytes}, {bytes_per_sec}"),
+    };
+    let style =
+        ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
+    let bar = bar.with_style(style).with_position(done);
+    bar.reset_eta();
+    bar
+}
+
+pub fn tell_skipped(report: &TransferReport) {
+    for skipped in &report.skipped {
+        note(format_args!("skipped {}: {}", skipped.path, printable(&skipped.reason)));
+    }
+    let unlisted = report.skipped_count.saturating_sub(report.skipped.len() as u64);
+    if unlisted > 0 {
+        note(format_args!("skipped {unlisted} more"));
+    }
+}
