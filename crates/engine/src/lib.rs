@@ -1,1 +1,59 @@
 //! Sandboxes, their files and their commands, with no HTTP.
+//!
+//! Nothing here blocks the runtime: file and kernel work goes to the blocking pool or to a guest.
+//! A call that changes something must be polled to its end, which [`Operations::run`] ensures; it is
+//! stopped through its token, and returns only once its work has stopped.
+
+mod commands;
+mod engine;
+mod files;
+mod link;
+mod live;
+mod operations;
+mod sandbox;
+mod settings;
+mod state;
+mod stream;
+mod watches;
+
+use bytes::Bytes;
+use futures_util::Stream;
+use futures_util::stream::BoxStream;
+use sandbank_api::{Error, Result};
+
+pub use commands::{Command, Output, OutputItem, OutputReader};
+pub use engine::{Engine, Usage};
+pub use files::{Commit, FileContent};
+pub use operations::{Operation, Operations};
+pub use sandbank_jail::{CgroupChoice, GrantRule, examine, make_private_folder, run_as_helper};
+pub use sandbox::Sandbox;
+pub use settings::Settings;
+pub use tokio_util::sync::CancellationToken as Cancel;
+pub use watches::Listener;
+
+/// Bytes on their way into a sandbox. An error means that the sender broke off.
+pub trait Source: Stream<Item = Result<Bytes>> + Send + Unpin {}
+impl<T: Stream<Item = Result<Bytes>> + Send + Unpin> Source for T {}
+
+/// Values on their way out of a sandbox. Dropping it stops the work behind it.
+pub type Outflow<T> = BoxStream<'static, Result<T>>;
+
+/// Starts `work` on the blocking pool at once, and gives a future of its result.
+fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> impl Future<Output = Result<T>> {
+    joined(tokio::task::spawn_blocking(work))
+}
+
+async fn joined<T>(task: tokio::task::JoinHandle<Result<T>>) -> Result<T> {
+    task.await.unwrap_or_else(|error| Err(Error::internal(format!("a task failed: {error}"))))
+}
+
+/// `work`'s result, unless `cancel` comes first. Only for work that is safe to drop.
+async fn unless_cancelled<T>(cancel: &Cancel, work: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::select! {
+        biased;
+        () = cancel.cancelled() => Err(Error::cancelled()),
+        outcome = work => outcome,
+    }
+}

@@ -1,1 +1,160 @@
 //! Namespaces, cgroups and the root filesystem of a sandbox.
+//!
+//! Nothing is ever mounted in the host's mount namespace, and the launcher outlives the server to
+//! remove its cgroups. So however the server ends, it leaves only files behind.
+
+mod cgroup;
+mod disk;
+mod doctor;
+mod enter;
+mod grant;
+mod ids;
+mod image;
+mod launcher;
+mod mounts;
+mod root;
+mod seccomp;
+
+use std::fs::{DirBuilder, File};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use sandbank_api::{Context, Error, ErrorCode, Limits, RawPath, Result};
+use sandbank_folder::mount_id;
+use sandbank_guest::channel;
+
+pub use cgroup::{CgroupChoice, Cgroups, CommandCgroup, SandboxCgroup};
+pub use disk::MIN_DISK_BYTES;
+pub use doctor::examine;
+use enter::{Ready, Setup};
+pub use grant::{GrantRule, MAX_GRANTS, OpenGrant};
+pub use ids::FIRST_HOST_ID;
+use image::HostImage;
+use launcher::Launcher;
+use mounts::MountNamespace;
+pub use root::RootFs;
+
+/// The program re-runs itself as the launcher and as `sudo`. Call this first in `main`; if it
+/// returns a code, the process was one of those and should exit with it.
+pub fn run_as_helper() -> Option<ExitCode> {
+    if sandbank_guest::sudo::is_invoked() {
+        return Some(sandbank_guest::sudo::main());
+    }
+    launcher::is_invoked().then(launcher::main)
+}
+
+/// What all the sandboxes of one data folder share.
+pub struct Jail {
+    data_dir: PathBuf,
+    cgroups: Cgroups,
+    mounts: Arc<MountNamespace>,
+    host_image: HostImage,
+    launcher: Launcher,
+}
+
+/// A running guest.
+pub struct Guest {
+    pub socket: OwnedFd,
+    /// A pidfd, which becomes readable when the guest and all the sandbox's processes are gone.
+    pub process: OwnedFd,
+    /// The mounts whose files the server may read and write through descriptors.
+    pub data_mounts: Vec<u64>,
+}
+
+impl Jail {
+    /// Waits for the sandboxes of an earlier server to end, and clears up after it. `data_dir`
+    /// must be canonical, and the caller its only server.
+    pub fn open(data_dir: &Path, cgroups: CgroupChoice) -> Result<Self> {
+        if !rustix::process::geteuid().is_root() {
+            let message = "the server must run as root to make sandboxes; try again with sudo";
+            return Err(Error::new(ErrorCode::Unsupported, message));
+        }
+        let lock = File::create(data_dir.join("jail.lock")).during("cannot make jail.lock")?;
+        lock.lock().during("cannot lock jail.lock")?;
+        let cgroups = Cgroups::open(data_dir, cgroups)?;
+        let launcher = Launcher::start(lock, cgroups.folders()).inspect_err(|_| cgroups.sweep())?;
+        let mounts = Arc::new(MountNamespace::new(data_dir)?);
+        let host_image = HostImage::open(data_dir, &mounts, &launcher)?;
+        Ok(Self { data_dir: data_dir.to_owned(), cgroups, mounts, host_image, launcher })
+    }
+
+    pub fn cgroups(&self) -> &Cgroups {
+        &self.cgroups
+    }
+
+    /// The name of the generated layer that shows the host as it is now.
+    pub fn current_host_layer(&self) -> Result<String> {
+        self.host_image.current_layer()
+    }
+
+    /// Removes the generated layers that neither a sandbox nor the next one needs.
+    pub fn prune_host_layers(&self, in_use: &[&str]) -> Result<()> {
+        self.host_image.prune(in_use)
+    }
+
+    /// Starts a guest in new namespaces, with `root` as its root filesystem.
+    pub fn launch(
+        &self,
+        name: &str,
+        root: &RootFs,
+        grants: Vec<OpenGrant>,
+        limits: &Limits,
+    ) -> Result<(Guest, SandboxCgroup)> {
+        let guest_id = ids::next_guest_id();
+        let cgroup = self.cgroups.create(name, limits, guest_id)?;
+        let (socket, guest_end) = channel::pair()?;
+        let process = self.launcher.launch(guest_id, guest_end, cgroup.guest_folder()?)?;
+        let set_up = || {
+            let root = root.clone_mount()?;
+            let trees: Vec<BorrowedFd> = [root.as_fd()]
+                .into_iter()
+                .chain(grants.iter().map(|grant| grant.tree.as_fd()))
+                .collect();
+            let grant_paths: Vec<RawPath> = grants.iter().map(|grant| grant.path.clone()).collect();
+            channel::send(socket.as_fd(), &Setup { grant_paths, memory: limits.memory }, &trees)?;
+            // No command has run yet, so this one message can be believed.
+            let ready = channel::receive::<Result<Ready>>(socket.as_fd())?
+                .ok_or_else(|| Error::internal("the guest ended while it was starting"))?
+                .body?;
+            let mut data_mounts = vec![ready.shared_memory_mount];
+            for tree in trees {
+                data_mounts.push(mount_id(tree)?);
+            }
+            Ok::<_, Error>(data_mounts)
+        };
+        match set_up() {
+            Ok(data_mounts) => Ok((Guest { socket, process, data_mounts }, cgroup)),
+            Err(error) => Err(error.during("cannot start the sandbox")),
+        }
+    }
+
+    /// Returns once every guest has ended and the cgroups are gone.
+    pub fn close(&self) {
+        self.launcher.stop();
+    }
+}
+
+/// Makes a folder that only the server's user can enter, with any missing above it.
+pub fn make_private_folder(path: &Path) -> Result<()> {
+    let made = DirBuilder::new().recursive(true).mode(0o700).create(path);
+    made.during(format_args!("cannot make {}", path.display()))
+}
+
+/// Removes a file or a tree of any depth, if it exists.
+pub fn remove_path(path: &Path) -> Result<()> {
+    let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else { return Ok(()) };
+    let removed = File::open(parent)
+        .and_then(|parent| sandbank_folder::remove_tree(parent.as_fd(), name.as_encoded_bytes()));
+    match removed {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
+        removed => removed.during(format_args!("cannot remove {}", path.display())),
+    }
+}
+
+/// Changes whenever the machine restarts.
+fn boot_id() -> String {
+    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
+}

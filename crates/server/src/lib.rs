@@ -1,1 +1,112 @@
-//! The HTTP front doors of Sandbank.
+//! The HTTP front doors of Sandbank. They translate, and leave all logic to the engine.
+
+mod app;
+mod config;
+mod connection;
+mod data_dir;
+mod keys;
+mod listen;
+mod metrics;
+mod native;
+mod tls;
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use sandbank_api::{Check, Context, Result, VERSION};
+use sandbank_engine::Engine;
+use tokio::signal::unix::{SignalKind, signal};
+use tracing_subscriber::EnvFilter;
+
+use config::Config;
+use connection::Connections;
+use data_dir::DataDir;
+use keys::Keys;
+use listen::Listeners;
+pub use sandbank_engine::run_as_helper;
+
+/// How long a stop lets calls that are under way run before it cancels them.
+const STOP_GRACE: Duration = Duration::from_secs(10);
+
+/// Each option that is set wins over the config file.
+#[derive(Clone, Debug, Default)]
+pub struct ServeOptions {
+    pub listen: Option<String>,
+    pub data_dir: Option<PathBuf>,
+    pub config: Option<PathBuf>,
+    /// Listen on the Unix socket alone, and end once idle.
+    pub private: bool,
+}
+
+/// Runs a server until it is told to stop. `Busy` means that another one has the data folder.
+pub fn serve(options: ServeOptions) -> Result<()> {
+    let config = Config::load(&options)?;
+    let tls = config.tls.as_ref().map(tls::acceptor).transpose()?;
+    let data_dir = DataDir::claim(&config.data_dir()?)?;
+    start_logging();
+    // Each sandbox, connection and transfer holds descriptors.
+    let most = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+
+    let runtime = tokio::runtime::Runtime::new().during("cannot start the runtime")?;
+    let outcome = runtime.block_on(async {
+        let keys = Keys::load(&data_dir.path, config.api_key.as_deref())?;
+        let engine = Engine::open(config.settings(&data_dir.path)).await?;
+        let connections = Connections::new(app::router(&engine), keys);
+        let served = async {
+            let address = (!options.private).then(|| config.listen());
+            let listeners = Listeners::bind(&data_dir.path, address, tls).await?;
+            let idle_exit = options.private.then(|| config.idle_exit());
+            listen_until_stopped(listeners, &connections, &engine, idle_exit).await
+        };
+        let served = served.await;
+        connections.close_when_idle();
+        let _ = tokio::time::timeout(STOP_GRACE, engine.operations.all_ended()).await;
+        engine.stop().await;
+        connections.await_closed().await;
+        tracing::info!("stopped");
+        served
+    });
+    runtime.shutdown_background();
+    outcome
+}
+
+async fn listen_until_stopped(
+    listeners: Listeners,
+    connections: &Connections,
+    engine: &Engine,
+    idle_exit: Option<Duration>,
+) -> Result<()> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    tracing::info!(version = VERSION, url = listeners.url, "listening");
+    // Whoever started a private server may have stopped reading.
+    let _ = writeln!(std::io::stdout(), "listening on {}", listeners.url);
+    let reason = tokio::select! {
+        never = listeners.accept_all(connections) => match never {},
+        () = listeners.until_idle(connections, engine, idle_exit) => "idle",
+        _ = terminate.recv() => "SIGTERM",
+        _ = interrupt.recv() => "SIGINT",
+    };
+    tracing::info!(reason, "stopping");
+    Ok(())
+}
+
+/// JSON lines on standard error, so that no text from a sandbox can pass for a line of its own.
+fn start_logging() {
+    let filter = EnvFilter::try_from_env("SANDBANK_LOG").unwrap_or_else(|_| "info".into());
+    let logger = tracing_subscriber::fmt().json().flatten_event(true).with_env_filter(filter);
+    // A program that embeds the server may have a logger already.
+    let _ = logger
+        .with_target(false)
+        .with_writer(std::io::stderr)
+        .log_internal_errors(false)
+        .try_init();
+}
+
+/// What this machine allows, found by starting a throwaway sandbox under `data_dir`.
+pub fn doctor(data_dir: &Path) -> Vec<Check> {
+    sandbank_engine::examine(data_dir)
+}

@@ -1,0 +1,122 @@
+//! What can be done to a command once it has started.
+
+use std::sync::{Arc, OnceLock};
+
+use futures_util::StreamExt;
+use parking_lot::Mutex;
+use rustix::process::Signal;
+use sandbank_api::{CommandInfo, Error, Exit, Result, TerminalSize};
+use sandbank_jail::CommandCgroup;
+
+use super::output::{OutputLog, OutputReader};
+use super::pipe::Pipe;
+use crate::{Cancel, Source, blocking, unless_cancelled};
+
+/// What a terminal takes as the end of input, at the start of a line.
+const END_OF_INPUT: &[u8] = b"\x04";
+
+pub struct Command {
+    pub id: String,
+    info: CommandInfo,
+    exit: OnceLock<Exit>,
+    pub(super) ended: Cancel,
+    pub(super) log: OutputLog,
+    pub(super) cgroup: CommandCgroup,
+    input: Mutex<Option<Arc<Pipe>>>,
+    /// Keeps two senders' bytes from mixing.
+    input_turn: tokio::sync::Mutex<()>,
+}
+
+impl Command {
+    pub(super) fn new(info: CommandInfo, cgroup: CommandCgroup, input: Option<Pipe>) -> Arc<Self> {
+        Arc::new(Self {
+            id: info.id.clone(),
+            info,
+            exit: OnceLock::new(),
+            ended: Cancel::new(),
+            log: OutputLog::default(),
+            cgroup,
+            input: Mutex::new(input.map(Arc::new)),
+            input_turn: tokio::sync::Mutex::default(),
+        })
+    }
+
+    pub(super) fn note_exit(&self, exit: Exit) {
+        self.exit.get_or_init(|| exit);
+        self.input.lock().take();
+        self.ended.cancel();
+    }
+
+    pub fn info(&self) -> CommandInfo {
+        CommandInfo { exit: self.exit.get().copied(), ..self.info.clone() }
+    }
+
+    pub async fn wait(&self) -> CommandInfo {
+        self.ended.cancelled().await;
+        self.info()
+    }
+
+    /// Follows the output from `offset`. While the reader lives, the command waits for it.
+    pub fn output(&self, offset: u64) -> Result<OutputReader> {
+        self.log.attach(offset)
+    }
+
+    /// Signals the command and all its children. `SIGKILL`, the default, waits until they are gone.
+    pub async fn signal(self: &Arc<Self>, number: Option<i32>) -> Result<CommandInfo> {
+        let signal = number.map_or(Some(Signal::KILL), Signal::from_named_raw);
+        let signal = signal.ok_or_else(|| Error::invalid("a signal is a number from 1 to 31"))?;
+        let command = Arc::clone(self);
+        if signal != Signal::KILL {
+            let _ = tokio::task::spawn_blocking(move || command.cgroup.signal(signal)).await;
+            return Ok(self.info());
+        }
+        blocking(move || command.cgroup.kill()).await?;
+        Ok(self.wait().await)
+    }
+
+    /// Returns once the bytes are in the command's pipe or terminal.
+    pub async fn send_input(
+        &self,
+        mut source: impl Source,
+        close: bool,
+        cancel: &Cancel,
+    ) -> Result<()> {
+        let mut sent = 0;
+        let closed = || Error::invalid("the command's standard input is not open");
+        let send = async {
+            let _turn = self.input_turn.lock().await;
+            let input = self.input.lock().clone();
+            while let Some(chunk) = source.next().await.transpose()? {
+                let mut rest = &chunk[..];
+                while !rest.is_empty() {
+                    let count = self.write(input.as_deref(), rest).await.ok_or_else(closed)?;
+                    (rest, sent) = (&rest[count..], sent + count);
+                }
+            }
+            if close && self.info.pty {
+                self.write(input.as_deref(), END_OF_INPUT).await;
+            } else if close {
+                self.input.lock().take();
+            }
+            Ok(())
+        };
+        let outcome = unless_cancelled(cancel, send).await;
+        outcome.map_err(|error| match sent {
+            0 => error,
+            _ => error.after_changing(format_args!("{sent} bytes had gone in")),
+        })
+    }
+
+    /// `None` if nothing reads the input any more.
+    async fn write(&self, input: Option<&Pipe>, bytes: &[u8]) -> Option<usize> {
+        self.ended.run_until_cancelled(input?.write(bytes)).await?.ok()
+    }
+
+    pub fn resize(&self, size: TerminalSize) -> Result<()> {
+        match (self.info.pty, &*self.input.lock()) {
+            (false, _) => Err(Error::invalid("the command has no terminal")),
+            (true, Some(terminal)) => Ok(terminal.resize(size)?),
+            (true, None) => Err(Error::invalid("the command has ended")),
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! Commands: starting them, and remembering the latest that have ended.
+
+mod command;
+mod output;
+mod pipe;
+mod supervise;
+
+use std::collections::{HashMap, VecDeque};
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use sandbank_api::limits::{MAX_FINISHED_COMMANDS, MAX_FINISHED_OUTPUT_BYTES};
+use sandbank_api::{
+    CommandInfo, DEFAULT_USER, Error, ErrorCode, Result, StartCommand, WORKSPACE, now_ms,
+    random_hex,
+};
+use sandbank_guest::protocol::{Program, Request, Spawn, Spawned};
+use tokio::sync::oneshot;
+
+pub use command::Command;
+pub use output::{Output, OutputItem, OutputReader};
+use pipe::Pipes;
+use supervise::Supervision;
+
+use crate::settings::{MAX_ARGUMENT_BYTES, check_environment, check_timeout};
+use crate::{Cancel, Sandbox, blocking};
+
+/// Commands running at once in one sandbox.
+const MAX_RUNNING: usize = 4096;
+
+#[derive(Default)]
+pub struct Commands(Mutex<Known>);
+
+#[derive(Default)]
+struct Known {
+    by_id: HashMap<String, Arc<Command>>,
+    /// Oldest first.
+    finished: VecDeque<Arc<Command>>,
+}
+
+impl Commands {
+    pub fn running(&self) -> usize {
+        let known = self.0.lock();
+        known.by_id.len() - known.finished.len()
+    }
+
+    fn note_finished(&self, command: Arc<Command>) {
+        let mut known = self.0.lock();
+        known.finished.push_back(command);
+        if known.finished.len() > MAX_FINISHED_COMMANDS
+            && let Some(oldest) = known.finished.pop_front()
+        {
+            known.by_id.remove(&oldest.id);
+        }
+        let mut kept = 0;
+        for command in known.finished.iter().rev() {
+            kept += command.log.kept_bytes();
+            if kept > MAX_FINISHED_OUTPUT_BYTES {
+                command.log.forget_what_was_read();
+            }
+        }
+    }
+}
+
+impl Sandbox {
+    /// The reader stands before the first byte of output. Drop it to let the command run unheard.
+    pub async fn start_command(
+        self: &Arc<Self>,
+        request: StartCommand,
+        cancel: &Cancel,
+    ) -> Result<(Arc<Command>, OutputReader)> {
+        let (program, timeout) = (program_of(&request)?, check_timeout(request.timeout)?);
+        check_environment(&request.env)?;
+        let cwd = request.cwd.unwrap_or_else(|| WORKSPACE.into());
+        cwd.check()?;
+        if self.commands.running() >= MAX_RUNNING {
+            let message = format!("the sandbox already runs {MAX_RUNNING} commands");
+            return Err(Error::new(ErrorCode::LimitExceeded, message));
+        }
+        let mut env = self.record.lock().env.clone();
+        env.extend(request.env);
+        let mut info = CommandInfo {
+            id: format!("cm{}", random_hex(8)),
+            pid: 0,
+            argv: request.argv,
+            script: request.script,
+            user: request.user.unwrap_or_else(|| DEFAULT_USER.into()),
+            cwd: cwd.absolute(),
+            pty: request.pty.is_some(),
+            started_at_ms: now_ms(),
+            exit: None,
+        };
+
+        let live = self.live().await?;
+        let (sandbox_cgroup, name) = (Arc::clone(&live.cgroup), info.id.clone());
+        let prepared = blocking(move || {
+            Ok((sandbox_cgroup.for_command(&name)?, sandbox_cgroup.memory_kills()))
+        });
+        let ((cgroup, placement, descriptors), memory_kills) = prepared.await.map_err(|error| {
+            if live.ending.is_cancelled() { live.link.interruption() } else { error }
+        })?;
+        if cancel.is_cancelled() {
+            return Err(Error::cancelled());
+        }
+        let (user, cwd) = (info.user.clone(), info.cwd.clone());
+        let spawn =
+            Spawn { program, user, cwd, env, stdin: request.stdin, pty: request.pty, placement };
+        let (on_exit, exited) = oneshot::channel();
+        let borrowed: Vec<_> = descriptors.iter().map(AsFd::as_fd).collect();
+        let pending = live.link.send(Request::Spawn(spawn), &[], &borrowed, Some(on_exit)).await?;
+        let started = pending
+            .reply::<Spawned>()
+            .await
+            .and_then(|reply| Ok((reply.body.pid, Pipes::accept(reply.descriptors, info.pty)?)));
+        let (pid, pipes) = match started {
+            Ok(started) => started,
+            Err(error) => return blocking(move || cgroup.kill()).await.and(Err(error)),
+        };
+        info.pid = pid;
+
+        let command = Command::new(info, cgroup, pipes.input);
+        let reader = command.output(0)?;
+        self.commands.0.lock().by_id.insert(command.id.clone(), Arc::clone(&command));
+        let supervision =
+            Supervision { command: Arc::clone(&command), live, exited, timeout, memory_kills };
+        let sandbox = Arc::downgrade(self);
+        tokio::spawn(supervision.run(pipes.outputs, move |command| {
+            if let Some(sandbox) = sandbox.upgrade() {
+                sandbox.commands.note_finished(command);
+            }
+        }));
+        Ok((command, reader))
+    }
+
+    pub fn command(&self, id: &str) -> Result<Arc<Command>> {
+        self.commands.0.lock().by_id.get(id).cloned().ok_or_else(|| {
+            let message = format!(
+                "there is no command {id:?}; a sandbox remembers those that run and the last \
+                 {MAX_FINISHED_COMMANDS} that ended, until the server restarts"
+            );
+            Error::new(ErrorCode::NotFound, message)
+        })
+    }
+
+    /// Oldest first.
+    pub fn list_commands(&self) -> Vec<CommandInfo> {
+        let mut listed: Vec<_> =
+            self.commands.0.lock().by_id.values().map(|one| one.info()).collect();
+        listed.sort_by_key(|info| (info.started_at_ms, info.pid));
+        listed
+    }
+}
+
+fn program_of(request: &StartCommand) -> Result<Program> {
+    if request
+        .argv
+        .iter()
+        .chain(&request.script)
+        .any(|text| text.as_bytes().len() > MAX_ARGUMENT_BYTES)
+    {
+        let message =
+            "a script or an argument is longer than Linux's limit of 128 KiB; write it to a file";
+        return Err(Error::new(ErrorCode::LimitExceeded, message));
+    }
+    match (&request.argv[..], &request.script) {
+        ([], Some(script)) => Ok(Program::Script(script.clone())),
+        ([program, ..], None) if !program.is_empty() => Ok(Program::Argv(request.argv.clone())),
+        _ => Err(Error::invalid("give either a program with its arguments, or a script")),
+    }
+}

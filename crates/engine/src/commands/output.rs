@@ -1,0 +1,222 @@
+//! A command's recent output.
+//!
+//! Bytes that an attached reader has not seen are never dropped: the command waits instead. With
+//! no reader it never waits, and the oldest bytes go.
+
+use std::collections::{HashMap, VecDeque};
+
+use sandbank_api::limits::OUTPUT_REPLAY_BYTES;
+use sandbank_api::{Error, Exit, Result};
+use tokio::sync::watch;
+
+/// Bounds the bookkeeping for a command that switches outputs with every byte.
+const MAX_RUNS: usize = 65_536;
+const MAX_ITEM_BYTES: u64 = 256 * 1024;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Output {
+    Stdout,
+    Stderr,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum OutputItem {
+    Bytes(Output, Vec<u8>),
+    /// This many bytes are no longer kept.
+    Dropped(u64),
+    /// Always last.
+    Ended(Result<Exit>),
+}
+
+#[derive(Default)]
+pub struct OutputLog(watch::Sender<Buffer>);
+
+/// Offsets count the bytes of both outputs together, from the command's start.
+#[derive(Default)]
+struct Buffer {
+    start: u64,
+    bytes: VecDeque<u8>,
+    /// For each stretch of one output, the offset at which it ends.
+    runs: VecDeque<(u64, Output)>,
+    readers: HashMap<u64, u64>,
+    last_reader: u64,
+    ended: Option<Result<Exit>>,
+}
+
+pub struct OutputReader {
+    id: u64,
+    log: watch::Sender<Buffer>,
+    changes: watch::Receiver<Buffer>,
+}
+
+impl Buffer {
+    fn end(&self) -> u64 {
+        self.start + self.bytes.len() as u64
+    }
+
+    /// Where the kept bytes would have to start for `more` to fit.
+    fn start_to_fit(&self, more: usize) -> u64 {
+        let for_bytes = (self.end() + more as u64).saturating_sub(OUTPUT_REPLAY_BYTES as u64);
+        let for_runs =
+            self.runs.front().filter(|_| self.runs.len() >= MAX_RUNS).map_or(0, |run| run.0);
+        self.start.max(for_bytes).max(for_runs)
+    }
+
+    /// The first byte that some reader still needs.
+    fn needed_from(&self) -> u64 {
+        self.readers.values().min().map_or(self.end(), |slowest| self.start.max(*slowest))
+    }
+
+    fn drop_until(&mut self, start: u64) {
+        self.bytes.drain(..(start - self.start) as usize);
+        self.runs.drain(..self.runs.partition_point(|(end, _)| *end <= start));
+        self.start = start;
+    }
+
+    fn try_push(&mut self, output: Output, bytes: &[u8]) -> bool {
+        let start = self.start_to_fit(bytes.len());
+        if start > self.needed_from() {
+            return false;
+        }
+        self.drop_until(start);
+        self.bytes.extend(bytes);
+        let end = self.end();
+        match self.runs.back_mut() {
+            Some(last) if last.1 == output => last.0 = end,
+            _ => self.runs.push_back((end, output)),
+        }
+        true
+    }
+
+    fn take(&mut self, reader: u64) -> Option<OutputItem> {
+        let position = self.readers.get_mut(&reader)?;
+        if *position < self.start {
+            return Some(OutputItem::Dropped(self.start - std::mem::replace(position, self.start)));
+        }
+        let run = self.runs.partition_point(|(end, _)| end <= position);
+        let Some(&(end, output)) = self.runs.get(run) else {
+            return self.ended.clone().map(OutputItem::Ended);
+        };
+        let end = end.min(*position + MAX_ITEM_BYTES);
+        let (from, to) = ((*position - self.start) as usize, (end - self.start) as usize);
+        *position = end;
+        let (front, back) = self.bytes.as_slices();
+        let split = front.len();
+        let halves = [
+            &front[from.min(split)..to.min(split)],
+            &back[from.max(split) - split..to.max(split) - split],
+        ];
+        Some(OutputItem::Bytes(output, halves.concat()))
+    }
+}
+
+impl OutputLog {
+    /// Waits until every attached reader has left room.
+    pub async fn push(&self, output: Output, bytes: &[u8]) {
+        let mut changes = self.0.subscribe();
+        while !self.0.send_if_modified(|buffer| buffer.try_push(output, bytes)) {
+            // This cannot fail while `self` holds the sender.
+            let _ = changes.changed().await;
+        }
+    }
+
+    pub fn close(&self, ended: Result<Exit>) {
+        self.0.send_modify(|buffer| buffer.ended = Some(ended));
+    }
+
+    pub fn attach(&self, offset: u64) -> Result<OutputReader> {
+        let end = self.0.borrow().end();
+        if offset > end {
+            return Err(Error::invalid(format!(
+                "the offset {offset} is past the output's end, {end}"
+            )));
+        }
+        let mut id = 0;
+        self.0.send_modify(|buffer| {
+            buffer.last_reader += 1;
+            id = buffer.last_reader;
+            buffer.readers.insert(id, offset);
+        });
+        Ok(OutputReader { id, log: self.0.clone(), changes: self.0.subscribe() })
+    }
+
+    pub fn kept_bytes(&self) -> usize {
+        self.0.borrow().bytes.len()
+    }
+
+    pub fn forget_what_was_read(&self) {
+        self.0.send_modify(|buffer| {
+            buffer.drop_until(buffer.needed_from());
+            buffer.bytes.shrink_to_fit();
+            buffer.runs.shrink_to_fit();
+        });
+    }
+}
+
+impl OutputReader {
+    /// Safe to drop midway.
+    pub async fn next(&mut self) -> OutputItem {
+        loop {
+            self.changes.mark_unchanged();
+            let mut item = None;
+            self.log.send_if_modified(|buffer| {
+                item = buffer.take(self.id);
+                item.is_some()
+            });
+            match item {
+                Some(item) => return item,
+                // This cannot fail while `self` holds a sender.
+                None => drop(self.changes.changed().await),
+            }
+        }
+    }
+}
+
+impl Drop for OutputReader {
+    fn drop(&mut self) {
+        self.log.send_modify(|buffer| {
+            buffer.readers.remove(&self.id);
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    fn pushed(log: &OutputLog, output: Output, bytes: &[u8]) -> bool {
+        log.push(output, bytes).now_or_never().is_some()
+    }
+
+    #[test]
+    fn a_full_buffer_waits_for_its_reader_and_not_for_none() {
+        let log = OutputLog::default();
+        let mut reader = log.attach(0).unwrap();
+        assert!(pushed(&log, Output::Stdout, &vec![1; OUTPUT_REPLAY_BYTES]));
+        assert!(!pushed(&log, Output::Stdout, b"more"));
+        reader.next().now_or_never().unwrap();
+        assert!(pushed(&log, Output::Stdout, b"more"));
+        drop(reader);
+        assert!(pushed(&log, Output::Stdout, &vec![2; OUTPUT_REPLAY_BYTES]));
+        let first = log.attach(0).unwrap().next().now_or_never();
+        assert_eq!(first, Some(OutputItem::Dropped(OUTPUT_REPLAY_BYTES as u64 + 4)));
+    }
+
+    #[test]
+    fn a_replay_starts_at_any_offset_and_keeps_the_outputs_apart() {
+        let log = OutputLog::default();
+        assert!(pushed(&log, Output::Stdout, b"one") && pushed(&log, Output::Stderr, b"two"));
+        let mut reader = log.attach(1).unwrap();
+        assert_eq!(
+            reader.next().now_or_never(),
+            Some(OutputItem::Bytes(Output::Stdout, b"ne".into()))
+        );
+        assert_eq!(
+            reader.next().now_or_never(),
+            Some(OutputItem::Bytes(Output::Stderr, b"two".into()))
+        );
+        assert_eq!(reader.next().now_or_never(), None);
+    }
+}

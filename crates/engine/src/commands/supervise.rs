@@ -1,0 +1,113 @@
+//! Follows a command to its end: its output, its timeout and its exit.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use rustix::process::Signal;
+use sandbank_api::{Error, Exit, Result};
+use sandbank_guest::protocol::ExitStatus;
+use tokio::sync::oneshot;
+
+use super::pipe::Pipe;
+use super::{Command, Output};
+use crate::blocking;
+use crate::live::Live;
+
+/// How long after a command's exit its children may still add to its output. Waiting for them all
+/// would hang on `server &`; not waiting would lose the end of `command > >(tee log)`.
+const GRACE: Duration = Duration::from_millis(200);
+/// The most that a pipe can hold, and so the most that the command itself can have left in it.
+const PIPE_BYTES: usize = 1024 * 1024;
+
+pub struct Supervision {
+    pub command: Arc<Command>,
+    pub live: Arc<Live>,
+    pub exited: oneshot::Receiver<ExitStatus>,
+    pub timeout: Option<Duration>,
+    /// The sandbox's count when the command started.
+    pub memory_kills: u64,
+}
+
+impl Supervision {
+    pub async fn run(
+        mut self,
+        outputs: Vec<(Output, Pipe)>,
+        on_finished: impl FnOnce(Arc<Command>),
+    ) {
+        let (command, live) = (Arc::clone(&self.command), Arc::clone(&self.live));
+        let pumps = join_all(outputs.iter().map(|(output, pipe)| pump(&command, *output, pipe)));
+        let (ended, pumped) =
+            tokio::join!(self.await_exit(), live.ending.run_until_cancelled(pumps));
+        command.log.close(pumped.map_or_else(|| Err(interruption(&live)), |_| ended));
+        on_finished(Arc::clone(&command));
+
+        // Children that live on would die of SIGPIPE if nothing read their output.
+        join_all(outputs.iter().map(|(_, pipe)| async { while !pipe.read().await.is_empty() {} }))
+            .await;
+        tokio::task::spawn_blocking(move || command.cgroup.release());
+    }
+
+    async fn await_exit(&mut self) -> Result<Exit> {
+        let in_time = match self.timeout {
+            Some(timeout) => tokio::time::timeout(timeout, &mut self.exited).await.ok(),
+            None => Some((&mut self.exited).await),
+        };
+        let timed_out = in_time.is_none();
+        let status = match in_time {
+            Some(status) => status,
+            None => {
+                let command = Arc::clone(&self.command);
+                if let Err(error) = blocking(move || command.cgroup.kill()).await {
+                    tracing::warn!(command = self.command.id, %error, "cannot end a command");
+                }
+                (&mut self.exited).await
+            }
+        };
+        // When the guest ends, the kernel kills all that was running.
+        let killed = Signal::KILL.as_raw();
+        let (code, signal) = match status.clone().unwrap_or(ExitStatus::Signal(killed)) {
+            ExitStatus::Code(code) => (code, None),
+            ExitStatus::Signal(signal) => (signal.saturating_add(128), Some(signal)),
+        };
+        let out_of_memory = code != 0 && !timed_out && {
+            let cgroup = Arc::clone(&self.live.cgroup);
+            blocking(move || Ok(cgroup.memory_kills()))
+                .await
+                .is_ok_and(|now| now > self.memory_kills)
+        };
+        let exit = Exit { code, signal, timed_out, out_of_memory };
+        self.command.note_exit(exit);
+        status.map(|_| exit).map_err(|_| interruption(&self.live))
+    }
+}
+
+fn interruption(live: &Live) -> Error {
+    live.link.interruption().during("the command was cut short")
+}
+
+async fn pump(command: &Command, output: Output, pipe: &Pipe) {
+    let grace_is_over = async {
+        command.ended.cancelled().await;
+        tokio::time::sleep(GRACE).await;
+    };
+    tokio::pin!(grace_is_over);
+    loop {
+        tokio::select! {
+            biased;
+            () = &mut grace_is_over => break,
+            bytes = pipe.read() => match &bytes[..] {
+                [] => return,
+                bytes => command.log.push(output, bytes).await,
+            },
+        }
+    }
+    // A slow reader may have kept the command's own last bytes waiting in the pipe.
+    let mut taken = 0;
+    while taken < PIPE_BYTES
+        && let Some(bytes) = pipe.read_now().ok().filter(|bytes| !bytes.is_empty())
+    {
+        taken += bytes.len();
+        command.log.push(output, &bytes).await;
+    }
+}

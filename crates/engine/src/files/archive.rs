@@ -1,0 +1,92 @@
+//! Carries archives between a client and the guest, which packs and unpacks them.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::StreamExt;
+use futures_util::stream::{iter, poll_fn};
+use sandbank_api::{Error, ExportTar, ImportTar, Result, TransferReport};
+use sandbank_guest::protocol::Request;
+use tokio::sync::mpsc;
+
+use crate::stream::GuestStream;
+use crate::{Cancel, Operation, Outflow, Sandbox, Source, unless_cancelled};
+
+impl Sandbox {
+    /// The tar. `operation` ends, with the report, once nothing reads the folder any more.
+    pub async fn export_tar(
+        self: &Arc<Self>,
+        request: ExportTar,
+        operation: Operation,
+    ) -> Result<Outflow<Bytes>> {
+        let (sender, mut receiver) = mpsc::channel(2);
+        let sandbox = Arc::clone(self);
+        tokio::spawn(async move {
+            let outcome = sandbox.pump_export(request, &sender, &operation.cancel).await;
+            operation.finish(outcome.as_ref());
+            if let Err(error) = outcome {
+                let _ = sender.send(Err(error)).await;
+            }
+        });
+        let first = receiver.recv().await.transpose()?;
+        Ok(iter(first.map(Ok)).chain(poll_fn(move |context| receiver.poll_recv(context))).boxed())
+    }
+
+    async fn pump_export(
+        self: &Arc<Self>,
+        request: ExportTar,
+        sender: &mpsc::Sender<Result<Bytes>>,
+        cancel: &Cancel,
+    ) -> Result<TransferReport> {
+        let live = self.live().await?;
+        let mut stream = GuestStream::open(&live, Request::Export(request)).await?;
+        let pump = async {
+            while let Some(bytes) = stream.next_bytes().await {
+                sender.send(Ok(bytes)).await.map_err(|_| Error::cancelled())?;
+            }
+            Ok(())
+        };
+        let pumped = tokio::select! {
+            biased;
+            () = live.ending.cancelled() => Err(live.link.interruption()),
+            () = sender.closed() => Err(Error::cancelled()),
+            pumped = unless_cancelled(cancel, pump) => pumped,
+        };
+        let report = stream.finish().await;
+        pumped.and(report)
+    }
+
+    pub async fn import_tar(
+        self: &Arc<Self>,
+        request: ImportTar,
+        mut source: impl Source,
+        cancel: &Cancel,
+    ) -> Result<TransferReport> {
+        let live = self.live().await?;
+        let mut stream = GuestStream::open(&live, Request::Import(request)).await?;
+        let pump = async {
+            loop {
+                // The guest hangs up when it fails, which must not wait for a quiet sender.
+                let piece = tokio::select! {
+                    biased;
+                    piece = source.next() => piece.transpose()?,
+                    () = stream.hung_up() => return Ok(()),
+                };
+                let is_last = piece.is_none();
+                if piece.as_ref().is_some_and(Bytes::is_empty) {
+                    continue;
+                }
+                if !stream.send_piece(piece.unwrap_or_default()).await || is_last {
+                    stream.hung_up().await;
+                    return Ok(());
+                }
+            }
+        };
+        let pumped = unless_cancelled(cancel, pump).await;
+        // The guest has the last word: it may have committed just before a cancel.
+        match stream.finish().await {
+            Err(error) if error == Error::cancelled() => Err(pumped.err().unwrap_or(error)),
+            outcome => outcome,
+        }
+    }
+}

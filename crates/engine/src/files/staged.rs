@@ -1,0 +1,131 @@
+//! A write's bytes in an unnamed file, between their arrival and their commit.
+//!
+//! The server only ever writes this new file, never a named one, so its privileges cannot keep a
+//! setuid bit alive. The guest commits it, as the user.
+
+use std::fs::File;
+use std::io::{self, Seek};
+use std::os::fd::AsFd;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use futures_util::StreamExt;
+use sandbank_api::{Context, Error, FileInfo, Result, WriteFile};
+use sandbank_guest::protocol::Request;
+
+use super::checksum::Checksum;
+use super::write::{check_not_past_size, check_size};
+use crate::live::Live;
+use crate::{Cancel, Source, blocking, unless_cancelled};
+
+pub struct Staged {
+    pub request: WriteFile,
+    /// How many bytes the file holds.
+    pub length: u64,
+    file: Closing,
+    live: Arc<Live>,
+}
+
+/// Freeing a large file takes a while, so its last close happens off the runtime.
+struct Closing(Option<Arc<File>>);
+
+impl Closing {
+    fn file(&self) -> Result<Arc<File>> {
+        self.0.clone().ok_or_else(Error::cancelled)
+    }
+
+    async fn close(mut self) {
+        let file = self.0.take();
+        let _ = tokio::task::spawn_blocking(move || drop(file)).await;
+    }
+}
+
+impl Drop for Closing {
+    fn drop(&mut self) {
+        if let (Some(file), Ok(runtime)) = (self.0.take(), tokio::runtime::Handle::try_current()) {
+            runtime.spawn_blocking(move || drop(file));
+        }
+    }
+}
+
+impl Staged {
+    pub async fn begin(live: Arc<Live>, request: WriteFile) -> Result<Self> {
+        let pending = live.link.send(Request::Stage(request.clone()), &[], &[], None).await?;
+        let file = live.accept_file(pending.reply::<()>().await?.descriptors.pop())?;
+        Ok(Self { request, length: 0, file: Closing(Some(Arc::new(file))), live })
+    }
+
+    /// Adds all of `source`. After a failure, `length` still says exactly what the file holds.
+    pub async fn receive(&mut self, source: &mut impl Source, cancel: &Cancel) -> Result<()> {
+        let mut writing = None;
+        loop {
+            // The next chunk arrives while the last one is written.
+            let arriving = unless_cancelled(cancel, async {
+                tokio::select! {
+                    chunk = source.next() => chunk.transpose(),
+                    () = self.live.ending.cancelled() => Err(self.live.link.interruption()),
+                }
+            });
+            let written = async {
+                match writing.take() {
+                    Some(write) => write.await,
+                    None => Ok(0),
+                }
+            };
+            let (chunk, written) = tokio::try_join!(async { Ok(arriving.await) }, written)
+                .map_err(|error: Error| {
+                    error.during(format_args!("cannot write {}", self.request.path.absolute()))
+                })?;
+            self.length += written;
+            let Some(chunk) = chunk? else { return Ok(()) };
+            check_not_past_size(&self.request, self.length + chunk.len() as u64)?;
+            let (file, offset) = (self.file.file()?, self.length);
+            writing = Some(blocking(move || {
+                if let Err(error) = file.write_all_at(&chunk, offset) {
+                    file.set_len(offset)?;
+                    return Err(error.into());
+                }
+                Ok(chunk.len() as u64)
+            }));
+        }
+    }
+
+    /// The file is closed on return, so that a new program can be run at once.
+    pub async fn commit(self, cancel: &Cancel) -> Result<FileInfo> {
+        let outcome = self.check_and_commit(cancel).await;
+        self.discard().await;
+        outcome
+    }
+
+    async fn check_and_commit(&self, cancel: &Cancel) -> Result<FileInfo> {
+        check_size(&self.request, self.length)?;
+        let file = self.file.file()?;
+        if let Some(checksum) = &self.request.checksum {
+            let (checksum, file, cancel) =
+                (Checksum::parse(checksum)?, Arc::clone(&file), cancel.clone());
+            blocking(move || {
+                (&*file).rewind().typed()?;
+                checksum.verify(UnlessCancelled(&file, &cancel))
+            })
+            .await?;
+        }
+        if cancel.is_cancelled() {
+            return Err(Error::cancelled());
+        }
+        let request = Request::Write(self.request.clone());
+        Ok(self.live.link.send(request, &[], &[file.as_fd()], None).await?.reply().await?.body)
+    }
+
+    /// Returns once the file's space is free.
+    pub async fn discard(self) {
+        self.file.close().await;
+    }
+}
+
+struct UnlessCancelled<'a>(&'a File, &'a Cancel);
+
+impl io::Read for UnlessCancelled<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.1.is_cancelled() { Err(Error::cancelled().into()) } else { self.0.read(buffer) }
+    }
+}

@@ -1,0 +1,117 @@
+//! Writes that arrive in one request.
+
+use std::sync::Arc;
+
+use futures_util::StreamExt;
+use futures_util::stream::iter;
+use sandbank_api::limits::{MAX_BATCH_BYTES, MAX_BATCH_FILES};
+use sandbank_api::{Error, ErrorCode, FileInfo, Overwrite, Result, WriteBatch, WriteFile};
+use sandbank_guest::protocol::{INLINE_BYTES, Request};
+
+use super::check_mode;
+use super::checksum::Checksum;
+use super::staged::Staged;
+use crate::{Cancel, Sandbox, Source, unless_cancelled};
+
+impl Sandbox {
+    /// Commits only if `source` ends well and passes the request's checks.
+    pub async fn write(
+        self: &Arc<Self>,
+        request: WriteFile,
+        mut source: impl Source,
+        cancel: &Cancel,
+    ) -> Result<FileInfo> {
+        check_request(&request)?;
+        let mut start = Vec::new();
+        while start.len() <= INLINE_BYTES {
+            match unless_cancelled(cancel, async { source.next().await.transpose() }).await? {
+                Some(chunk) => start.extend_from_slice(&chunk),
+                None => return self.write_small(request, &start).await,
+            }
+        }
+        let mut staged = Staged::begin(self.live().await?, request).await?;
+        match staged.receive(&mut iter([Ok(start.into())]).chain(source), cancel).await {
+            Ok(()) => staged.commit(cancel).await,
+            Err(error) => {
+                staged.discard().await;
+                Err(error)
+            }
+        }
+    }
+
+    async fn write_small(self: &Arc<Self>, request: WriteFile, content: &[u8]) -> Result<FileInfo> {
+        check_size(&request, content.len() as u64)?;
+        if let Some(checksum) = &request.checksum {
+            Checksum::parse(checksum)?.verify(content)?;
+        }
+        let live = self.live().await?;
+        Ok(live.link.send(Request::Write(request), content, &[], None).await?.reply().await?.body)
+    }
+
+    /// Writes in order, and stops at the first failure.
+    pub async fn write_batch(
+        self: &Arc<Self>,
+        batch: WriteBatch,
+        cancel: &Cancel,
+    ) -> Result<Vec<FileInfo>> {
+        let total = batch.files.len();
+        let mut written = Vec::with_capacity(total);
+        let write_all = async {
+            let bytes: usize = batch.files.iter().map(|file| file.data.len()).sum();
+            if total > MAX_BATCH_FILES || bytes > MAX_BATCH_BYTES {
+                let message = format!(
+                    "a batch holds up to {MAX_BATCH_FILES} files and {MAX_BATCH_BYTES} bytes"
+                );
+                return Err(Error::new(ErrorCode::LimitExceeded, message));
+            }
+            batch.files.iter().try_for_each(|file| check_request(&file.write))?;
+            for file in batch.files {
+                let content = iter([Ok(file.data.into())]);
+                written.push(self.write(file.write, content, cancel).await?);
+            }
+            Ok(())
+        };
+        let Err(mut error) = write_all.await else { return Ok(written) };
+        error.completed = Some(written.len() as u64);
+        Err(match written.len() {
+            0 => error,
+            count => error
+                .after_changing(format_args!("the first {count} of {total} files were written")),
+        })
+    }
+}
+
+pub fn check_request(request: &WriteFile) -> Result<()> {
+    request.path.check()?;
+    check_mode(request.mode)?;
+    request.checksum.as_deref().map(Checksum::parse).transpose()?;
+    if request.append && request.overwrite != Overwrite::InPlace {
+        return Err(Error::invalid("append works only with overwrite=in_place"));
+    }
+    if request.if_version.is_some() && request.overwrite == Overwrite::Never {
+        return Err(Error::invalid(
+            "if_version needs a file that exists, and overwrite=never forbids one",
+        ));
+    }
+    Ok(())
+}
+
+pub fn check_size(request: &WriteFile, arrived: u64) -> Result<()> {
+    match request.size {
+        Some(size) if size != arrived => {
+            let path = request.path.absolute();
+            let message =
+                format!("cannot write {path}: {size} bytes were announced, but {arrived} arrived");
+            Err(Error::new(ErrorCode::SizeMismatch, message))
+        }
+        _ => Ok(()),
+    }
+}
+
+pub fn check_not_past_size(request: &WriteFile, arrived: u64) -> Result<()> {
+    if request.size.is_some_and(|size| arrived > size) {
+        check_size(request, arrived)
+    } else {
+        Ok(())
+    }
+}

@@ -1,0 +1,71 @@
+//! A sandbox's guest and cgroup, for as long as they exist.
+
+use std::fs::File;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+
+use rustix::fs::{AtFlags, FileType, StatxFlags, statx};
+use rustix::process::{Signal, pidfd_send_signal};
+use sandbank_api::{Context, Error, Result};
+use sandbank_jail::{Guest, SandboxCgroup};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::sync::Semaphore;
+
+use crate::Cancel;
+use crate::link::{Link, unexpected};
+use crate::stream::MAX_STREAMS;
+
+pub struct Live {
+    pub link: Arc<Link>,
+    pub cgroup: Arc<SandboxCgroup>,
+    /// Each stream occupies a thread of the guest.
+    pub streams: Arc<Semaphore>,
+    /// Cancelled when the guest is told to end; streams then close, so that it can.
+    pub ending: Cancel,
+    process: AsyncFd<OwnedFd>,
+    data_mounts: Vec<u64>,
+}
+
+impl Live {
+    pub fn new(guest: Guest, cgroup: SandboxCgroup) -> Result<Self> {
+        let process = AsyncFd::with_interest(guest.process, Interest::READABLE)?;
+        let link = Link::new(guest.socket)?;
+        Ok(Self {
+            ending: link.closed.child_token(),
+            link,
+            cgroup: Arc::new(cgroup),
+            streams: Arc::new(Semaphore::new(MAX_STREAMS)),
+            process,
+            data_mounts: guest.data_mounts,
+        })
+    }
+
+    /// Accepts a descriptor only if it is a regular file among the sandbox's own. One from `/proc`
+    /// would act on the server's namespaces, and one of another kind could block for ever.
+    pub fn accept_file(&self, descriptor: Option<OwnedFd>) -> Result<File> {
+        let descriptor = descriptor.ok_or_else(|| unexpected("no file"))?;
+        let (flags, wanted) =
+            (AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE | StatxFlags::MNT_ID);
+        let found = statx(descriptor.as_fd(), "", flags, wanted).typed()?;
+        if FileType::from_raw_mode(found.stx_mode.into()).is_file()
+            && self.data_mounts.contains(&found.stx_mnt_id)
+        {
+            Ok(descriptor.into())
+        } else {
+            Err(unexpected("a file that is not one of the sandbox's own"))
+        }
+    }
+
+    /// Ends every process, once the commits that are under way have finished.
+    pub async fn end(&self, reason: Error) {
+        self.link.close(reason);
+        self.ending.cancel();
+        self.link.closed.cancelled().await;
+        // Gone already, unless the link closed because the guest misbehaved.
+        let _ = pidfd_send_signal(self.process.get_ref(), Signal::KILL);
+        let _ = self.process.readable().await;
+        let cgroup = Arc::clone(&self.cgroup);
+        let _ = tokio::task::spawn_blocking(move || cgroup.remove()).await;
+    }
+}

@@ -1,0 +1,250 @@
+//! Operations: calls that can be asked about, and cancelled, from another connection.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use sandbank_api::limits::MAX_FINISHED_OPERATIONS;
+use sandbank_api::{Error, ErrorCode, OperationQuery, OperationStatus, Result};
+use serde::Serialize;
+use tokio::sync::watch;
+use tokio_util::task::TaskTracker;
+use tokio_util::task::task_tracker::TaskTrackerToken;
+
+use crate::{Cancel, joined};
+
+const MAX_REMEMBERED_BYTES: usize = 32 * 1024 * 1024;
+
+#[derive(Clone)]
+enum Progress {
+    Running(Cancel),
+    /// A result is kept as JSON text, which is far smaller than a tree of values.
+    Ended(Result<Arc<str>>),
+    /// Cancelled before it arrived.
+    Fenced,
+}
+
+#[derive(Clone)]
+pub struct Operations {
+    registry: Arc<Mutex<Registry>>,
+    stopping: Cancel,
+    running: TaskTracker,
+}
+
+struct Registry {
+    by_id: HashMap<String, watch::Sender<Progress>>,
+    /// Oldest first: the id, when it ended, and the size of its outcome.
+    ended: VecDeque<(String, Instant, usize)>,
+    ended_bytes: usize,
+    /// Every operation that arrived after this moment is in `by_id`.
+    complete_since: Instant,
+}
+
+/// A running operation. Dropping it unfinished records that its outcome is not known.
+pub struct Operation {
+    pub cancel: Cancel,
+    id: Option<String>,
+    registry: Arc<Mutex<Registry>>,
+    _counted: TaskTrackerToken,
+}
+
+impl Operations {
+    pub(crate) fn new() -> Self {
+        let registry = Registry {
+            by_id: HashMap::new(),
+            ended: VecDeque::new(),
+            ended_bytes: 0,
+            complete_since: Instant::now(),
+        };
+        Self {
+            registry: Arc::new(Mutex::new(registry)),
+            stopping: Cancel::new(),
+            running: TaskTracker::new(),
+        }
+    }
+
+    /// Runs `work` to its end on a task of its own, even if the caller goes away.
+    pub async fn run<T, F>(&self, id: Option<String>, work: impl FnOnce(Cancel) -> F) -> Result<T>
+    where
+        T: Serialize + Send + 'static,
+        F: Future<Output = Result<T>> + Send + 'static,
+    {
+        let operation = self.begin(id)?;
+        let work = work(operation.cancel.clone());
+        joined(tokio::spawn(async move {
+            let outcome = work.await;
+            operation.finish(outcome.as_ref());
+            outcome
+        }))
+        .await
+    }
+
+    pub fn begin(&self, id: Option<String>) -> Result<Operation> {
+        let counted = self.running.token();
+        if self.stopping.is_cancelled() {
+            return Err(Error::new(ErrorCode::Unavailable, "the server is stopping"));
+        }
+        let cancel = self.stopping.child_token();
+        if let Some(id) = &id {
+            check_id(id)?;
+            let mut registry = self.registry.lock();
+            match registry.by_id.get(id).map(|progress| progress.borrow().clone()) {
+                Some(Progress::Fenced) => return Err(Error::cancelled()),
+                Some(_) => {
+                    return Err(Error::invalid(format!("the operation id {id} was used before")));
+                }
+                None => {}
+            }
+            registry
+                .by_id
+                .insert(id.clone(), watch::Sender::new(Progress::Running(cancel.clone())));
+        }
+        Ok(Operation { cancel, id, registry: Arc::clone(&self.registry), _counted: counted })
+    }
+
+    pub async fn status(&self, id: &str, query: &OperationQuery) -> Result<OperationStatus> {
+        check_id(id)?;
+        let mut progress = {
+            let registry = self.registry.lock();
+            match registry.by_id.get(id) {
+                Some(progress) => progress.subscribe(),
+                None => return Ok(registry.status_of_unseen(query)),
+            }
+        };
+        if query.wait {
+            // An error means that it has ended and been forgotten; the last value still stands.
+            let _ = progress.wait_for(|progress| !matches!(progress, Progress::Running(_))).await;
+        }
+        let progress = progress.borrow().clone();
+        Ok(match progress {
+            Progress::Running(_) => OperationStatus::Running,
+            Progress::Ended(Ok(json)) => OperationStatus::Succeeded {
+                result: serde_json::from_str(&json).map_err(std::io::Error::from)?,
+            },
+            Progress::Ended(Err(error)) => OperationStatus::Failed { error },
+            Progress::Fenced => self.registry.lock().status_of_unseen(query),
+        })
+    }
+
+    /// Returns once the operation has stopped, or is sure never to start.
+    pub async fn cancel(&self, id: &str, query: &OperationQuery) -> Result<OperationStatus> {
+        check_id(id)?;
+        {
+            let mut registry = self.registry.lock();
+            match registry.by_id.get(id).map(|progress| progress.borrow().clone()) {
+                Some(Progress::Running(cancel)) => cancel.cancel(),
+                Some(_) => {}
+                None => registry.end(id.to_owned(), Progress::Fenced),
+            }
+        }
+        self.status(id, &OperationQuery { wait: true, ..query.clone() }).await
+    }
+
+    pub fn count(&self) -> usize {
+        self.running.len()
+    }
+
+    /// Cancels every operation, refuses new ones, and waits.
+    pub(crate) async fn stop(&self) {
+        self.stopping.cancel();
+        self.all_ended().await;
+    }
+
+    /// Resolves at the first moment when none is running.
+    pub async fn all_ended(&self) {
+        self.running.close();
+        self.running.wait().await;
+    }
+}
+
+impl Registry {
+    fn status_of_unseen(&self, query: &OperationQuery) -> OperationStatus {
+        match query.age_ms.map(Duration::from_millis) {
+            Some(age) if age < self.complete_since.elapsed() => OperationStatus::NotStarted,
+            _ => OperationStatus::Unknown,
+        }
+    }
+
+    fn end(&mut self, id: String, progress: Progress) {
+        let size = match &progress {
+            Progress::Ended(Ok(json)) => json.len(),
+            Progress::Ended(Err(error)) => error.message.len(),
+            _ => 0,
+        };
+        // Room is made first, so that even a huge outcome is there to be asked for.
+        while self.ended.len() >= MAX_FINISHED_OPERATIONS || self.ended_bytes > MAX_REMEMBERED_BYTES
+        {
+            let Some((oldest, ended_at, size)) = self.ended.pop_front() else { break };
+            self.by_id.remove(&oldest);
+            self.ended_bytes -= size;
+            self.complete_since = ended_at;
+        }
+        let slot =
+            self.by_id.entry(id.clone()).or_insert_with(|| watch::Sender::new(Progress::Fenced));
+        slot.send_replace(progress);
+        self.ended.push_back((id, Instant::now(), size));
+        self.ended_bytes += size;
+    }
+}
+
+impl Operation {
+    pub fn finish(mut self, outcome: Result<&impl Serialize, &Error>) {
+        let Some(id) = self.id.take() else { return };
+        let outcome = outcome.map_err(Error::clone).and_then(|result| {
+            Ok(serde_json::to_string(result).map_err(std::io::Error::from)?.into())
+        });
+        self.registry.lock().end(id, Progress::Ended(outcome));
+    }
+}
+
+impl Drop for Operation {
+    fn drop(&mut self) {
+        if let Some(id) = self.id.take() {
+            let error = Error::new(ErrorCode::OutcomeUnknown, "the operation ended abnormally");
+            self.registry.lock().end(id, Progress::Ended(Err(error)));
+        }
+    }
+}
+
+fn check_id(id: &str) -> Result<()> {
+    let is_plain = id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte));
+    if is_plain && (8..=64).contains(&id.len()) {
+        return Ok(());
+    }
+    Err(Error::invalid("an operation id is 8 to 64 letters, digits, hyphens and underscores"))
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    const ID: &str = "operation-1";
+    const JUST_SENT: OperationQuery = OperationQuery { age_ms: Some(0), wait: false };
+
+    #[tokio::test]
+    async fn a_cancel_answers_only_once_the_work_has_stopped() {
+        let operations = Operations::new();
+        let operation = operations.begin(Some(ID.into())).unwrap();
+        let mut cancelling = Box::pin(operations.cancel(ID, &JUST_SENT));
+        assert!((&mut cancelling).now_or_never().is_none());
+        assert!(operation.cancel.is_cancelled());
+        operation.finish(Ok(&7));
+        assert_eq!(cancelling.await.unwrap(), OperationStatus::Succeeded { result: 7.into() });
+    }
+
+    #[tokio::test]
+    async fn a_request_that_arrives_after_its_cancel_is_refused() {
+        let operations = Operations::new();
+        assert_eq!(operations.cancel(ID, &JUST_SENT).await.unwrap(), OperationStatus::NotStarted);
+        assert_eq!(operations.begin(Some(ID.into())).err(), Some(Error::cancelled()));
+    }
+
+    #[tokio::test]
+    async fn an_operation_from_before_the_server_started_is_unknown() {
+        let old = OperationQuery { age_ms: Some(3_600_000), wait: false };
+        assert_eq!(Operations::new().cancel(ID, &old).await.unwrap(), OperationStatus::Unknown);
+    }
+}

@@ -1,0 +1,105 @@
+//! How an engine is set up, and which requests make sense.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use sandbank_api::{Error, Limits, Result};
+use sandbank_jail::{CgroupChoice, GrantRule, MIN_DISK_BYTES};
+
+const MIN_MEMORY_BYTES: u64 = 8 * 1024 * 1024;
+/// The kernel's smallest quota is a millisecond in each tenth of a second.
+const CPUS: std::ops::RangeInclusive<f64> = 0.01..=65_536.0;
+/// The kernel's `PID_MAX_LIMIT`.
+const PROCESSES: std::ops::RangeInclusive<u64> = 1..=4_194_304;
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(10 * 366 * 24 * 3600);
+/// The kernel's `MAX_ARG_STRLEN`, less the NUL.
+pub const MAX_ARGUMENT_BYTES: usize = 128 * 1024 - 1;
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// Canonical, and used by no other engine.
+    pub data_dir: PathBuf,
+    pub default_limits: Limits,
+    pub default_timeout: Option<Duration>,
+    pub grant_rules: Vec<GrantRule>,
+    /// How long an upload may go without a byte.
+    pub upload_expiry: Duration,
+    pub max_sandboxes: usize,
+    pub cgroups: CgroupChoice,
+}
+
+impl Settings {
+    pub fn new(data_dir: PathBuf) -> Self {
+        Self {
+            data_dir,
+            default_limits: Limits::default(),
+            default_timeout: None,
+            grant_rules: Vec::new(),
+            upload_expiry: Duration::from_secs(3600),
+            max_sandboxes: 10_000,
+            cgroups: CgroupChoice::Auto,
+        }
+    }
+}
+
+/// What keeps one sandbox from taking the machine down when nobody has set a limit.
+pub fn safety_limits() -> Limits {
+    let machine = rustix::system::sysinfo();
+    let memory = machine.totalram * u64::from(machine.mem_unit) / 2;
+    Limits { memory: Some(memory), processes: Some(4096), ..Limits::default() }
+}
+
+pub fn with_defaults(limits: Limits, defaults: Limits) -> Limits {
+    Limits {
+        memory: limits.memory.or(defaults.memory),
+        cpus: limits.cpus.or(defaults.cpus),
+        processes: limits.processes.or(defaults.processes),
+        disk: limits.disk.or(defaults.disk),
+    }
+}
+
+pub fn check_limits(limits: &Limits) -> Result<()> {
+    let fault = if limits.memory.is_some_and(|bytes| bytes < MIN_MEMORY_BYTES) {
+        format!("memory is in bytes, and must be at least {MIN_MEMORY_BYTES} (8 MiB)")
+    } else if limits.disk.is_some_and(|bytes| bytes < MIN_DISK_BYTES) {
+        format!("disk is in bytes, and must be at least {MIN_DISK_BYTES} (8 MiB)")
+    } else if limits.cpus.is_some_and(|cpus| !CPUS.contains(&cpus)) {
+        format!("cpus must be from {} to {}", CPUS.start(), CPUS.end())
+    } else if limits.processes.is_some_and(|count| !PROCESSES.contains(&count)) {
+        format!("processes must be from {} to {}", PROCESSES.start(), PROCESSES.end())
+    } else {
+        return Ok(());
+    };
+    Err(Error::invalid(fault))
+}
+
+pub fn check_timeout(seconds: Option<f64>) -> Result<Option<Duration>> {
+    let check = |seconds| {
+        let timeout = Duration::try_from_secs_f64(seconds).ok();
+        timeout.filter(|timeout| !timeout.is_zero() && *timeout <= LONGEST_TIMEOUT).ok_or_else(
+            || {
+                Error::invalid(format!(
+                    "a timeout is in seconds, above 0 and up to ten years, not {seconds}"
+                ))
+            },
+        )
+    };
+    seconds.map(check).transpose()
+}
+
+/// The values stay out of the errors, since they may be secret.
+pub fn check_environment(env: &BTreeMap<String, String>) -> Result<()> {
+    env.iter().try_for_each(|(name, value)| {
+        let fault = if name.is_empty() || name.contains(['=', '\0']) {
+            "has a name that is empty, or holds = or NUL"
+        } else if value.contains('\0') {
+            "has a NUL in its value"
+        } else if name.len() + 1 + value.len() > MAX_ARGUMENT_BYTES {
+            "is longer than Linux's limit of 128 KiB"
+        } else {
+            return Ok(());
+        };
+        Err(Error::invalid(format!("the environment variable {name:?} {fault}")))
+    })
+}

@@ -1,0 +1,131 @@
+//! Requests whose data flows through a socket of its own.
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use bytes::{Bytes, BytesMut};
+use futures_util::StreamExt;
+use sandbank_api::{Error, ErrorCode, Result};
+use sandbank_guest::protocol::Request;
+use serde::de::DeserializeOwned;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+use tokio::sync::OwnedSemaphorePermit;
+
+use crate::link::{Pending, unexpected};
+use crate::live::Live;
+use crate::{Cancel, Outflow, unless_cancelled};
+
+/// Listings, archives and watches under way in one sandbox.
+pub const MAX_STREAMS: usize = 512;
+
+const READ_BYTES: usize = 256 * 1024;
+/// Enough for a path 2,000 folders deep with the longest names, escaped.
+const MAX_LINE_BYTES: usize = 4 * 1024 * 1024;
+
+pub struct GuestStream {
+    socket: UnixStream,
+    pending: Pending,
+    buffer: BytesMut,
+    ending: Cancel,
+    _slot: OwnedSemaphorePermit,
+}
+
+impl GuestStream {
+    pub async fn open(live: &Live, request: Request) -> Result<Self> {
+        let slot = Arc::clone(&live.streams).try_acquire_owned().map_err(|_| {
+            let message = format!(
+                "the sandbox already has {MAX_STREAMS} listings, archives and watches under way"
+            );
+            Error::new(ErrorCode::LimitExceeded, message)
+        })?;
+        let (near, far) = std::os::unix::net::UnixStream::pair()?;
+        near.set_nonblocking(true)?;
+        let socket = UnixStream::from_std(near)?;
+        let pending = live.link.send(request, &[], &[far.as_fd()], None).await?;
+        Ok(Self {
+            socket,
+            pending,
+            buffer: BytesMut::new(),
+            ending: live.ending.clone(),
+            _slot: slot,
+        })
+    }
+
+    /// False at the end, whatever ended it: [`Self::finish`] tells.
+    async fn fill(&mut self, room: usize) -> bool {
+        self.buffer.reserve(room);
+        let read = async { Ok(self.socket.read_buf(&mut self.buffer).await?) };
+        unless_cancelled(&self.ending, read).await.is_ok_and(|count| count > 0)
+    }
+
+    pub async fn next_bytes(&mut self) -> Option<Bytes> {
+        self.fill(READ_BYTES).await.then(|| self.buffer.split().freeze())
+    }
+
+    /// The whole lines that have arrived; at least one. Safe to drop midway.
+    pub async fn next_lines<T: DeserializeOwned>(&mut self) -> Result<Option<Vec<T>>> {
+        loop {
+            if let Some(last) = self.buffer.iter().rposition(|byte| *byte == b'\n') {
+                let lines = self.buffer.split_to(last + 1);
+                let values = serde_json::Deserializer::from_slice(&lines).into_iter();
+                return values.collect::<Result<_, _>>().map(Some).map_err(unexpected);
+            }
+            if self.buffer.len() > MAX_LINE_BYTES {
+                return Err(Error::new(ErrorCode::LimitExceeded, "a path is longer than 4 MiB"));
+            }
+            if !self.fill(READ_BYTES / 8).await {
+                return Ok(None);
+            }
+        }
+    }
+
+    /// Sends one piece of an import. False if the guest has stopped reading.
+    pub async fn send_piece(&mut self, piece: Bytes) -> bool {
+        let length = (piece.len() as u32).to_le_bytes();
+        let mut framed = bytes::Buf::chain(&length[..], piece);
+        let write = async { Ok(self.socket.write_all_buf(&mut framed).await?) };
+        unless_cancelled(&self.ending, write).await.is_ok()
+    }
+
+    /// Resolves when the guest has closed its end. Only for a stream on which it sends nothing.
+    pub async fn hung_up(&mut self) {
+        while self.fill(1).await {
+            self.buffer.clear();
+        }
+    }
+
+    /// Closes the stream, which cancels what is left of the request, and waits for its reply.
+    pub async fn finish<T: DeserializeOwned>(self) -> Result<T> {
+        drop(self.socket);
+        let link = Arc::clone(&self.pending.link);
+        match self.pending.reply().await {
+            // If the sandbox is ending, that is why the stream was closed.
+            Err(error) if error.code == ErrorCode::Cancelled && !error.partial => {
+                Err(link.interruption())
+            }
+            reply => Ok(reply?.body),
+        }
+    }
+
+    /// The values that `next` takes from the stream. A failure before the first is returned here,
+    /// and a later one is the last item.
+    pub async fn into_outflow<T, F>(self, next: fn(Self) -> F) -> Result<Outflow<T>>
+    where
+        T: Send + 'static,
+        F: Future<Output = Result<(Option<T>, Self)>> + Send + 'static,
+    {
+        let step = move |stream| async move {
+            match next(stream).await? {
+                (Some(value), stream) => Ok(Some((value, stream))),
+                (None, stream) => stream.finish::<()>().await.map(|()| None),
+            }
+        };
+        Ok(match step(self).await? {
+            Some((first, stream)) => futures_util::stream::iter([Ok(first)])
+                .chain(futures_util::stream::try_unfold(stream, step))
+                .boxed(),
+            None => futures_util::stream::empty().boxed(),
+        })
+    }
+}

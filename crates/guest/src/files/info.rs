@@ -1,0 +1,56 @@
+//! Describes a file.
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use rustix::fs::{FileType, Stat, readlinkat};
+use sandbank_api::{FileInfo, FileKind, RawPath, Result, StatFile};
+
+use super::scope::{Scope, names_a_folder, scoped};
+use super::walk::{Follow, Found};
+use crate::protocol::{modified_ns, version_of};
+
+pub fn stat(request: &StatFile) -> Result<FileInfo> {
+    scoped("look up", request, |scope| {
+        let follows = request.follow_symlinks || names_a_folder(&request.path);
+        let place = scope.to_read(&request.path, if follows { Follow::Yes } else { Follow::No })?;
+        Ok(scope.describe_found(&request.path, place.existing()?))
+    })
+}
+
+pub fn link_target(folder: BorrowedFd, name: &[u8], stat: &Stat) -> Option<RawPath> {
+    FileType::from_raw_mode(stat.st_mode).is_symlink().then_some(())?;
+    Some(readlinkat(folder, name, Vec::new()).ok()?.into_bytes().into())
+}
+
+impl Scope {
+    pub fn describe_found(&self, path: &RawPath, found: &Found) -> FileInfo {
+        let symlink_target = link_target(found.handle.as_fd(), b"", &found.stat);
+        FileInfo { symlink_target, ..self.describe(path.absolute(), &found.stat) }
+    }
+
+    /// All but a link's target.
+    pub fn describe(&self, path: RawPath, stat: &Stat) -> FileInfo {
+        let name = path.names().next_back().unwrap_or(b"/").into();
+        FileInfo {
+            name,
+            path,
+            kind: match FileType::from_raw_mode(stat.st_mode) {
+                FileType::RegularFile => FileKind::File,
+                FileType::Directory => FileKind::Directory,
+                FileType::Symlink => FileKind::Symlink,
+                FileType::Fifo => FileKind::Fifo,
+                FileType::Socket => FileKind::Socket,
+                _ => FileKind::Device,
+            },
+            size: stat.st_size as u64,
+            mode: stat.st_mode & 0o7777,
+            owner: self.accounts.user_name(stat.st_uid),
+            group: self.accounts.group_name(stat.st_gid),
+            uid: stat.st_uid,
+            gid: stat.st_gid,
+            modified_ns: modified_ns(stat),
+            symlink_target: None,
+            version: version_of(stat),
+        }
+    }
+}

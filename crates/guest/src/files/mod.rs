@@ -1,0 +1,24 @@
+//! The file calls. Each acts as the user named, and works on handles that one walk produced.
+
+mod archive;
+mod content;
+mod entries;
+mod info;
+mod list;
+mod lock;
+mod parents;
+mod read;
+mod replace;
+mod scope;
+mod walk;
+mod write;
+
+pub use archive::{export, import};
+pub use content::Content;
+pub use entries::{change_mode, make_folder, make_symlink, remove, rename};
+pub use info::stat;
+pub use list::list;
+pub use read::{pump, read};
+pub use scope::scoped;
+pub use walk::{Follow, is_generated};
+pub use write::{stage, write};

@@ -1,0 +1,66 @@
+//! Puts a new file in an old one's place, with the old one's mode, owner and attributes.
+
+use std::fs::File;
+use std::os::fd::AsFd;
+
+use rustix::fs::{
+    AtFlags, Gid, Mode, OFlags, Stat, Uid, XattrFlags, fchmod, fchown, fremovexattr, fsetxattr,
+    fstat, renameat, unlinkat,
+};
+use sandbank_api::{Context, Result, WriteFile, random_hex};
+use sandbank_folder::{STAGING_PREFIX, read_xattrs};
+
+use super::content::{Content, link};
+use super::lock::InodeLock;
+use super::scope::Scope;
+use super::walk::{Found, Place};
+use super::write::{require_writable, set_attributes, stat_newer_than};
+use crate::identity::with_file_powers;
+
+pub fn replace(
+    scope: &Scope,
+    request: &WriteFile,
+    content: &Content,
+    place: &Place,
+    before: &Stat,
+) -> Result<Stat> {
+    let (folder, old) = (place.folder.as_fd(), place.existing()?);
+    // The new file gets the old one's owner, so the user must be one who could have written it.
+    let is_owner = scope.uid == 0 || scope.uid == before.st_uid;
+    if !is_owner {
+        require_writable(old)?;
+        if request.mode.is_some() {
+            return Err(rustix::io::Errno::PERM).typed();
+        }
+    }
+    let file = content.unnamed_for(folder)?;
+    let _turn = InodeLock::on([&fstat(&file).typed()?]);
+    fchmod(&file, Mode::RUSR | Mode::WUSR).typed()?;
+    // A link never replaces, so the file needs a name of its own for a moment.
+    let temporary = format!("{STAGING_PREFIX}{}", random_hex(8));
+    link(&file, folder, temporary.as_bytes()).typed()?;
+    let swap = || {
+        with_file_powers(|| carry_over(old, before, &file).and(set_attributes(&file, request)))??;
+        renameat(folder, &temporary, folder, &*place.name).typed()
+    };
+    if let Err(error) = swap() {
+        let _ = with_file_powers(|| unlinkat(folder, &temporary, AtFlags::empty()));
+        return Err(error);
+    }
+    stat_newer_than(&file, before)
+}
+
+/// Setuid, setgid and file capabilities are not carried: any write clears them.
+fn carry_over(old: &Found, before: &Stat, new: &File) -> Result<()> {
+    let (owner, group) = (Uid::from_raw(before.st_uid), Gid::from_raw(before.st_gid));
+    fchown(new, Some(owner), Some(group)).during("keeping its owner")?;
+    // An access list inherited from the folder is not the old file's. Usually there is none.
+    let _ = fremovexattr(new, "system.posix_acl_access");
+    for (name, value) in read_xattrs(old.open(OFlags::RDONLY)?.as_fd())? {
+        if name != b"security.capability" && name != b"security.selinux" {
+            fsetxattr(new, &*name, &value, XattrFlags::empty())
+                .during(format_args!("keeping its attribute {}", name.escape_ascii()))?;
+        }
+    }
+    fchmod(new, Mode::from_raw_mode(before.st_mode & 0o1777)).typed()
+}

@@ -1,0 +1,203 @@
+//! Stages and commits a write.
+//!
+//! A commit acts on the inode that its walk found, or links a new name, which never replaces. If
+//! the path has changed in between, it walks again. No decision rests on an earlier look.
+
+use std::fs::File;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
+
+use rustix::fs::{
+    Access, AtFlags, CWD, FallocateFlags, Mode, OFlags, Stat, Timespec, Timestamps, UTIME_NOW,
+    UTIME_OMIT, accessat, fallocate, fchmod, fstat, ftruncate, futimens, utimensat,
+};
+use rustix::io::Errno;
+use sandbank_api::{Context, Error, ErrorCode, FileInfo, Overwrite, Result, WriteFile};
+
+use super::content::{Content, link, unnamed_in};
+use super::lock::InodeLock;
+use super::parents::Parents;
+use super::replace::replace;
+use super::scope::{Scope, names_a_folder, scoped};
+use super::walk::{Follow, Found, Place, same_inode};
+use crate::identity::with_file_powers;
+use crate::protocol::{modified_ns, version_of};
+
+/// Tries again while `attempt` finds that the path changed under it.
+pub fn until_settled<T>(mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+    const ATTEMPTS: usize = 10_000;
+    (0..ATTEMPTS)
+        .find_map(|_| attempt().transpose())
+        .unwrap_or_else(|| Err(Error::new(ErrorCode::Busy, "something else keeps changing it")))
+}
+
+/// An unnamed file on the target's filesystem. What is sure to fail the commit fails here already,
+/// to save the upload; the commit checks all of it again.
+pub fn stage(request: &WriteFile) -> Result<OwnedFd> {
+    scoped("write", request, |scope| {
+        let file = until_settled(|| {
+            let place = locate(scope, request)?;
+            let folder = place.folder.as_fd();
+            require_version(request, place.found.as_ref().map(|found| &found.stat))?;
+            let staged = match &place.found {
+                Some(found) if request.overwrite == Overwrite::InPlace => {
+                    require_writable(found)?;
+                    // The file will only be copied from, so its folder need not be writable.
+                    with_file_powers(|| unnamed_in(folder))?
+                }
+                _ => unnamed_in(folder),
+            };
+            let folder_is_gone = || fstat(folder).is_ok_and(|stat| stat.st_nlink == 0);
+            if staged.is_err() && folder_is_gone() { Ok(None) } else { staged.map(Some) }
+        })?;
+        Ok(file.into())
+    })
+}
+
+pub fn write(request: &WriteFile, content: Content) -> Result<FileInfo> {
+    scoped("write", request, |scope| {
+        let stat = until_settled(|| {
+            let place = locate(scope, request)?;
+            let Some(found) = &place.found else { return create(request, &content, &place) };
+            let _turn = InodeLock::on([&found.stat]);
+            let Some(before) = place.still_holds(found) else { return Ok(None) };
+            require_version(request, Some(&before))?;
+            match request.overwrite {
+                Overwrite::Replace => replace(scope, request, &content, &place, &before),
+                _ => overwrite(request, &content, found, &before),
+            }
+            .map(Some)
+        })?;
+        Ok(scope.describe(request.path.absolute(), &stat))
+    })
+}
+
+fn locate(scope: &Scope, request: &WriteFile) -> Result<Place> {
+    let exclusive = request.overwrite == Overwrite::Never;
+    let place = scope.to_change(&request.path, if exclusive { Follow::No } else { Follow::Yes })?;
+    match &place.found {
+        Some(_) if exclusive => return Err(Errno::EXIST).typed(),
+        Some(found) => found.require_file()?,
+        None if names_a_folder(&request.path) => return Err(Errno::ISDIR).typed(),
+        None => {}
+    }
+    Ok(place)
+}
+
+fn require_version(request: &WriteFile, stat: Option<&Stat>) -> Result<()> {
+    let Some(wanted) = &request.if_version else { return Ok(()) };
+    match stat.map(version_of) {
+        Some(current) if current == *wanted => Ok(()),
+        current => Err(Error::version_conflict(current)),
+    }
+}
+
+pub fn require_writable(found: &Found) -> Result<()> {
+    accessat(CWD, found.pinned_path(), Access::WRITE_OK, AtFlags::EACCESS).typed()
+}
+
+fn create(request: &WriteFile, content: &Content, place: &Place) -> Result<Option<Stat>> {
+    require_version(request, None)?;
+    let Some(parents) = Parents::make(place).typed()? else { return Ok(None) };
+    let folder = parents.deepest();
+    let file = content.unnamed_for(folder)?;
+    set_attributes(&file, request)?;
+    let unnamed = fstat(&file).typed()?;
+    // Held until the version is read, or the reply could carry the next writer's.
+    let _turn = InodeLock::on([&unnamed]);
+    match link(&file, folder, &place.name) {
+        Err(Errno::EXIST | Errno::NOENT) => return Ok(None),
+        linked => linked.typed()?,
+    }
+    // Watchers saw the bytes written under no name. Setting the time shows a write under this one.
+    if let Ok(named) = Found::at(folder, &place.name)
+        && same_inode(&named.stat, &unnamed)
+    {
+        let time = modification_time(request.modified_ns);
+        let _ = utimensat(CWD, named.pinned_path(), &time, AtFlags::empty());
+    }
+    parents.keep();
+    fstat(&file).typed().map(Some)
+}
+
+fn overwrite(request: &WriteFile, content: &Content, found: &Found, before: &Stat) -> Result<Stat> {
+    let append = if request.append { OFlags::APPEND } else { OFlags::empty() };
+    let file = File::from(found.open(OFlags::WRONLY | append)?);
+    if request.mode.is_some() || request.modified_ns.is_some() {
+        // Only an owner may set these, and the kernel must say so before the content changes.
+        fchmod(&file, Mode::from_raw_mode(before.st_mode)).typed()?;
+    }
+    let size = content.size()?;
+    reserve(&file, before, if request.append { before.st_size as u64 } else { 0 }, size)?;
+    let fill = || {
+        if request.append {
+            content.append_to(&file)?;
+        } else {
+            content.copy_to(&file)?;
+            // An empty write must still count as a change.
+            if before.st_size as u64 > size || size == 0 {
+                ftruncate(&file, size).typed()?;
+            }
+        }
+        set_attributes(&file, request)?;
+        stat_newer_than(&file, before)
+    };
+    fill().map_err(|error| error.after_changing("the file is partly written"))
+}
+
+/// Makes sure that the copy cannot run out of space.
+fn reserve(file: &File, before: &Stat, offset: u64, size: u64) -> Result<()> {
+    let old_size = before.st_size as u64;
+    let has_no_holes = before.st_blocks as u64 * 512 >= old_size;
+    if size == 0 || (offset + size <= old_size && has_no_holes) {
+        return Ok(());
+    }
+    match fallocate(file, FallocateFlags::KEEP_SIZE, offset, size) {
+        Ok(()) | Err(Errno::OPNOTSUPP) => Ok(()),
+        Err(errno) => {
+            // A failed reservation keeps the blocks that it did get. Cutting at the size frees them.
+            let _ = fstat(file).and_then(|now| ftruncate(file, now.st_size as u64));
+            let _ =
+                with_file_powers(|| futimens(file, &modification_time(Some(modified_ns(before)))));
+            Err(errno).typed()
+        }
+    }
+}
+
+pub fn set_attributes(file: &File, request: &WriteFile) -> Result<()> {
+    if let Some(mode) = request.mode {
+        fchmod(file, Mode::from_raw_mode(mode)).typed()?;
+    }
+    if request.modified_ns.is_some() {
+        futimens(file, &modification_time(request.modified_ns)).typed()?;
+    }
+    Ok(())
+}
+
+fn modification_time(nanoseconds: Option<i64>) -> Timestamps {
+    const SECOND: i64 = 1_000_000_000;
+    let last_modification =
+        nanoseconds.map_or(Timespec { tv_sec: 0, tv_nsec: UTIME_NOW }, |time| Timespec {
+            tv_sec: time.div_euclid(SECOND),
+            tv_nsec: time.rem_euclid(SECOND),
+        });
+    Timestamps { last_access: Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT }, last_modification }
+}
+
+/// The file's state, with a change time that differs from the one before. Until Linux 6.13 the
+/// clock behind it moves only every few milliseconds, and two writes could share a version.
+pub fn stat_newer_than(file: &File, before: &Stat) -> Result<Stat> {
+    const MOST_MILLISECONDS: usize = 2100;
+    for _ in 0..MOST_MILLISECONDS {
+        let now = fstat(file).typed()?;
+        if (now.st_ctime, now.st_ctime_nsec) != (before.st_ctime, before.st_ctime_nsec) {
+            return Ok(now);
+        }
+        std::thread::sleep(Duration::from_millis(1));
+        let unchanged = modification_time(Some(modified_ns(&now)));
+        if with_file_powers(|| futimens(file, &unchanged))?.is_err() {
+            break;
+        }
+    }
+    fstat(file).typed()
+}

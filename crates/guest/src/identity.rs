@@ -1,0 +1,77 @@
+//! Whom the calling thread acts as.
+//!
+//! Linux keeps credentials for each thread, and checks file access by the filesystem ids and the
+//! effective capabilities. Only those change here, so a thread can always change back.
+
+use std::cell::RefCell;
+use std::io;
+
+use rustix::process::Gid;
+use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};
+
+use crate::GUEST_ID;
+use crate::accounts::Account;
+
+/// What lets root past permission bits, and nothing else that root can do.
+const FILE_POWERS: CapabilitySet = CapabilitySet::CHOWN
+    .union(CapabilitySet::DAC_OVERRIDE)
+    .union(CapabilitySet::FOWNER)
+    .union(CapabilitySet::FSETID)
+    .union(CapabilitySet::SETFCAP);
+
+const SWITCHING: CapabilitySet = CapabilitySet::SETUID.union(CapabilitySet::SETGID);
+
+thread_local! {
+    /// Saves the system calls when one user makes call after call.
+    static ACTING_AS: RefCell<Option<Account>> = const { RefCell::new(None) };
+}
+
+pub fn act_as(account: &Account) -> io::Result<()> {
+    ACTING_AS.with_borrow_mut(|current| {
+        if current.as_ref() != Some(account) {
+            *current = None;
+            let powers = if account.uid == 0 { FILE_POWERS } else { CapabilitySet::empty() };
+            switch(account.uid, account.gid, &account.groups, powers)?;
+            *current = Some(account.clone());
+        }
+        Ok(())
+    })
+}
+
+pub fn act_as_guest() -> io::Result<()> {
+    ACTING_AS.set(None);
+    switch(GUEST_ID, GUEST_ID, &[], CapabilitySet::all())
+}
+
+/// Runs `work` with root's power over files, for a step that changes nothing the user could not.
+pub fn with_file_powers<T>(work: impl FnOnce() -> T) -> io::Result<T> {
+    let before = capabilities(None)?.effective;
+    // Forgotten meanwhile, so that a panic in `work` cannot leave the powers to the next request.
+    let account = ACTING_AS.take();
+    set_effective(before | FILE_POWERS)?;
+    let outcome = work();
+    set_effective(before)?;
+    ACTING_AS.set(account);
+    Ok(outcome)
+}
+
+fn switch(uid: u32, gid: u32, groups: &[u32], powers: CapabilitySet) -> io::Result<()> {
+    let groups: Vec<_> = groups.iter().map(|gid| Gid::from_raw(*gid)).collect();
+    rustix::thread::set_thread_groups(&groups)?;
+    // SAFETY: these calls take plain numbers. They report no error but return the id before the
+    // call, so each is made twice to see that it took effect.
+    let switched = unsafe {
+        libc::setfsgid(gid);
+        libc::setfsuid(uid);
+        libc::setfsgid(gid) as u32 == gid && libc::setfsuid(uid) as u32 == uid
+    };
+    if !switched {
+        return Err(io::Error::other(format!("cannot act as user {uid}, group {gid}")));
+    }
+    set_effective(SWITCHING | powers)
+}
+
+fn set_effective(wanted: CapabilitySet) -> io::Result<()> {
+    let held = capabilities(None)?;
+    Ok(set_capabilities(None, CapabilitySets { effective: wanted & held.permitted, ..held })?)
+}

@@ -1,0 +1,269 @@
+//! From the guest's fork to the command's `execve`.
+//!
+//! `std::process` cannot clone into a cgroup, so the fork is made here. The guest has other
+//! threads, so the child may only make system calls: all that it needs is allocated before.
+
+use std::collections::BTreeMap;
+use std::ffi::{CString, c_char};
+use std::fs::File;
+use std::io::{self, Read};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::ptr;
+
+use rustix::io::Errno;
+use rustix::pipe::{PipeFlags, pipe_with};
+use rustix::process::{Gid, Uid};
+use rustix::thread::{self, CapabilitySet, LinkNameSpaceType, UnshareFlags};
+use sandbank_api::{Context, Error, ErrorCode, RawPath, Result};
+
+use super::stdio::Stdio;
+use crate::accounts::Account;
+use crate::protocol::{Placement, Program, Spawn};
+
+pub const SEARCH_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// What root in a sandbox can do: manage its files, users and processes. It cannot mount or make
+/// namespaces, which keeps most of the kernel's privileged code out of reach.
+const ROOT_POWERS: CapabilitySet = CapabilitySet::CHOWN
+    .union(CapabilitySet::DAC_OVERRIDE)
+    .union(CapabilitySet::FOWNER)
+    .union(CapabilitySet::FSETID)
+    .union(CapabilitySet::KILL)
+    .union(CapabilitySet::SETGID)
+    .union(CapabilitySet::SETUID)
+    .union(CapabilitySet::SETPCAP)
+    .union(CapabilitySet::SETFCAP)
+    .union(CapabilitySet::SYS_CHROOT)
+    .union(CapabilitySet::SYS_PTRACE)
+    .union(CapabilitySet::NET_BIND_SERVICE)
+    .union(CapabilitySet::AUDIT_WRITE);
+
+#[derive(Clone, Copy)]
+enum Step {
+    Isolate,
+    EnterFolder,
+    Execute,
+}
+
+pub struct Child<'a> {
+    request: &'a Spawn,
+    /// Where the program may be, in order.
+    candidates: Vec<CString>,
+    argv: Vec<CString>,
+    env: Vec<CString>,
+    cwd: CString,
+    uid: Uid,
+    gid: Gid,
+    groups: Vec<Gid>,
+}
+
+pub struct Started<'a> {
+    pub pid: i32,
+    request: &'a Spawn,
+    /// Closes at `execve`, or else gives the step that failed and its errno.
+    failure: File,
+}
+
+/// `clone3` with no new stack, so it returns twice as `fork` does: 0 in the child.
+///
+/// # Safety
+///
+/// The C library is not told. If the caller has other threads, the child must not allocate or take
+/// a lock.
+pub unsafe fn clone(flags: u64, cgroup: Option<BorrowedFd>) -> io::Result<i32> {
+    const CLONE_INTO_CGROUP: u64 = 1 << 33;
+    // SAFETY: the structure is plain numbers, and zero is the default of each.
+    let mut arguments: libc::clone_args = unsafe { std::mem::zeroed() };
+    arguments.flags = flags | cgroup.map_or(0, |_| CLONE_INTO_CGROUP);
+    arguments.cgroup = cgroup.map_or(0, |folder| folder.as_raw_fd() as u64);
+    arguments.exit_signal = libc::SIGCHLD as u64;
+    // SAFETY: the arguments outlive the call, and without `CLONE_VM` no memory is shared.
+    let pid = unsafe { libc::syscall(libc::SYS_clone3, &arguments, size_of_val(&arguments)) };
+    if pid < 0 { Err(io::Error::last_os_error()) } else { Ok(pid as i32) }
+}
+
+impl<'a> Child<'a> {
+    pub fn prepare(request: &'a Spawn, account: &Account) -> Result<Self> {
+        let mut env = BTreeMap::from([
+            ("PATH", SEARCH_PATH),
+            ("HOME", &account.home),
+            ("USER", &account.name),
+            ("LOGNAME", &account.name),
+            ("SHELL", &account.shell),
+            ("LANG", "C.UTF-8"),
+        ]);
+        env.extend(request.pty.map(|_| ("TERM", "xterm-256color")));
+        env.extend(request.env.iter().map(|(name, value)| (&**name, &**value)));
+        let (candidates, argv) = match &request.program {
+            Program::Argv(argv) => (search(argv, env["PATH"]), argv.clone()),
+            Program::Script(script) => {
+                let has_bash = rustix::fs::stat("/bin/bash").is_ok();
+                let shell = RawPath::from(if has_bash { "/bin/bash" } else { "/bin/sh" });
+                (vec![shell.clone()], vec![shell, "-c".into(), "--".into(), script.clone()])
+            }
+        };
+        Ok(Self {
+            request,
+            candidates: candidates.iter().map(c_string).collect::<Result<_>>()?,
+            argv: argv.iter().map(c_string).collect::<Result<_>>()?,
+            env: (env.iter().map(|(name, value)| c_string(format!("{name}={value}"))))
+                .collect::<Result<_>>()?,
+            cwd: c_string(&request.cwd)?,
+            uid: Uid::from_raw(account.uid),
+            gid: Gid::from_raw(account.gid),
+            groups: account.groups.iter().map(|gid| Gid::from_raw(*gid)).collect(),
+        })
+    }
+
+    pub fn start(
+        &self,
+        namespace: BorrowedFd,
+        stdio: &Stdio,
+        cgroups: &[OwnedFd],
+    ) -> Result<Started<'a>> {
+        let (failure, report) = pipe_with(PipeFlags::CLOEXEC).typed()?;
+        let (folder, task_files) = match self.request.placement {
+            Placement::Folder => (cgroups.first().map(AsFd::as_fd), &[][..]),
+            Placement::TaskFiles => (None, cgroups),
+        };
+        // The shell in front is used only for a script with no `#!` line.
+        let mut argv = pointers([c"/bin/sh".as_ptr()], &self.argv);
+        let env = pointers([], &self.env);
+        // SAFETY: the child below only makes system calls, and never returns.
+        let pid = unsafe { clone(0, folder) }.map_err(|error| match error.kind() {
+            io::ErrorKind::WouldBlock => {
+                Error::new(ErrorCode::LimitExceeded, "the sandbox is at its limit of processes")
+            }
+            _ => Error::from(error).during("cannot start a process"),
+        })?;
+        if pid == 0 {
+            let (step, errno) = match self.isolate(namespace, stdio, task_files) {
+                Err(errno) => (Step::Isolate, errno),
+                Ok(()) => {
+                    close_all_but(report.as_fd());
+                    match rustix::process::chdir(&*self.cwd) {
+                        Err(errno) => (Step::EnterFolder, errno),
+                        Ok(()) => (Step::Execute, self.execute(&mut argv, &env)),
+                    }
+                }
+            };
+            let _ = rustix::io::write(&report, &[step as u8, errno.raw_os_error() as u8]);
+            // SAFETY: `_exit` runs no handlers.
+            unsafe { libc::_exit(127) }
+        }
+        Ok(Started { pid, request: self.request, failure: failure.into() })
+    }
+
+    fn isolate(
+        &self,
+        namespace: BorrowedFd,
+        stdio: &Stdio,
+        tasks: &[OwnedFd],
+    ) -> Result<(), Errno> {
+        for file in tasks {
+            rustix::io::write(file, b"0")?;
+        }
+        // SAFETY: a cgroup namespace does not affect descriptors.
+        unsafe { thread::unshare_unsafe(UnshareFlags::NEWCGROUP) }?;
+        rustix::process::setsid()?;
+        let [stdin, stdout, stderr] = &stdio.inner_ends;
+        rustix::stdio::dup2_stdin(stdin)?;
+        rustix::stdio::dup2_stdout(stdout)?;
+        rustix::stdio::dup2_stderr(stderr)?;
+        if stdio.is_terminal {
+            rustix::process::ioctl_tiocsctty(stdin)?;
+        }
+        thread::move_into_link_name_space(namespace, Some(LinkNameSpaceType::User))?;
+        for power in (0..64).map(|bit| CapabilitySet::from_bits_retain(1 << bit)) {
+            if !ROOT_POWERS.contains(power) {
+                match thread::remove_capability_from_bounding_set(power) {
+                    // Past the last capability that this kernel knows.
+                    Err(Errno::INVAL) => break,
+                    removed => removed?,
+                }
+            }
+        }
+        thread::set_thread_groups(&self.groups)?;
+        thread::set_thread_res_gid(self.gid, self.gid, self.gid)?;
+        // The kernel takes capabilities away only on a change from root to another user.
+        thread::set_thread_res_uid(Uid::ROOT, Uid::ROOT, Uid::ROOT)?;
+        thread::set_thread_res_uid(self.uid, self.uid, self.uid)?;
+        let mut none = MaybeUninit::uninit();
+        // SAFETY: `sigemptyset` initialises the set, and the default action needs no handler.
+        unsafe {
+            libc::sigemptyset(none.as_mut_ptr());
+            libc::sigprocmask(libc::SIG_SETMASK, none.as_ptr(), ptr::null_mut());
+            libc::signal(libc::SIGPIPE, libc::SIG_DFL);
+        }
+        Ok(())
+    }
+
+    /// Tries each candidate as `execvp` does, and returns only if none runs.
+    fn execute(&self, argv: &mut [*const c_char], env: &[*const c_char]) -> Errno {
+        let last_errno = || Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO);
+        let mut reason = Errno::NOENT;
+        for candidate in &self.candidates {
+            // SAFETY: both lists end in null, and point to strings that `self` keeps alive.
+            unsafe { libc::execve(candidate.as_ptr(), argv[1..].as_ptr(), env.as_ptr()) };
+            match last_errno() {
+                Errno::NOENT | Errno::NOTDIR => {}
+                Errno::ACCESS => reason = Errno::ACCESS,
+                Errno::NOEXEC => {
+                    argv[1] = candidate.as_ptr();
+                    // SAFETY: as above.
+                    unsafe { libc::execve(argv[0], argv.as_ptr(), env.as_ptr()) };
+                    return last_errno();
+                }
+                errno => return errno,
+            }
+        }
+        reason
+    }
+}
+
+impl Started<'_> {
+    pub fn await_exec(mut self) -> Result<()> {
+        let mut report = Vec::new();
+        self.failure.read_to_end(&mut report)?;
+        let [step, errno] = report[..] else { return Ok(()) };
+        let failed = Err(Errno::from_raw_os_error(errno.into()));
+        match &self.request.program {
+            _ if step == Step::Isolate as u8 => failed.during("cannot isolate the command"),
+            _ if step == Step::EnterFolder as u8 => {
+                failed.during(format_args!("cannot enter the folder {}", self.request.cwd))
+            }
+            Program::Argv(argv) => failed.during(format_args!("cannot run {}", argv[0])),
+            Program::Script(_) => failed.during("cannot run the shell"),
+        }
+    }
+}
+
+fn search(argv: &[RawPath], path: &str) -> Vec<RawPath> {
+    match argv.first() {
+        Some(program) if program.as_bytes().contains(&b'/') => vec![program.clone()],
+        Some(program) => {
+            path.split(':').map(|folder| RawPath::from(folder).join(program)).collect()
+        }
+        None => Vec::new(),
+    }
+}
+
+fn c_string(bytes: impl AsRef<[u8]>) -> Result<CString> {
+    CString::new(bytes.as_ref())
+        .map_err(|_| Error::invalid("a command's arguments and environment cannot hold a NUL byte"))
+}
+
+fn pointers<const N: usize>(first: [*const c_char; N], rest: &[CString]) -> Vec<*const c_char> {
+    first.into_iter().chain(rest.iter().map(|text| text.as_ptr())).chain([ptr::null()]).collect()
+}
+
+/// Close-on-exec is not enough: `chdir` and `execve` can reach descriptors through `/proc/self/fd`.
+fn close_all_but(kept: BorrowedFd) {
+    let kept = kept.as_raw_fd();
+    // SAFETY: this is the forked child, which uses no other descriptor before it execs or exits.
+    unsafe {
+        libc::syscall(libc::SYS_close_range, 3, kept - 1, 0);
+        libc::syscall(libc::SYS_close_range, kept + 1, u32::MAX, 0);
+    }
+}

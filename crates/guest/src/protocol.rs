@@ -1,0 +1,146 @@
+//! What the server and the guest say to each other. Both are always the same build.
+
+use std::collections::BTreeMap;
+
+use rustix::fs::Stat;
+use sandbank_api::{
+    ChangeMode, EventKind, ExportTar, ImportTar, ListFolder, MakeFolder, MakeSymlink, RawPath,
+    ReadFile, RemoveFile, RenameFile, Result, StatFile, TerminalSize, WatchFiles, WriteFile,
+};
+use serde::{Deserialize, Serialize};
+
+/// File content up to this size travels inside a message, which saves a round trip.
+pub const INLINE_BYTES: usize = 32 * 1024;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ToGuest {
+    pub id: u64,
+    pub request: Request,
+}
+
+/// A request that carries a stream is cancelled by closing the stream; its reply still comes.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// Replies [`Opened`].
+    Read(ReadFile),
+    /// Writes a generated file's content to a stream.
+    Pump(ReadFile),
+    /// Replies with an unnamed file that [`Request::Write`] can commit.
+    Stage(WriteFile),
+    /// Commits the payload, or a staged file. Replies `FileInfo`.
+    Write(WriteFile),
+    Stat(StatFile),
+    Remove(RemoveFile),
+    MakeFolder(MakeFolder),
+    Rename(RenameFile),
+    ChangeMode(ChangeMode),
+    MakeSymlink(MakeSymlink),
+    /// Writes one `FileInfo` a line to a stream.
+    List(ListFolder),
+    /// Writes a tar to a stream. Replies `TransferReport`.
+    Export(ExportTar),
+    /// Reads an archive from a stream, in pieces that each follow their length (four bytes,
+    /// little-endian). Only an empty piece ends it well. Replies `TransferReport`.
+    Import(ImportTar),
+    /// Writes one [`Noticed`] a line to a stream.
+    Watch(WatchFiles),
+    /// Carries the descriptors that [`Spawn::placement`] describes. Replies [`Spawned`].
+    Spawn(Spawn),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ToServer {
+    Reply {
+        id: u64,
+        result: Result<serde_json::Value>,
+    },
+    /// The command that the request `id` started has ended. This may overtake the reply.
+    Exited {
+        id: u64,
+        status: ExitStatus,
+    },
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum ExitStatus {
+    Code(i32),
+    Signal(i32),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Opened {
+    pub delivery: Delivery,
+    pub size: u64,
+    pub mode: u32,
+    pub modified_ns: i64,
+    pub version: String,
+}
+
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Delivery {
+    /// The payload is the range asked for.
+    Inline,
+    /// The reply carries the open file.
+    Descriptor,
+    /// The kernel generates the content, in the reader's namespaces: use [`Request::Pump`].
+    Generated,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Noticed {
+    /// Always first.
+    Armed,
+    Event {
+        kind: EventKind,
+        path: RawPath,
+        old_path: Option<RawPath>,
+        is_directory: bool,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Spawn {
+    pub program: Program,
+    pub user: String,
+    pub cwd: RawPath,
+    pub env: BTreeMap<String, String>,
+    pub stdin: bool,
+    pub pty: Option<TerminalSize>,
+    pub placement: Placement,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Program {
+    Argv(Vec<RawPath>),
+    Script(RawPath),
+}
+
+/// How a new command gets into its cgroups.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Placement {
+    /// Each descriptor is a version 1 `tasks` file, to which it writes `0`.
+    TaskFiles,
+    /// The descriptor is a version 2 folder, into which it is cloned.
+    Folder,
+}
+
+/// Comes with the terminal; or else with standard output, standard error and, if asked, input.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Spawned {
+    pub pid: u32,
+}
+
+pub fn modified_ns(stat: &Stat) -> i64 {
+    stat.st_mtime.saturating_mul(1_000_000_000).saturating_add(stat.st_mtime_nsec as i64)
+}
+
+/// A file's version. It rests on the change time, which no user can set, and leaves out the
+/// device, which differs after a restart.
+pub fn version_of(stat: &Stat) -> String {
+    let mut hasher = blake3::Hasher::new();
+    let changed = [stat.st_ctime, stat.st_ctime_nsec as i64];
+    for field in [stat.st_ino as i64, stat.st_size, modified_ns(stat), changed[0], changed[1]] {
+        hasher.update(&field.to_le_bytes());
+    }
+    sandbank_api::hex(&hasher.finalize().as_bytes()[..12])
+}

@@ -1,0 +1,186 @@
+//! Finds where this machine lets the server make cgroups.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use sandbank_api::{Context, Error, ErrorCode, Result};
+
+use super::set;
+use crate::mounts::{MountEntry, mount_table};
+
+/// Which version of cgroups to use.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum CgroupChoice {
+    /// The one that has the controllers.
+    #[default]
+    Auto,
+    V1,
+    V2,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Controller {
+    Pids,
+    Freezer,
+    Memory,
+    Cpu,
+}
+
+impl Controller {
+    const ALL: [Self; 4] = [Self::Pids, Self::Freezer, Self::Memory, Self::Cpu];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Pids => "pids",
+            Self::Freezer => "freezer",
+            Self::Memory => "memory",
+            Self::Cpu => "cpu",
+        }
+    }
+}
+
+/// One cgroup, as its folder in each hierarchy.
+#[derive(Clone, Debug)]
+pub struct Layout {
+    pub unified: bool,
+    /// The folder in the hierarchy that holds each command's own cgroup.
+    pub tracker: PathBuf,
+    controllers: Vec<(Controller, PathBuf)>,
+}
+
+impl Layout {
+    /// Makes the cgroup `name` for a server's sandboxes, as close to the server's own as can be, so
+    /// that limits on the server cover them too.
+    pub fn establish(name: &str, choice: CgroupChoice) -> Result<Self> {
+        let (mounts, membership) = (mount_table()?, fs::read_to_string("/proc/self/cgroup")?);
+        let split: Vec<_> = (Controller::ALL.into_iter())
+            .filter(|_| choice != CgroupChoice::V2)
+            .filter_map(|controller| {
+                let (_, own) = own_cgroup(&mounts, &membership, Some(controller.name()))?;
+                Some((controller, own.join(name)))
+            })
+            .collect();
+        let unified = own_cgroup(&mounts, &membership, None).filter(|_| choice != CgroupChoice::V1);
+        let layout = match (split.first(), unified) {
+            (Some((_, tracker)), _) => {
+                Self { unified: false, tracker: tracker.clone(), controllers: split }
+            }
+            (None, Some((top, own))) => {
+                let parent = unified_parent(&top, &own);
+                delegate_controllers(&parent);
+                Self { unified: true, tracker: parent.join(name), controllers: Vec::new() }
+            }
+            (None, None) => {
+                let message =
+                    "no usable cgroup filesystem is mounted; mount cgroup2 at /sys/fs/cgroup";
+                return Err(Error::new(ErrorCode::Unsupported, message));
+            }
+        };
+        for folder in layout.folders() {
+            fs::create_dir_all(&folder).during(format_args!(
+                "cannot make the cgroup {} (in a container, /sys/fs/cgroup must be writable)",
+                folder.display()
+            ))?;
+        }
+        if !layout.unified {
+            return Ok(layout);
+        }
+        let controllers = delegate_controllers(&layout.tracker).into_iter();
+        let controllers = controllers.map(|controller| (controller, layout.tracker.clone()));
+        Ok(Self { controllers: controllers.collect(), ..layout })
+    }
+
+    pub fn below(&self, name: &str) -> Self {
+        let controllers =
+            self.controllers.iter().map(|(which, folder)| (*which, folder.join(name)));
+        Self {
+            unified: self.unified,
+            tracker: self.tracker.join(name),
+            controllers: controllers.collect(),
+        }
+    }
+
+    pub fn folder(&self, controller: Controller) -> Option<&Path> {
+        self.controllers.iter().find(|(which, _)| *which == controller).map(|(_, folder)| &**folder)
+    }
+
+    /// Each folder once, though controllers may share a hierarchy.
+    pub fn folders(&self) -> Vec<PathBuf> {
+        let mut folders = vec![self.tracker.clone()];
+        for (_, folder) in &self.controllers {
+            if !folders.contains(folder) {
+                folders.push(folder.clone());
+            }
+        }
+        folders
+    }
+}
+
+/// The top of a hierarchy and this process's cgroup in it. With no controller, version 2's.
+fn own_cgroup(
+    mounts: &[MountEntry],
+    membership: &str,
+    controller: Option<&str>,
+) -> Option<(PathBuf, PathBuf)> {
+    let path = membership.lines().find_map(|line| {
+        let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
+        controllers.split(',').any(|name| name == controller.unwrap_or("")).then_some(path)
+    })?;
+    mounts.iter().rev().find_map(|mount| {
+        let matches = match controller {
+            Some(name) => {
+                mount.filesystem == "cgroup" && mount.options.iter().any(|option| option == name)
+            }
+            None => mount.filesystem == "cgroup2",
+        };
+        let below = Path::new(path).strip_prefix(&mount.root).ok().filter(|_| matches)?;
+        Some((mount.point.clone(), mount.point.join(below)))
+    })
+}
+
+/// In version 2, a cgroup that holds processes cannot hand controllers down. A server alone in its
+/// cgroup, as in a delegated service, steps aside into a leaf; any other uses the one above.
+fn unified_parent(top: &Path, own: &Path) -> PathBuf {
+    let pid = std::process::id().to_string();
+    let is_alone = fs::read_to_string(own.join("cgroup.procs")).is_ok_and(|all| all.trim() == pid);
+    let leaf = own.join("sandbank-server");
+    let stepped_aside = is_alone
+        && fs::create_dir_all(&leaf).and_then(|()| set(&leaf, "cgroup.procs", &pid)).is_ok();
+    own.parent().filter(|above| !stepped_aside && above.starts_with(top)).unwrap_or(own).to_owned()
+}
+
+/// Hands down the version 2 controllers that `folder` has, and returns them.
+pub fn delegate_controllers(folder: &Path) -> Vec<Controller> {
+    let enable = |controller: &Controller| {
+        set(folder, "cgroup.subtree_control", &format!("+{}", controller.name())).is_ok()
+    };
+    [Controller::Pids, Controller::Memory, Controller::Cpu].into_iter().filter(enable).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn mount(root: &str, point: &str, filesystem: &str, options: &str) -> MountEntry {
+        let options = options.split(',').map(String::from).collect();
+        MountEntry {
+            root: root.into(),
+            point: point.into(),
+            filesystem: filesystem.into(),
+            options,
+        }
+    }
+
+    #[test]
+    fn the_own_cgroup_is_found_below_the_root_of_its_mount() {
+        let mounts = [
+            mount("/docker/a", "/cg/cpu", "cgroup", "rw,cpu,cpuacct"),
+            mount("/", "/cg/unified", "cgroup2", "rw"),
+        ];
+        let membership = "3:cpuset:/\n2:cpu,cpuacct:/docker/a/job\n0::/system.slice/s.service\n";
+        let own = |controller| own_cgroup(&mounts, membership, controller).map(|(_, own)| own);
+        assert_eq!(own(Some("cpu")), Some("/cg/cpu/job".into()));
+        assert_eq!(own(None), Some("/cg/unified/system.slice/s.service".into()));
+        assert_eq!(own(Some("memory")), None);
+    }
+}

@@ -1,0 +1,202 @@
+//! Turns a process fresh in its namespaces into a guest.
+//!
+//! The sandbox's own files are touched only after the host's have been left behind, so a link
+//! that a command planted in an earlier run leads nowhere outside.
+
+use std::ffi::{CStr, OsStr};
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{MetadataExt, chown, symlink};
+use std::path::Path;
+
+use rustix::fs::{CWD, Mode};
+use rustix::mount::{
+    FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MountPropagationFlags, UnmountFlags,
+    fsconfig_create, fsmount, fsopen, mount, mount_change, unmount,
+};
+use rustix::net::{AddressFamily, SocketType};
+use rustix::process::{DumpableBehavior, Gid, Uid, set_dumpable_behavior};
+use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
+use sandbank_api::{Context, Error, RawPath, Result};
+use sandbank_guest::{GUEST_ID, channel};
+use seccompiler::BpfProgram;
+use serde::{Deserialize, Serialize};
+
+use crate::launcher::user_namespace;
+use crate::mounts::{attach, clone_tree, restrict};
+use crate::seccomp;
+
+pub const HOSTNAME: &str = "sandbox";
+
+const DEVICES: [&str; 6] =
+    ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
+const DEVICE_LINKS: [(&str, &str); 5] = [
+    ("/dev/fd", "/proc/self/fd"),
+    ("/dev/stdin", "/proc/self/fd/0"),
+    ("/dev/stdout", "/proc/self/fd/1"),
+    ("/dev/stderr", "/proc/self/fd/2"),
+    ("/dev/ptmx", "pts/ptmx"),
+];
+/// The one part of `/sys` that ordinary programs read. The rest describes the host.
+const PROCESSORS: &str = "/sys/devices/system/cpu";
+
+/// Comes with a detached mount for the root, and then one for each grant.
+#[derive(Serialize, Deserialize)]
+pub struct Setup {
+    pub grant_paths: Vec<RawPath>,
+    pub memory: Option<u64>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Ready {
+    pub shared_memory_mount: u64,
+}
+
+pub fn become_guest(socket: OwnedFd, filter: &BpfProgram) -> ! {
+    // This message also says that the launcher has written the id maps.
+    let Ok(Some(message)) = channel::receive(socket.as_fd()) else { std::process::exit(1) };
+    match set_up(&message.body, message.descriptors, filter) {
+        Ok((ready, command_namespace)) => {
+            let _ = channel::send(socket.as_fd(), &Ok::<_, Error>(ready), &[]);
+            sandbank_guest::serve(socket, command_namespace)
+        }
+        Err(error) => {
+            let _ = channel::send(socket.as_fd(), &Err::<Ready, _>(error), &[]);
+            std::process::exit(1)
+        }
+    }
+}
+
+fn set_up(setup: &Setup, trees: Vec<OwnedFd>, filter: &BpfProgram) -> Result<(Ready, OwnedFd)> {
+    let (root, grants) = trees.split_first().ok_or_else(|| Error::internal("no root came"))?;
+    let (uid, gid) = (Uid::from_raw(GUEST_ID), Gid::from_raw(GUEST_ID));
+    set_thread_groups(&[])
+        .and_then(|()| set_thread_res_gid(gid, gid, gid))
+        .and_then(|()| set_thread_res_uid(uid, uid, uid))
+        .during("taking the guest's id")?;
+    rustix::process::umask(Mode::from_raw_mode(0o022));
+
+    let from_host = FromHost::take().during("preparing /proc and /dev")?;
+    pivot_into(root).during("entering the root filesystem")?;
+    attach(from_host.proc.as_fd(), "/proc").during("mounting /proc")?;
+    let command_namespace = command_namespace().during("making the commands' user namespace")?;
+
+    // SAFETY: these calls take plain numbers. What is made from here on belongs to root inside.
+    unsafe {
+        libc::setfsgid(0);
+        libc::setfsuid(0);
+    }
+    configure_kernel().during("setting up the namespaces")?;
+    mount_devices(&from_host.devices, setup.memory).during("mounting /dev")?;
+    mount_sys(from_host.processors).during("mounting /sys")?;
+    for (path, tree) in setup.grant_paths.iter().zip(grants) {
+        let point = Path::new(OsStr::from_bytes(path.as_bytes()));
+        (make_mount_point(point).and_then(|()| attach(tree.as_fd(), point)))
+            .during(format_args!("mounting the grant at {path}"))?;
+    }
+    let shared_memory_mount = sandbank_folder::mount_id(File::open("/dev/shm")?.as_fd())?;
+    seccomp::install(filter).during("installing the seccomp filter")?;
+    Ok((Ready { shared_memory_mount }, command_namespace))
+}
+
+/// Detached mounts that can only be made while the host's are in sight.
+struct FromHost {
+    proc: OwnedFd,
+    devices: Vec<OwnedFd>,
+    processors: Option<OwnedFd>,
+}
+
+impl FromHost {
+    fn take() -> io::Result<Self> {
+        mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+        let context = fsopen("proc", FsOpenFlags::FSOPEN_CLOEXEC)?;
+        fsconfig_create(&context)?;
+        let flags = MountAttrFlags::MOUNT_ATTR_NOSUID
+            | MountAttrFlags::MOUNT_ATTR_NODEV
+            | MountAttrFlags::MOUNT_ATTR_NOEXEC;
+        Ok(Self {
+            proc: fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, flags)?,
+            devices: DEVICES.iter().map(|path| clone_tree(CWD, path)).collect::<Result<_, _>>()?,
+            processors: clone_tree(CWD, PROCESSORS).ok(),
+        })
+    }
+}
+
+fn pivot_into(root: &OwnedFd) -> io::Result<()> {
+    attach(root.as_fd(), "/")?;
+    rustix::process::fchdir(root)?;
+    rustix::process::pivot_root(".", ".")?;
+    unmount(".", UnmountFlags::DETACH)?;
+    Ok(rustix::process::chdir("/")?)
+}
+
+/// Commands run one user namespace further down than the one that owns the mounts, so that root
+/// inside cannot undo them.
+fn command_namespace() -> io::Result<OwnedFd> {
+    // Otherwise the new process's id maps would belong to the host's root.
+    set_dumpable_behavior(DumpableBehavior::Dumpable)?;
+    let map = format!("0 0 {GUEST_ID}\n");
+    let namespace = user_namespace(&map, &map);
+    set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    namespace
+}
+
+fn configure_kernel() -> io::Result<()> {
+    rustix::system::sethostname(HOSTNAME.as_bytes())?;
+    raise_loopback()?;
+    // Commands have no privilege over the network namespace, and the one user namespace is theirs.
+    fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")?;
+    fs::write("/proc/sys/user/max_user_namespaces", "1")?;
+    let settings = clone_tree(CWD, "/proc/sys")?;
+    restrict(settings.as_fd(), MountAttrFlags::MOUNT_ATTR_RDONLY, None)?;
+    attach(settings.as_fd(), "/proc/sys")
+}
+
+fn raise_loopback() -> io::Result<()> {
+    let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
+    // SAFETY: the structure is plain data, for which zero is valid.
+    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
+    request.ifr_name[..2].copy_from_slice(&[b'l' as _, b'o' as _]);
+    request.ifr_ifru.ifru_flags = libc::IFF_UP as _;
+    // SAFETY: this request reads one `ifreq`.
+    let status = unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request) };
+    if status < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+fn mount_new(filesystem: &str, at: &str, options: &CStr) -> io::Result<()> {
+    fs::create_dir_all(at)?;
+    Ok(mount(filesystem, at, filesystem, MountFlags::NOSUID, options)?)
+}
+
+fn mount_devices(devices: &[OwnedFd], memory: Option<u64>) -> io::Result<()> {
+    mount_new("tmpfs", "/dev", c"mode=755,size=64k,nr_inodes=256")?;
+    for (path, device) in DEVICES.iter().zip(devices) {
+        File::create(path)?;
+        attach(device.as_fd(), path)?;
+    }
+    DEVICE_LINKS.iter().try_for_each(|(link, target)| symlink(target, link))?;
+    mount_new("devpts", "/dev/pts", c"ptmxmode=666,mode=620,gid=5,max=256")?;
+    // Half, so that a full /dev/shm leaves the memory to run the command that empties it.
+    let size = memory.map_or("50%".into(), |bytes| (bytes / 2).to_string());
+    mount_new("tmpfs", "/dev/shm", &std::ffi::CString::new(format!("mode=1777,size={size}"))?)
+}
+
+fn mount_sys(processors: Option<OwnedFd>) -> io::Result<()> {
+    mount_new("tmpfs", "/sys", c"mode=755,size=4k,nr_inodes=8")?;
+    let Some(processors) = processors else { return Ok(()) };
+    fs::create_dir_all(PROCESSORS)?;
+    restrict(processors.as_fd(), MountAttrFlags::MOUNT_ATTR_RDONLY, None)?;
+    attach(processors.as_fd(), PROCESSORS)
+}
+
+/// New folders go to the owner of the folder above, so those in the workspace are the user's.
+fn make_mount_point(point: &Path) -> io::Result<()> {
+    let missing: Vec<_> = point.ancestors().take_while(|folder| !folder.exists()).collect();
+    missing.into_iter().rev().try_for_each(|folder| {
+        fs::create_dir(folder)?;
+        let above = fs::metadata(folder.join(".."))?;
+        chown(folder, Some(above.uid()), Some(above.gid()))
+    })
+}

@@ -1,0 +1,163 @@
+//! The `host` image: the machine's `/usr`, under a generated layer that holds all the rest.
+//!
+//! It shows only what is named here, so a new secret on the host cannot appear in it.
+
+mod builder;
+mod etc;
+
+use std::fs;
+use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use parking_lot::Mutex;
+use rustix::fs::CWD;
+use rustix::mount::MountAttrFlags;
+use sandbank_api::{Context, Error, Result};
+use sandbank_guest::USER_ID;
+
+use crate::launcher::Launcher;
+use crate::mounts::{MountNamespace, attach, clone_tree, restrict};
+use crate::{boot_id, ids, make_private_folder, remove_path};
+use builder::Builder;
+
+/// Where the host's `/usr` is mounted in the server's namespace, below the data folder.
+pub const HOST_USR: &str = "host-usr";
+const LAYERS: &str = "images";
+const LAYER_PREFIX: &str = "host-";
+
+/// Links into `/usr` on most systems. Where one is a folder instead, it is copied.
+const BESIDE_USR: [&str; 6] = ["bin", "sbin", "lib", "lib32", "lib64", "libx32"];
+/// Installing or removing software changes one of these.
+const SIGNS_OF_CHANGE: [&str; 6] =
+    ["/usr", "/etc", "/etc/ld.so.cache", "/etc/alternatives", "/etc/ssl/certs", "/proc/self/exe"];
+
+const OWN_FOLDERS: [(&str, u32); 19] = [
+    ("dev", 0o755),
+    ("etc", 0o755),
+    ("home", 0o755),
+    ("media", 0o755),
+    ("mnt", 0o755),
+    ("opt", 0o755),
+    ("proc", 0o555),
+    ("root", 0o700),
+    ("run", 0o755),
+    ("run/lock", 0o1777),
+    ("srv", 0o755),
+    ("sys", 0o555),
+    ("tmp", 0o1777),
+    ("usr", 0o755),
+    ("var", 0o755),
+    ("var/cache", 0o755),
+    ("var/lib", 0o755),
+    ("var/log", 0o755),
+    ("var/tmp", 0o1777),
+];
+
+pub struct HostImage {
+    layers: PathBuf,
+    building: Mutex<()>,
+    /// Whether `/usr` belongs to root inside. Otherwise it can be read but not changed.
+    pub usr_is_mapped: bool,
+}
+
+/// A generated layer's folder, below the data folder.
+pub fn layer_folder(name: &str) -> PathBuf {
+    Path::new(LAYERS).join(name)
+}
+
+impl HostImage {
+    pub fn open(data_dir: &Path, mounts: &MountNamespace, launcher: &Launcher) -> Result<Self> {
+        if let Some(shown) = BESIDE_USR
+            .iter()
+            .chain(&["usr"])
+            .find(|name| data_dir.starts_with(Path::new("/").join(name)))
+        {
+            let message =
+                format!("the data folder cannot be under /{shown}, which sandboxes can see");
+            return Err(Error::invalid(message));
+        }
+        make_private_folder(&data_dir.join(LAYERS))?;
+        make_private_folder(&data_dir.join(HOST_USR))?;
+        let ids = launcher.user_namespace(ids::shifted_map(), ids::shifted_map())?;
+        let usr_is_mapped = mounts.inside(|| {
+            let usr = clone_tree(CWD, "/usr")?;
+            let read_only = MountAttrFlags::MOUNT_ATTR_RDONLY;
+            let is_mapped = restrict(usr.as_fd(), read_only, Some(ids.as_fd())).is_ok();
+            if !is_mapped {
+                tracing::warn!(
+                    "the filesystem of /usr cannot map owners; sandboxes cannot change it"
+                );
+                restrict(usr.as_fd(), read_only, None)?;
+            }
+            attach(usr.as_fd(), HOST_USR)?;
+            Ok(is_mapped)
+        });
+        let usr_is_mapped = usr_is_mapped.during("cannot mount the host's /usr")?;
+        Ok(Self { layers: data_dir.join(LAYERS), building: Mutex::new(()), usr_is_mapped })
+    }
+
+    /// Generates a new layer if the host has changed. Old ones stay as they are, since an overlay
+    /// must keep the layers that it began with.
+    pub fn current_layer(&self) -> Result<String> {
+        let name = current_name();
+        let folder = self.layers.join(&name);
+        let _one_at_a_time = self.building.lock();
+        if !folder.exists() {
+            let unfinished = folder.with_extension("new");
+            remove_path(&unfinished)?;
+            make_private_folder(&unfinished)?;
+            generate(&Builder::new(unfinished.join("fs"))?)
+                .during("cannot build the host image")?;
+            fs::rename(unfinished, folder)?;
+        }
+        Ok(name)
+    }
+
+    pub fn prune(&self, in_use: &[&str]) -> Result<()> {
+        let current = current_name();
+        for entry in fs::read_dir(&self.layers)? {
+            let entry = entry?;
+            let name = entry.file_name().to_string_lossy().into_owned();
+            if name.starts_with(LAYER_PREFIX) && name != current && !in_use.contains(&&*name) {
+                remove_path(&entry.path())?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn current_name() -> String {
+    // A layer is not flushed to disk, so one from before a restart of the machine is not reused.
+    let mut hasher = blake3::Hasher::new();
+    hasher.update(boot_id().as_bytes());
+    for found in SIGNS_OF_CHANGE.iter().filter_map(|path| fs::metadata(path).ok()) {
+        for field in [found.ino() as i64, found.mtime(), found.mtime_nsec()] {
+            hasher.update(&field.to_le_bytes());
+        }
+    }
+    format!("{LAYER_PREFIX}{}", &hasher.finalize().to_hex()[..16])
+}
+
+fn generate(layer: &Builder) -> Result<()> {
+    for (path, mode) in OWN_FOLDERS {
+        layer.folder(path, mode, 0)?;
+    }
+    layer.folder("workspace", 0o755, USER_ID)?;
+    layer.folder("home/user", 0o755, USER_ID)?;
+    layer.link("var/run", "/run")?;
+    layer.link("var/lock", "/run/lock")?;
+    for entry in fs::read_dir("/usr")? {
+        let entry = entry?;
+        let path = Path::new("usr").join(entry.file_name());
+        if entry.file_type()?.is_dir() {
+            layer.window_on_usr(&path, &entry.metadata()?)?;
+        } else {
+            layer.copy_from_host(&path)?;
+        }
+    }
+    BESIDE_USR.iter().try_for_each(|name| layer.copy_from_host(Path::new(name)))?;
+    layer.own_program("usr/bin/sudo", 0o4755)?;
+    etc::generate(layer)?;
+    layer.finish()
+}

@@ -1,0 +1,121 @@
+//! The server's private mount namespace, and helpers for detached mounts.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::thread;
+
+use rustix::fs::CWD;
+use rustix::mount::{
+    MountAttrFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, mount_change, move_mount,
+    open_tree,
+};
+use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
+use sandbank_api::{Context, Error, Result};
+
+/// Holds the sandboxes' root filesystems. No process lives in it, so it ends with the server.
+pub struct MountNamespace {
+    handle: OwnedFd,
+    data_dir: PathBuf,
+}
+
+impl MountNamespace {
+    pub fn new(data_dir: &Path) -> Result<Self> {
+        let handle = on_own_thread(|| {
+            // SAFETY: the descriptor table stays shared.
+            unsafe { unshare_unsafe(UnshareFlags::FS | UnshareFlags::NEWNS) }
+                .during("cannot make a mount namespace (in a container, run it privileged)")?;
+            let flags = MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC;
+            mount_change("/", flags).during("cannot make mounts private")?;
+            Ok(File::open("/proc/thread-self/ns/mnt")?.into())
+        })?;
+        Ok(Self { handle, data_dir: data_dir.to_owned() })
+    }
+
+    /// Runs `work` in the namespace, with the data folder as its working folder. Relative paths
+    /// keep that folder's name out of mount options, which a sandbox can read.
+    pub fn inside<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        on_own_thread(|| {
+            // SAFETY: the descriptor table stays shared.
+            unsafe { unshare_unsafe(UnshareFlags::FS) }.typed()?;
+            move_into_link_name_space(self.handle.as_fd(), Some(LinkNameSpaceType::Mount))
+                .typed()?;
+            rustix::process::chdir(&self.data_dir).typed()?;
+            work()
+        })
+    }
+}
+
+fn on_own_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    thread::scope(|scope| {
+        let outcome = thread::Builder::new().spawn_scoped(scope, work)?.join();
+        outcome.unwrap_or_else(|_| Err(Error::internal("a mount step panicked")))
+    })
+}
+
+/// A detached mount of `path` alone, without the mounts below it.
+pub fn clone_tree(folder: BorrowedFd, path: impl AsRef<Path>) -> io::Result<OwnedFd> {
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE
+        | OpenTreeFlags::OPEN_TREE_CLOEXEC
+        | OpenTreeFlags::AT_EMPTY_PATH;
+    Ok(open_tree(folder, path.as_ref(), flags)?)
+}
+
+pub fn attach(tree: BorrowedFd, at: impl AsRef<Path>) -> io::Result<()> {
+    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
+    Ok(move_mount(tree, "", CWD, at.as_ref(), flags)?)
+}
+
+/// Sets `flags` on a detached mount, makes it private, and maps its owners as `ids` does.
+pub fn restrict(
+    tree: BorrowedFd,
+    flags: MountAttrFlags,
+    ids: Option<BorrowedFd>,
+) -> io::Result<()> {
+    let attributes = libc::mount_attr {
+        attr_set: u64::from(flags.bits()) | ids.map_or(0, |_| libc::MOUNT_ATTR_IDMAP),
+        attr_clr: 0,
+        propagation: libc::MS_PRIVATE,
+        userns_fd: ids.map_or(0, |namespace| namespace.as_raw_fd() as u64),
+    };
+    let (tree, size) = (tree.as_raw_fd(), size_of_val(&attributes));
+    // SAFETY: the path and the attributes outlive the call, and `size` is that of the attributes.
+    let status = unsafe {
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            tree,
+            c"".as_ptr(),
+            libc::AT_EMPTY_PATH,
+            &attributes,
+            size,
+        )
+    };
+    if status < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+/// One line of `/proc/PID/mountinfo`.
+pub struct MountEntry {
+    /// Which folder of its filesystem the mount shows.
+    pub root: PathBuf,
+    pub point: PathBuf,
+    pub filesystem: String,
+    pub options: Vec<String>,
+}
+
+/// The mounts that the calling thread sees.
+pub fn mount_table() -> io::Result<Vec<MountEntry>> {
+    let table = std::fs::read("/proc/thread-self/mountinfo")?;
+    let entry = |line: &str| {
+        let (mount, filesystem) = line.split_once(" - ")?;
+        let mut paths = mount.split(' ').skip(3).map(|path| path.replace("\\040", " ").into());
+        let mut filesystem = filesystem.split(' ');
+        Some(MountEntry {
+            root: paths.next()?,
+            point: paths.next()?,
+            filesystem: filesystem.next()?.into(),
+            options: filesystem.nth(1)?.split(',').map(String::from).collect(),
+        })
+    };
+    Ok(String::from_utf8_lossy(&table).lines().filter_map(entry).collect())
+}

@@ -1,0 +1,188 @@
+//! The parts of a request. Every refusal is one of the API's errors, and names the field at fault.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Json;
+use axum::extract::{FromRequest, FromRequestParts, RawPathParams, Request};
+use axum::http::header::CONTENT_ENCODING;
+use axum::http::request::Parts;
+use bytes::Bytes;
+use futures_util::StreamExt;
+use futures_util::stream::try_unfold;
+use sandbank_api::limits::MAX_JSON_BYTES;
+use sandbank_api::{Error, ErrorCode, Result, header};
+use sandbank_engine::{Cancel, Command, Engine, Operation, Outflow, Sandbox};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::reply::{Failure, Reply};
+
+/// JSON larger than this is parsed off the runtime.
+const SMALL_JSON_BYTES: usize = 64 * 1024;
+
+/// The last variable part of the route.
+pub struct Id(pub String);
+
+/// The sandbox that the route names.
+pub struct InSandbox(pub Arc<Sandbox>);
+
+/// The command that the route names.
+pub struct OnCommand(pub Arc<Command>);
+
+pub struct Query<T>(pub T);
+
+/// The request's body, as it arrives.
+pub struct Incoming(pub Outflow<Bytes>);
+
+/// A JSON body of up to `LIMIT` bytes. An empty one counts as `{}`.
+pub struct Document<T, const LIMIT: usize = MAX_JSON_BYTES>(pub T);
+
+/// Runs the call as an operation, under the id that the client gave, if any.
+pub struct Tracked {
+    engine: Arc<Engine>,
+    id: Option<String>,
+}
+
+async fn route_parts(parts: &mut Parts) -> Result<Vec<String>> {
+    let found = RawPathParams::from_request_parts(parts, &()).await;
+    let found = found.map_err(|rejection| Error::invalid(rejection.body_text()))?;
+    Ok(found.iter().map(|(_, value)| value.to_owned()).collect())
+}
+
+impl FromRequestParts<Arc<Engine>> for Id {
+    type Rejection = Failure;
+
+    async fn from_request_parts(parts: &mut Parts, _: &Arc<Engine>) -> Result<Self, Failure> {
+        Ok(Self(route_parts(parts).await?.pop().unwrap_or_default()))
+    }
+}
+
+impl FromRequestParts<Arc<Engine>> for InSandbox {
+    type Rejection = Failure;
+
+    async fn from_request_parts(parts: &mut Parts, engine: &Arc<Engine>) -> Result<Self, Failure> {
+        Ok(Self(engine.sandbox(route_parts(parts).await?.first().map_or("", String::as_str))?))
+    }
+}
+
+impl FromRequestParts<Arc<Engine>> for OnCommand {
+    type Rejection = Failure;
+
+    async fn from_request_parts(parts: &mut Parts, engine: &Arc<Engine>) -> Result<Self, Failure> {
+        let InSandbox(sandbox) = InSandbox::from_request_parts(parts, engine).await?;
+        let Id(command) = Id::from_request_parts(parts, engine).await?;
+        Ok(Self(sandbox.command(&command)?))
+    }
+}
+
+impl<T: DeserializeOwned> FromRequestParts<Arc<Engine>> for Query<T> {
+    type Rejection = Failure;
+
+    async fn from_request_parts(parts: &mut Parts, _: &Arc<Engine>) -> Result<Self, Failure> {
+        let query = parts.uri.query().unwrap_or_default();
+        // Decoded loosely, a stray byte would become U+FFFD and name some other file.
+        if percent_encoding::percent_decode_str(query).decode_utf8().is_err() {
+            let message =
+                "the query is not UTF-8; spell any other byte as %00 and its two hex digits";
+            return Err(Error::invalid(message).into());
+        }
+        let fields = serde_html_form::Deserializer::from_bytes(query.as_bytes());
+        let parsed = serde_path_to_error::deserialize(fields);
+        Ok(Self(parsed.map_err(|error| Error::invalid(format!("the query is wrong: {error}")))?))
+    }
+}
+
+impl FromRequestParts<Arc<Engine>> for Tracked {
+    type Rejection = Failure;
+
+    async fn from_request_parts(parts: &mut Parts, engine: &Arc<Engine>) -> Result<Self, Failure> {
+        let id = parts.headers.get(header::OPERATION);
+        let id = id.map(|value| String::from_utf8_lossy(value.as_bytes()).into_owned());
+        Ok(Self { engine: Arc::clone(engine), id })
+    }
+}
+
+impl Tracked {
+    pub async fn run<T, F>(self, work: impl FnOnce(Cancel) -> F) -> Reply<T>
+    where
+        T: Serialize + Send + 'static,
+        F: Future<Output = Result<T>> + Send + 'static,
+    {
+        Ok(Json(self.engine.operations.run(self.id, work).await?))
+    }
+
+    /// For an operation that goes on while its reply streams.
+    pub fn begin(self) -> Result<Operation> {
+        self.engine.operations.begin(self.id)
+    }
+}
+
+impl FromRequest<Arc<Engine>> for Incoming {
+    type Rejection = Failure;
+
+    async fn from_request(request: Request, engine: &Arc<Engine>) -> Result<Self, Failure> {
+        if request.headers().get(CONTENT_ENCODING).is_some_and(|encoding| encoding != "identity") {
+            return Err(
+                Error::new(ErrorCode::Unsupported, "Content-Encoding is not supported").into()
+            );
+        }
+        Ok(Self(until_silent(request, engine.settings().upload_expiry)))
+    }
+}
+
+fn until_silent(request: Request, limit: Duration) -> Outflow<Bytes> {
+    let chunks = try_unfold(request.into_body().into_data_stream(), move |mut body| async move {
+        let broken =
+            |cause| Error::new(ErrorCode::Unavailable, format!("the request's body {cause}"));
+        match tokio::time::timeout(limit, body.next()).await {
+            Ok(Some(Ok(chunk))) => Ok(Some((chunk, body))),
+            Ok(None) => Ok(None),
+            Ok(Some(Err(_))) => Err(broken("broke off")),
+            Err(_) => Err(broken("was silent for longer than the server's upload_expiry")),
+        }
+    });
+    chunks.boxed()
+}
+
+impl<T: DeserializeOwned + Send + 'static, const LIMIT: usize> FromRequest<Arc<Engine>>
+    for Document<T, LIMIT>
+{
+    type Rejection = Failure;
+
+    async fn from_request(request: Request, engine: &Arc<Engine>) -> Result<Self, Failure> {
+        if let Some(query) = request.uri().query().filter(|query| !query.is_empty()) {
+            let name = query.split(['=', '&']).next().unwrap_or_default();
+            return Err(Error::invalid(format!(
+                "this route takes JSON, not the query field {name:?}"
+            ))
+            .into());
+        }
+        let Incoming(mut body) = Incoming::from_request(request, engine).await?;
+        let mut json = Vec::new();
+        while let Some(chunk) = body.next().await.transpose()? {
+            if json.len() + chunk.len() > LIMIT {
+                let message =
+                    format!("the request's JSON is larger than the limit of {LIMIT} bytes");
+                return Err(Error::new(ErrorCode::LimitExceeded, message).into());
+            }
+            json.extend_from_slice(&chunk);
+        }
+        let parsed = match json.len() {
+            0 => parse(b"{}"),
+            1..=SMALL_JSON_BYTES => parse(&json),
+            _ => tokio::task::block_in_place(|| parse(&json)),
+        };
+        Ok(Self(parsed?))
+    }
+}
+
+fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
+    let wrong = |error: &dyn std::fmt::Display| {
+        Error::invalid(format!("the request's JSON is wrong: {error}"))
+    };
+    let mut reader = serde_json::Deserializer::from_slice(json);
+    let value = serde_path_to_error::deserialize(&mut reader).map_err(|error| wrong(&error))?;
+    reader.end().map_err(|error| wrong(&error))?;
+    Ok(value)
+}

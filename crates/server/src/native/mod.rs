@@ -1,0 +1,34 @@
+//! Sandbank's own API, under `/api/v1`.
+
+mod commands;
+mod extract;
+mod files;
+mod openapi;
+mod operations;
+mod reply;
+mod sandboxes;
+mod transfers;
+mod uploads;
+
+use std::sync::Arc;
+
+use axum::routing::get;
+use axum::{Json, Router};
+use sandbank_engine::Engine;
+use utoipa_axum::router::OpenApiRouter;
+
+pub use reply::Failure;
+
+type Routes = OpenApiRouter<Arc<Engine>>;
+
+pub fn router() -> Router<Arc<Engine>> {
+    let in_sandbox = files::routes()
+        .merge(transfers::routes())
+        .merge(uploads::routes())
+        .merge(commands::routes());
+    let routes =
+        sandboxes::routes().merge(operations::routes()).nest("/sandboxes/{sandbox}", in_sandbox);
+    let (router, description) = Routes::new().nest("/api/v1", routes).split_for_parts();
+    let description = Arc::new(openapi::complete(description));
+    router.route("/api/v1/openapi.json", get(async move || Json((*description).clone())))
+}

@@ -1,0 +1,58 @@
+//! What the OpenAPI description says of every route, added in one place.
+
+use sandbank_api::{CommandEvent, Compression, Error, Overwrite, VERSION, header};
+use serde_json::{Value, json};
+use utoipa::OpenApi;
+
+/// Types that appear only in queries, streams and errors.
+#[derive(OpenApi)]
+#[openapi(components(schemas(Error, CommandEvent, Compression, Overwrite)))]
+struct OtherTypes;
+
+pub fn complete(mut routes: utoipa::openapi::OpenApi) -> Value {
+    routes.merge(OtherTypes::openapi());
+    let mut description = json!(routes);
+    description["info"] = json!({
+        "title": "Sandbank",
+        "version": VERSION,
+        "description": "Sandboxes for AI agents that look after their files.",
+        "license": { "name": "Apache-2.0", "identifier": "Apache-2.0" },
+    });
+    description["components"]["securitySchemes"] =
+        json!({ "key": { "type": "http", "scheme": "bearer" } });
+    description["security"] = json!([{ "key": [] }]);
+    for (path, methods) in description["paths"].as_object_mut().into_iter().flatten() {
+        for (method, route) in methods.as_object_mut().into_iter().flatten() {
+            complete_route(path, method, route);
+        }
+    }
+    description
+}
+
+fn complete_route(path: &str, method: &str, route: &mut Value) {
+    let text = json!({ "type": "string" });
+    let mut parameters = route["parameters"].as_array().cloned().unwrap_or_default();
+    for parameter in &mut parameters {
+        // Every option has a default.
+        parameter["required"] = (parameter["name"] == "path").into();
+    }
+    for name in path.split('/').filter_map(|part| part.strip_prefix('{')?.strip_suffix('}')) {
+        parameters.push(json!({ "name": name, "in": "path", "required": true, "schema": text }));
+    }
+    if (method != "get" && !path.contains("/operations/")) || path.ends_with("/tar") {
+        parameters.push(json!({
+            "name": header::OPERATION,
+            "in": "header",
+            "description": "An id of the caller's choice, by which to ask about this call or cancel it.",
+            "schema": { "type": "string", "pattern": "^[A-Za-z0-9_-]{8,64}$" },
+        }));
+    }
+    route["parameters"] = parameters.into();
+    if route["responses"]["200"]["description"].as_str().is_none_or(str::is_empty) {
+        route["responses"]["200"]["description"] = "Success.".into();
+    }
+    route["responses"]["default"] = json!({
+        "description": "A failure. Unless `partial` is set, nothing was changed.",
+        "content": { "application/json": { "schema": { "$ref": "#/components/schemas/Error" } } },
+    });
+}

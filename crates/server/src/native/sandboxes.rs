@@ -1,0 +1,62 @@
+//! Making, finding and deleting sandboxes.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use sandbank_api::{CreateSandbox, SandboxInfo, SetTimeout};
+use sandbank_engine::Engine;
+use utoipa_axum::routes;
+
+use super::Routes;
+use super::extract::{Document, Id, InSandbox, Tracked};
+use super::reply::Reply;
+
+pub fn routes() -> Routes {
+    Routes::new()
+        .routes(routes!(create_sandbox, list_sandboxes))
+        .routes(routes!(get_sandbox, delete_sandbox))
+        .routes(routes!(set_timeout))
+}
+
+/// Makes a sandbox and starts it.
+#[utoipa::path(post, path = "/sandboxes", request_body = CreateSandbox, responses((status = OK, body = SandboxInfo)))]
+async fn create_sandbox(
+    State(engine): State<Arc<Engine>>,
+    tracked: Tracked,
+    Document(request): Document<CreateSandbox>,
+) -> Reply<SandboxInfo> {
+    tracked.run(|cancel| async move { engine.create(request, &cancel).await }).await
+}
+
+/// Lists the sandboxes, oldest first.
+#[utoipa::path(get, path = "/sandboxes", responses((status = OK, body = Vec<SandboxInfo>)))]
+async fn list_sandboxes(State(engine): State<Arc<Engine>>) -> Json<Vec<SandboxInfo>> {
+    Json(engine.list())
+}
+
+/// Describes a sandbox.
+#[utoipa::path(get, path = "/sandboxes/{sandbox}", responses((status = OK, body = SandboxInfo)))]
+async fn get_sandbox(InSandbox(sandbox): InSandbox) -> Json<SandboxInfo> {
+    Json(sandbox.info())
+}
+
+/// Ends a sandbox's processes and removes its files.
+#[utoipa::path(delete, path = "/sandboxes/{sandbox}", responses((status = OK)))]
+async fn delete_sandbox(
+    State(engine): State<Arc<Engine>>,
+    Id(id): Id,
+    tracked: Tracked,
+) -> Reply<()> {
+    tracked.run(|_| async move { engine.delete(&id).await }).await
+}
+
+/// Sets when a sandbox is deleted.
+#[utoipa::path(post, path = "/sandboxes/{sandbox}/timeout", request_body = SetTimeout, responses((status = OK, body = SandboxInfo)))]
+async fn set_timeout(
+    InSandbox(sandbox): InSandbox,
+    tracked: Tracked,
+    Document(request): Document<SetTimeout>,
+) -> Reply<SandboxInfo> {
+    tracked.run(|_| async move { sandbox.set_timeout(request.timeout).await }).await
+}

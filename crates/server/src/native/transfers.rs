@@ -1,0 +1,105 @@
+//! The file calls that move content in one request.
+
+use axum::http::HeaderValue;
+use axum::http::header::CONTENT_LENGTH;
+use axum::response::Response;
+use sandbank_api::limits::MAX_BATCH_BYTES;
+use sandbank_api::{
+    Compression, Error, ExportTar, FileInfo, ImportTar, ReadFile, TransferReport, WriteBatch,
+    WriteFile, header,
+};
+use utoipa_axum::routes;
+
+use super::Routes;
+use super::extract::{Document, InSandbox, Incoming, Query, Tracked};
+use super::reply::{BYTES, Failure, Reply, streamed};
+
+/// Room for a full batch in base64, with its paths and options.
+const MAX_BATCH_JSON_BYTES: usize = 2 * MAX_BATCH_BYTES;
+
+pub fn routes() -> Routes {
+    Routes::new()
+        .routes(routes!(read, write))
+        .routes(routes!(batch))
+        .routes(routes!(export_tar, import_tar))
+}
+
+/// Streams a file. A failure midway breaks the connection.
+#[utoipa::path(get, path = "/files/content", params(ReadFile), responses((
+    status = OK,
+    content_type = BYTES,
+    headers(
+        ("sandbank-file-version" = String),
+        ("sandbank-file-size" = u64, description = "Of the whole file. Absent under /proc."),
+        ("sandbank-file-mode" = u32),
+        ("sandbank-file-modified" = i64, description = "Nanoseconds since the Unix epoch."),
+    ),
+)))]
+async fn read(
+    InSandbox(sandbox): InSandbox,
+    Query(request): Query<ReadFile>,
+) -> Result<Response, Failure> {
+    let content = sandbox.read(request).await?;
+    let version = HeaderValue::try_from(content.version)
+        .map_err(|_| Error::internal("a malformed version"))?;
+    let mut response = streamed(BYTES, content.bytes);
+    let headers = response.headers_mut();
+    headers.insert(header::FILE_VERSION, version);
+    headers.insert(header::FILE_MODE, content.mode.into());
+    headers.insert(header::FILE_MODIFIED, content.modified_ns.into());
+    if let Some((size, length)) = content.size.zip(content.length) {
+        headers.insert(header::FILE_SIZE, size.into());
+        headers.insert(CONTENT_LENGTH, length.into());
+    }
+    Ok(response)
+}
+
+/// Writes the body to a file, once all of it has arrived.
+#[utoipa::path(put, path = "/files/content", params(WriteFile), request_body(content_type = BYTES), responses((status = OK, body = FileInfo)))]
+async fn write(
+    InSandbox(sandbox): InSandbox,
+    Query(request): Query<WriteFile>,
+    tracked: Tracked,
+    Incoming(body): Incoming,
+) -> Reply<FileInfo> {
+    tracked.run(|cancel| async move { sandbox.write(request, body, &cancel).await }).await
+}
+
+/// Writes many small files in order, and stops at the first failure.
+#[utoipa::path(post, path = "/files/batch", request_body = WriteBatch, responses((status = OK, body = Vec<FileInfo>)))]
+async fn batch(
+    InSandbox(sandbox): InSandbox,
+    tracked: Tracked,
+    Document(request): Document<WriteBatch, MAX_BATCH_JSON_BYTES>,
+) -> Reply<Vec<FileInfo>> {
+    tracked.run(|cancel| async move { sandbox.write_batch(request, &cancel).await }).await
+}
+
+/// Streams a folder as a tar. The operation's status has the report, or why the stream broke.
+#[utoipa::path(get, path = "/files/tar", params(ExportTar), responses((
+    status = OK,
+    content(("application/x-tar"), ("application/gzip"), ("application/zstd")),
+)))]
+async fn export_tar(
+    InSandbox(sandbox): InSandbox,
+    Query(request): Query<ExportTar>,
+    tracked: Tracked,
+) -> Result<Response, Failure> {
+    let media_type = match request.compression {
+        Compression::None => "application/x-tar",
+        Compression::Gzip => "application/gzip",
+        Compression::Zstd => "application/zstd",
+    };
+    Ok(streamed(media_type, sandbox.export_tar(request, tracked.begin()?).await?))
+}
+
+/// Unpacks the body into a folder: all of it, or nothing.
+#[utoipa::path(put, path = "/files/tar", params(ImportTar), request_body(content_type = BYTES), responses((status = OK, body = TransferReport)))]
+async fn import_tar(
+    InSandbox(sandbox): InSandbox,
+    Query(request): Query<ImportTar>,
+    tracked: Tracked,
+    Incoming(body): Incoming,
+) -> Reply<TransferReport> {
+    tracked.run(|cancel| async move { sandbox.import_tar(request, body, &cancel).await }).await
+}
