@@ -42,7 +42,7 @@ def test_each_kind_of_change(box):
 @pytest.mark.parametrize("overwrite", ["in_place", "replace"])
 def test_a_write_shows_under_its_own_name_only(box, overwrite):
     with box.files.watch(".") as watch:
-        box.files.write("f", "one", overwrite=overwrite)
+        box.files.write("f", "one", overwrite=overwrite, mode=0o600)
         assert changes(events_so_far(box, watch)) == [("created", "f"), ("modified", "f")]
         box.files.write("f", "two", overwrite=overwrite)
         assert {path for _, path in changes(events_so_far(box, watch))} == {"f"}

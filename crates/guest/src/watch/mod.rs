@@ -153,6 +153,8 @@ impl Watch<'_> {
         } else if event.flags.contains(ReadFlags::DELETE) {
             self.announced.remove(&path);
             self.emit(EventKind::Removed, &path, None, is_directory)
+        } else if looks_unnamed(event) && !self.folders.holds(&path) {
+            Ok(())
         } else if event.flags.contains(ReadFlags::MODIFY) && !is_directory {
             self.emit(EventKind::Modified, &path, None, false)
         } else {
@@ -256,4 +258,9 @@ impl Watch<'_> {
 
 fn is_staging(event: &RawEvent) -> bool {
     event.name.starts_with(STAGING_PREFIX.as_bytes())
+}
+
+/// `EXCL_UNLINK` lets changes to an unnamed file's attributes through, under the name `#INODE`.
+fn looks_unnamed(event: &RawEvent) -> bool {
+    event.name.strip_prefix(b"#").is_some_and(|inode| inode.iter().all(u8::is_ascii_digit))
 }
