@@ -68,7 +68,7 @@ STREAMING = {
     "write": lambda box, stream: box.files.write("f", stream),
     "import_tar": lambda box, stream: box.files.import_tar(".", stream),
     "export_tar": lambda box, stream: box.files.export_tar("/tmp", stream),
-    "stdin": lambda box, stream: box.run("cat > /dev/null", stdin=stream),
+    "stdin": lambda box, stream: box.run("exec md5sum", stdin=stream),
 }
 
 
@@ -85,7 +85,7 @@ async def test_a_cancelled_call_waits_for_the_callers_stream(box, async_box, ser
     stream.opened.set()
     await ends_cancelled(task)
     assert not stream.busy and server.staged_files() == 0
-    assert sh(box, "ls -A; cat f") == "f\nold" and not is_running(box, "cat")
+    assert sh(box, "ls -A; cat f") == "f\nold" and not is_running(box, "md5sum")
     assert stream.calls == calls
 
 

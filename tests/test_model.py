@@ -1,5 +1,6 @@
 """Random sequences of file calls, with a plain local folder as the model."""
 
+import contextlib
 import errno
 import os
 import random
@@ -12,6 +13,7 @@ import pytest
 from sandbank import errors
 
 NAMES = "abc"
+MAKE_PARENTS = ("write", "make_dir", "symlink")
 
 
 class Model:
@@ -36,8 +38,10 @@ class Model:
 
     def make_dir(self, path):
         self.make_parents(path)
-        if not os.path.isdir(path):
-            os.mkdir(path)
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            if stat.S_ISDIR(os.stat(path).st_mode):
+                return
+        os.mkdir(path)
 
     def remove(self, path, *, recursive):
         if not stat.S_ISDIR(os.lstat(path).st_mode):
@@ -46,9 +50,12 @@ class Model:
             (shutil.rmtree if recursive else os.rmdir)(path)
 
     def rename(self, source, target):
+        # If both paths are at fault, the source is the one that is reported.
+        os.lstat(source)
         os.rename(source, target)
 
     def symlink(self, path, target):
+        self.make_parents(path)
         os.symlink(target, path)
 
     def chmod(self, path, mode):
@@ -127,7 +134,7 @@ def test_random_calls_agree_with_a_local_folder(box, tmp_path, monkeypatch, requ
     for step in range(250):
         call = name, arguments, _ = random_call(dice)
         # Whether to make the folder that such a link names is a choice, not the kernel's rule.
-        if name in ("write", "make_dir") and leads_through_a_dangling_link(arguments[0]):
+        if name in MAKE_PARENTS and leads_through_a_dangling_link(arguments[0]):
             continue
         before = model.state()
         assert outcome(box.files, *call) == outcome(model, *call), (step, call, before)

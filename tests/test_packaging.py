@@ -36,7 +36,12 @@ def venv(tmp_path_factory, repository):
     # The dependencies are then not compiled again.
     target = os.environ.get("CARGO_TARGET_DIR", CHECKOUT / "target")
     install = [venv / "bin/pip", "install", "--no-cache-dir", f"git+{repository.as_uri()}"]
-    subprocess.run(install, env=clean_environment(CARGO_TARGET_DIR=target), check=True)
+    env = clean_environment(CARGO_TARGET_DIR=target)
+    subprocess.run(install, env=env, check=True)
+    # cargo would take these builds of a copy for builds of the checkout, even an edited one.
+    subprocess.run(
+        ["cargo", "clean", "--release", "--workspace"], cwd=CHECKOUT, env=env, check=True
+    )
     return venv
 
 

@@ -241,7 +241,9 @@ def test_a_target_that_keeps_changing_kind(box, write, overwrite):
     assert box.files.read("outside") == "safe"
     left = box.files.list("race", depth=2)
     assert sorted(info.name for info in left) == ["b", "c", "kept", "target"]
-    assert sorted(info.kind for info in left) == ["directory", "file", "file", "symlink"]
+    # A rename cannot be made conditional, so it may replace a link that has only just arrived.
+    assert {info.kind for info in left} >= {"directory", "file"}
+    assert overwrite == "replace" or "symlink" in {info.kind for info in left}
 
 
 @pytest.mark.parametrize(
