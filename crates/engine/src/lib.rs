@@ -16,10 +16,13 @@ mod state;
 mod stream;
 mod watches;
 
+use std::os::fd::OwnedFd;
+
 use bytes::Bytes;
 use futures_util::Stream;
 use futures_util::stream::BoxStream;
 use sandbank_api::{Error, Result};
+use tokio::io::unix::AsyncFd;
 
 pub use commands::{Command, Output, OutputItem, OutputReader};
 pub use engine::{Engine, Usage};
@@ -56,4 +59,10 @@ async fn unless_cancelled<T>(cancel: &Cancel, work: impl Future<Output = Result<
         () = cancel.cancelled() => Err(Error::cancelled()),
         outcome = work => outcome,
     }
+}
+
+/// Lets the runtime wait on a descriptor.
+fn register(descriptor: OwnedFd) -> std::io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: an owned descriptor stays open, and the same, for as long as its holder lives.
+    Ok(unsafe { AsyncFd::register(descriptor) }?)
 }

@@ -42,7 +42,7 @@ pub struct Pending {
 impl Link {
     pub fn new(socket: OwnedFd) -> Result<Arc<Self>> {
         rustix::io::ioctl_fionbio(&socket, true).typed()?;
-        let socket = AsyncFd::new(socket)?;
+        let socket = crate::register(socket)?;
         let link = Arc::new(Self { socket, waiting: Mutex::default(), closed: Cancel::new() });
         tokio::spawn(Arc::clone(&link).dispatch());
         Ok(link)

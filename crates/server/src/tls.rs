@@ -17,6 +17,7 @@ pub fn acceptor(files: &Tls) -> Result<TlsAcceptor> {
     let chain = chain.map_err(|error| unusable(&files.certificate, error))?;
     let key =
         PrivateKeyDer::from_pem_file(&files.key).map_err(|error| unusable(&files.key, error))?;
+    #[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds quickly")]
     let provider = Arc::new(rustls::crypto::ring::default_provider());
     let config = ServerConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()

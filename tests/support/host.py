@@ -1,0 +1,43 @@
+"""What a server has on the host: processes, cgroups, mounts and loop devices."""
+
+import contextlib
+import json
+from pathlib import Path
+
+from support.waiting import wait_until
+
+
+def descendants(pid):
+    found = []
+    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+        with contextlib.suppress(OSError):
+            for child in listing.read_text().split():
+                found += [int(child), *descendants(child)]
+    return found
+
+
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def cgroups(server):
+    """The server's top cgroup in each hierarchy."""
+    return [Path(folder) for folder in json.loads((server.data_dir / "cgroups.json").read_text())]
+
+
+def loop_devices(server):
+    backing = []
+    for file in Path("/sys/block").glob("loop*/loop/backing_file"):
+        with contextlib.suppress(OSError):
+            backing.append(file.read_text())
+    return [path for path in backing if str(server.data_dir) in path]
+
+
+def assert_nothing_is_left(server, processes):
+    wait_until(lambda: not any(map(is_alive, processes)), "the processes to end")
+    wait_until(lambda: not any(folder.exists() for folder in cgroups(server)), "the cgroups to go")
+    wait_until(lambda: not loop_devices(server), "the loop devices to go")
+    assert str(server.data_dir) not in Path("/proc/self/mountinfo").read_text()
