@@ -36,6 +36,7 @@ def test_streams_and_status_pass_through(cli):
         (["--", "no-such-program"], 127, b"no-such-program"),
         (["--", "/etc/passwd"], 126, b"/etc/passwd"),
         (["--cwd", "/nowhere", "--", "true"], 125, b"/nowhere"),
+        (["--cwd", "/root", "--", "true"], 125, b"/root"),
         (["--user", "nobody-here", "--", "true"], 125, b"nobody-here"),
         (["--copy", "absent", "--", "true"], 125, b"absent"),
         (["--image", "absent", "--", "true"], 125, b"absent"),
@@ -58,6 +59,12 @@ def test_copies_belong_to_the_user_and_the_first_is_the_start(cli, tmp_path):
         "/app",
         *(f"user {name}" for name in [".", "kept", "made", "/workspace/kept", "/workspace/single"]),
     ]
+
+
+def test_a_copy_may_go_where_only_root_could_write(cli, tmp_path):
+    (tmp_path / "file").touch()
+    copies = ["--copy", "file:/usr/local/bin", "--copy", ".:/opt"]
+    assert cli.text("run", *copies, "--", "stat", "-c", "%U", "file", "/opt/file") == "user\nuser"
 
 
 def test_options_reach_the_command(cli):

@@ -6,6 +6,7 @@ import json
 import os
 import random
 import signal
+import stat
 import tarfile
 
 import pytest
@@ -95,8 +96,10 @@ def test_folders_and_archives(cli, sandbox, tmp_path):
     (tmp_path / "in").mkdir()
     (tmp_path / "in/kept").write_text("text")
     (tmp_path / "in/left.log").touch()
-    os.mkfifo(tmp_path / "in/fifo")
-    assert b"skipped fifo" in cli("cp", "in", f"{sandbox}:a", "--exclude", "*.log").stderr
+    os.mknod(tmp_path / "in/socket", stat.S_IFSOCK | 0o600)
+    told = cli("cp", "in", f"{sandbox}:a", "--exclude", "*.log").stderr
+    assert b"skipped socket" in told
+    assert b"skipped 1 by --exclude" in told
     archive = cli("cp", "--tar", "--compress", "gzip", f"{sandbox}:a", "-").stdout
     with tarfile.open(fileobj=io.BytesIO(archive), mode="r:gz") as tar:
         assert [os.path.basename(member.name) for member in tar if member.isfile()] == ["kept"]

@@ -5,13 +5,13 @@ use std::io::{self, IsTerminal};
 use std::sync::{Arc, OnceLock};
 
 use clap::Args;
-use sandbank_api::{ErrorCode, Exit, Result, StartCommand, StatFile};
+use sandbank_api::{ErrorCode, Exit, FileKind, RawPath, Result, StartCommand, StatFile};
 use sandbank_client::{Command, Control, Output, Sandbox, Stdin};
 
 use crate::arguments::{environment, parse_seconds, raw};
+use crate::signals;
 use crate::stdio::{STDERR, STDOUT, note, printable};
 use crate::terminal::{self, RawMode};
-use crate::{failure, signals};
 
 // The statuses that `timeout` and `env` use.
 const TIMED_OUT: u8 = 124;
@@ -79,20 +79,25 @@ pub fn run(sandbox: &Sandbox, request: &StartCommand) -> Result<u8> {
             }
             _ => return Err(error),
         };
-        if let Some(cwd) = &request.cwd {
-            // A folder that cannot be entered gives the same codes as a program that cannot be run.
-            let mut folder = StatFile::new(cwd.clone());
-            (folder.user, folder.follow_symlinks) = (request.user.clone(), true);
-            let found = sandbox.stat(&folder, &signals::control());
-            if !found.is_ok_and(|info| info.kind == sandbank_api::FileKind::Directory) {
-                failure::report(&error);
-                return Ok(OWN_FAILURE);
-            }
+        // A folder that cannot be entered gives the same codes as a program that cannot be run.
+        if request.cwd.as_ref().is_some_and(|cwd| !can_enter(sandbox, cwd, &request.user)) {
+            return Err(error);
         }
         note(printable(&error.message));
         note("name a program that the sandbox can run; for shell syntax, use: sh -c '...'");
         Ok(status)
     })
+}
+
+fn can_enter(sandbox: &Sandbox, folder: &RawPath, user: &Option<String>) -> bool {
+    let look_at = |path| {
+        let mut request = StatFile::new(path);
+        (request.user, request.follow_symlinks) = (user.clone(), true);
+        sandbox.stat(&request, &signals::control()).map_err(|error| error.code)
+    };
+    // Looking for any name in a folder takes the same right as entering it.
+    look_at(folder.clone()).is_ok_and(|info| info.kind == FileKind::Directory)
+        && look_at(folder.join("any")) != Err(ErrorCode::PermissionDenied)
 }
 
 /// Follows a command that is already running. A signal leaves it running.

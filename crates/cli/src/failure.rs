@@ -12,17 +12,18 @@ pub fn report(error: &Error) {
     }
     let lines: Vec<_> = error.message.lines().map(printable).collect();
     note(lines.join("\n  "));
-    if let Some(advice) = advice(error.code) {
+    if let Some(advice) = advice(error) {
         note(advice);
     }
 }
 
 /// `None` where the message itself says what to do.
-fn advice(code: ErrorCode) -> Option<&'static str> {
+fn advice(error: &Error) -> Option<&'static str> {
     use ErrorCode::*;
-    Some(match code {
+    Some(match error.code {
+        NotFound if error.message.contains("; ") => return None,
         NotFound | NotADirectory | InvalidPath => {
-            "check the path; `sandbank ls ID:PATH` lists a sandbox's files"
+            "check the path; for one in a sandbox, `sandbank ls ID:PATH` lists what is there"
         }
         AlreadyExists => "choose another name, or allow overwriting",
         PermissionDenied => "check the owner and mode; in a sandbox, --user root may do more",

@@ -47,8 +47,14 @@ fn new_bar(done: u64, total: Option<u64>) -> ProgressBar {
     bar
 }
 
+/// Names what was skipped. What the user excluded is only counted, lest it bury the surprises.
 pub fn tell_skipped(report: &TransferReport) {
-    for skipped in &report.skipped {
+    let (excluded, others): (Vec<_>, Vec<_>) =
+        report.skipped.iter().partition(|skipped| skipped.reason == "excluded");
+    if !excluded.is_empty() {
+        note(format_args!("skipped {} by --exclude", excluded.len()));
+    }
+    for skipped in others {
         note(format_args!("skipped {}: {}", skipped.path, printable(&skipped.reason)));
     }
     let unlisted = report.skipped_count.saturating_sub(report.skipped.len() as u64);

@@ -12,15 +12,20 @@ static RESIZED: AtomicBool = AtomicBool::new(false);
 extern "C" fn record(signal: i32) {
     match signal {
         libc::SIGWINCH => RESIZED.store(true, Relaxed),
-        _ => stop_as_if(signal),
+        _ => {
+            stop_as_if(signal);
+            // A read or write that began just after the flag was checked needs waking again.
+            // SAFETY: `alarm` takes no pointer, cannot fail, and is async-signal-safe.
+            unsafe { libc::alarm(1) };
+        }
     }
 }
 
 /// By hand, because the usual crates set `SA_RESTART`, and a blocked read or write must return.
 pub fn install() {
-    for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGWINCH] {
+    for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGALRM, libc::SIGWINCH] {
         // SAFETY: all zeroes is a valid `sigaction`, the pointers are to a live local, and the
-        // handler only stores to atomics.
+        // handler is async-signal-safe.
         unsafe {
             let mut action: libc::sigaction = std::mem::zeroed();
             libc::sigaction(signal, std::ptr::null(), &mut action);

@@ -1,7 +1,7 @@
-//! Output that is unbuffered, that a signal can interrupt, and that never panics.
+//! Standard streams that are unbuffered, that a signal can interrupt, and that never panic.
 
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::fd::BorrowedFd;
 
 use rustix::event::{PollFd, PollFlags, poll};
@@ -40,6 +40,22 @@ impl Write for Outlet {
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
+    }
+}
+
+pub struct Stdin;
+
+impl Read for Stdin {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let input = rustix::stdio::stdin();
+        loop {
+            signals::check()?;
+            match rustix::io::read(input, &mut *buffer) {
+                Err(Errno::INTR) => {}
+                Err(Errno::AGAIN) => drop(poll(&mut [PollFd::new(&input, PollFlags::IN)], None)),
+                result => return Ok(result.during("reading the input")?),
+            }
+        }
     }
 }
 

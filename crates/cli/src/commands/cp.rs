@@ -2,7 +2,6 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File, Permissions};
-use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
@@ -16,7 +15,7 @@ use sandbank_client::{Control, DownloadOptions, Sandbox, UploadOptions};
 use crate::arguments::{Location, local_name, raw};
 use crate::progress::{tell_skipped, with_bar};
 use crate::signals;
-use crate::stdio::STDOUT;
+use crate::stdio::{STDOUT, Stdin};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -142,7 +141,7 @@ impl Arguments {
                     &mut File::open(path).during(raw(path.as_os_str()))?,
                     control,
                 ),
-                None => sandbox.import_tar(&request, &mut io::stdin(), control),
+                None => sandbox.import_tar(&request, &mut Stdin, control),
             };
         }
         let overwrite = match self.overwrite {
@@ -158,7 +157,7 @@ impl Arguments {
             (request.if_version, request.checksum) =
                 (self.if_version.clone(), self.checksum.clone());
             return sandbox
-                .write_from(&request, &mut io::stdin(), control)
+                .write_from(&request, &mut Stdin, control)
                 .map(|_| TransferReport::default());
         };
         let mut options = UploadOptions::default();

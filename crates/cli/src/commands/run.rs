@@ -95,25 +95,23 @@ impl Copy {
             names.next_back();
         }
         let folder = names.fold(RawPath::from("/"), |path, name| path.join(name));
-        if folder != WORKSPACE.into() {
-            make_for_user(sandbox, &folder)?;
-        }
-        let report = with_bar(|control| sandbox.upload(&self.local, &target, options, control));
+        let upload = || with_bar(|control| sandbox.upload(&self.local, &target, options, control));
+        let report = match upload() {
+            Err(error) if error.code == ErrorCode::PermissionDenied => {
+                give_to_user(sandbox, &folder).and_then(|()| upload())
+            }
+            result => result,
+        };
         tell_skipped(&report.map_err(|error| error.during(format_args!("--copy to {target}")))?);
         Ok(folder)
     }
 }
 
-/// Makes `folder` the default user's, even where only root can make it.
-fn make_for_user(sandbox: &Sandbox, folder: &RawPath) -> Result<()> {
+/// Makes `folder` as root, if it is missing, and hands it to the default user.
+fn give_to_user(sandbox: &Sandbox, folder: &RawPath) -> Result<()> {
     let control = signals::control();
     let mut request = MakeFolder::new(folder.clone());
-    match sandbox.make_dir(&request, &control) {
-        Err(error) if error.code == ErrorCode::PermissionDenied => {
-            request.user = Some("root".into())
-        }
-        result => return result.map(drop),
-    }
+    request.user = Some("root".into());
     sandbox.make_dir(&request, &control)?;
     let mut chown = StartCommand::default();
     chown.user = request.user;

@@ -54,6 +54,11 @@ fn a_background_command_is_fed_replayed_and_killed() {
     let command = sandbox.command(&sandbox.start(&request, control).unwrap().id);
     command.send_stdin(b"hello", control).unwrap();
     command.close_stdin(control).unwrap();
+    let mut first = command.output(0, control).unwrap();
+    while first.offset() < 5 {
+        first.next_with(control).unwrap().unwrap();
+    }
+    drop(first);
     let mut stream = command.output(2, control).unwrap();
     assert!(matches!(stream.next_with(control), Ok(Some(Output::Started(_)))));
     assert_eq!(stream.next_with(control), Ok(Some(Output::Stdout(b"llo".into()))));

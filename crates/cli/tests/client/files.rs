@@ -200,10 +200,8 @@ fn a_folder_merges_both_ways_less_what_is_excluded() {
     let mut options = UploadOptions::default();
     options.exclude = vec!["*.log".into()];
     let report = sandbox.upload(&bench.local("in"), &"there".into(), &options, control).unwrap();
-    assert_eq!(
-        (report.entries, report.skipped_count, &report.skipped[0].path),
-        (3, 1, &"socket".into())
-    );
+    let skipped: Vec<_> = report.skipped.iter().map(|each| each.path.to_string()).collect();
+    assert_eq!((report.entries, skipped.join(" ")), (3, "a.log socket".into()));
     assert_eq!(bench.shell("ls there"), "before\nempty\nkept\nlink\n");
 
     sandbox
