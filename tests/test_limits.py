@@ -107,7 +107,7 @@ def test_the_configs_defaults_and_the_most_sandboxes(start_server):
     with server.create(processes=7) as box:
         info = box.info()
         assert (info.memory, info.processes) == (100_000_000, 7)
-        assert info.expires_at is not None
+        assert info.expires is not None
         with pytest.raises(errors.LimitExceeded, match="max_sandboxes"):
             server.create()
 

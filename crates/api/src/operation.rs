@@ -15,10 +15,11 @@ pub enum OperationStatus {
     Failed {
         error: crate::Error,
     },
-    /// The request never arrived. After a cancel, it is refused if it still does.
-    NotStarted,
-    /// The server has restarted, or has forgotten operations of that age.
-    Unknown,
+    /// No such request has arrived in the last `known_for_ms` milliseconds; of one sent earlier, the
+    /// server can say nothing. After a cancel, the request is refused if it still arrives.
+    NotSeen {
+        known_for_ms: u64,
+    },
 }
 
 /// Asks about an operation.
@@ -26,8 +27,7 @@ pub enum OperationStatus {
 #[serde(default, deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct OperationQuery {
-    /// How long ago the request was sent. Without it, `not_started` cannot be told from `unknown`.
-    pub age_ms: Option<u64>,
-    /// Answer only once the operation has ended. A cancel always does.
+    /// Answer only once the operation has ended.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub wait: bool,
 }

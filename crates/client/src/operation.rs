@@ -41,7 +41,7 @@ impl<'a> Operation<'a> {
         Self { client, id: random_hex(16), sent_at: Instant::now(), sent_whole: false }
     }
 
-    /// Starts the clock that tells the server the request's age, and gives the id.
+    /// Starts the clock of the request's age, and gives the id.
     pub fn begin_sending(&mut self) -> &str {
         self.sent_at = Instant::now();
         &self.id
@@ -54,9 +54,8 @@ impl<'a> Operation<'a> {
         action: &str,
         wait: bool,
     ) -> Attempt<OperationStatus> {
-        let age_ms = Some(self.sent_at.elapsed().as_millis() as u64 + 1);
         let path = format!("/api/v1/operations/{}{action}", self.id);
-        let mut request = Request::new(method, query(path, &OperationQuery { age_ms, wait })?);
+        let mut request = Request::new(method, query(path, &OperationQuery { wait })?);
         self.client.send(call, &mut request, None)?.json(call)
     }
 
@@ -76,7 +75,7 @@ impl<'a> Operation<'a> {
         let mut heard = Instant::now();
         let mut pause = Duration::from_millis(5);
         loop {
-            match self.ask(&call, "POST", "/cancel", true) {
+            match self.ask(&call, "POST", "/cancel", false) {
                 Ok(status) => return Ok(status),
                 Err(Fault::Idle(_)) if self.ask(&call, "GET", "", false).is_ok() => {
                     heard = Instant::now()
@@ -105,6 +104,11 @@ impl<'a> Operation<'a> {
             )) => status,
             _ => self.cancel(call).map_err(|error| Fault::Final(outcome_unknown(&cause, error)))?,
         };
+        // The age is taken after the answer, so a server that started in between cannot pass for
+        // the one that the request went to.
+        let age = self.sent_at.elapsed();
+        let had_no_effect =
+            || if lost { Fault::Broken(cause.clone()) } else { Fault::Final(cause.clone()) };
         match status {
             OperationStatus::Succeeded { result } => Ok(result),
             OperationStatus::Failed { mut error } if error.partial => {
@@ -116,10 +120,13 @@ impl<'a> Operation<'a> {
             OperationStatus::Failed { error } if lost && !was_cut_short(&error) => {
                 Err(Fault::Final(error))
             }
-            OperationStatus::Failed { .. } | OperationStatus::NotStarted => {
-                Err(if lost { Fault::Broken(cause) } else { Fault::Final(cause) })
+            OperationStatus::Failed { .. } => Err(had_no_effect()),
+            OperationStatus::NotSeen { known_for_ms }
+                if Duration::from_millis(known_for_ms) > age =>
+            {
+                Err(had_no_effect())
             }
-            OperationStatus::Running | OperationStatus::Unknown => Err(Fault::Final(
+            OperationStatus::Running | OperationStatus::NotSeen { .. } => Err(Fault::Final(
                 outcome_unknown(&cause, "the server has restarted or forgotten it"),
             )),
         }

@@ -2,11 +2,11 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use parking_lot::Mutex;
 use sandbank_api::limits::MAX_FINISHED_OPERATIONS;
-use sandbank_api::{Error, ErrorCode, OperationQuery, OperationStatus, Result};
+use sandbank_api::{Error, ErrorCode, OperationStatus, Result};
 use serde::Serialize;
 use tokio::sync::watch;
 use tokio_util::task::TaskTracker;
@@ -103,16 +103,16 @@ impl Operations {
         Ok(Operation { cancel, id, registry: Arc::clone(&self.registry), _counted: counted })
     }
 
-    pub async fn status(&self, id: &str, query: &OperationQuery) -> Result<OperationStatus> {
+    pub async fn status(&self, id: &str, wait: bool) -> Result<OperationStatus> {
         check_id(id)?;
         let mut progress = {
             let registry = self.registry.lock();
             match registry.by_id.get(id) {
                 Some(progress) => progress.subscribe(),
-                None => return Ok(registry.status_of_unseen(query)),
+                None => return Ok(registry.not_seen()),
             }
         };
-        if query.wait {
+        if wait {
             // An error means that it has ended and been forgotten; the last value still stands.
             let _ = progress.wait_for(|progress| !matches!(progress, Progress::Running(_))).await;
         }
@@ -123,12 +123,12 @@ impl Operations {
                 result: serde_json::from_str(&json).map_err(std::io::Error::from)?,
             },
             Progress::Ended(Err(error)) => OperationStatus::Failed { error },
-            Progress::Fenced => self.registry.lock().status_of_unseen(query),
+            Progress::Fenced => self.registry.lock().not_seen(),
         })
     }
 
     /// Returns once the operation has stopped, or is sure never to start.
-    pub async fn cancel(&self, id: &str, query: &OperationQuery) -> Result<OperationStatus> {
+    pub async fn cancel(&self, id: &str) -> Result<OperationStatus> {
         check_id(id)?;
         {
             let mut registry = self.registry.lock();
@@ -138,7 +138,7 @@ impl Operations {
                 None => registry.end(id.to_owned(), Progress::Fenced),
             }
         }
-        self.status(id, &OperationQuery { wait: true, ..query.clone() }).await
+        self.status(id, true).await
     }
 
     pub fn count(&self) -> usize {
@@ -159,11 +159,8 @@ impl Operations {
 }
 
 impl Registry {
-    fn status_of_unseen(&self, query: &OperationQuery) -> OperationStatus {
-        match query.age_ms.map(Duration::from_millis) {
-            Some(age) if age < self.complete_since.elapsed() => OperationStatus::NotStarted,
-            _ => OperationStatus::Unknown,
-        }
+    fn not_seen(&self) -> OperationStatus {
+        OperationStatus::NotSeen { known_for_ms: self.complete_since.elapsed().as_millis() as u64 }
     }
 
     fn end(&mut self, id: String, progress: Progress) {
@@ -222,13 +219,12 @@ mod tests {
     use super::*;
 
     const ID: &str = "operation-1";
-    const JUST_SENT: OperationQuery = OperationQuery { age_ms: Some(0), wait: false };
 
     #[tokio::test]
     async fn a_cancel_answers_only_once_the_work_has_stopped() {
         let operations = Operations::new();
         let operation = operations.begin(Some(ID.into())).unwrap();
-        let mut cancelling = Box::pin(operations.cancel(ID, &JUST_SENT));
+        let mut cancelling = Box::pin(operations.cancel(ID));
         assert!((&mut cancelling).now_or_never().is_none());
         assert!(operation.cancel.is_cancelled());
         operation.finish(Ok(&7));
@@ -238,13 +234,7 @@ mod tests {
     #[tokio::test]
     async fn a_request_that_arrives_after_its_cancel_is_refused() {
         let operations = Operations::new();
-        assert_eq!(operations.cancel(ID, &JUST_SENT).await.unwrap(), OperationStatus::NotStarted);
+        assert!(matches!(operations.cancel(ID).await, Ok(OperationStatus::NotSeen { .. })));
         assert_eq!(operations.begin(Some(ID.into())).err(), Some(Error::cancelled()));
-    }
-
-    #[tokio::test]
-    async fn an_operation_from_before_the_server_started_is_unknown() {
-        let old = OperationQuery { age_ms: Some(3_600_000), wait: false };
-        assert_eq!(Operations::new().cancel(ID, &old).await.unwrap(), OperationStatus::Unknown);
     }
 }

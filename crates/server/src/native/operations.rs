@@ -23,15 +23,11 @@ async fn get_operation(
     Id(id): Id,
     Query(query): Query<OperationQuery>,
 ) -> Reply<OperationStatus> {
-    Ok(Json(engine.operations.status(&id, &query).await?))
+    Ok(Json(engine.operations.status(&id, query.wait).await?))
 }
 
 /// Cancels the call that carried this id, and answers once its work has stopped.
-#[utoipa::path(post, path = "/operations/{operation}/cancel", params(OperationQuery), responses((status = OK, body = OperationStatus)))]
-async fn cancel_operation(
-    State(engine): State<Arc<Engine>>,
-    Id(id): Id,
-    Query(query): Query<OperationQuery>,
-) -> Reply<OperationStatus> {
-    Ok(Json(engine.operations.cancel(&id, &query).await?))
+#[utoipa::path(post, path = "/operations/{operation}/cancel", responses((status = OK, body = OperationStatus)))]
+async fn cancel_operation(State(engine): State<Arc<Engine>>, Id(id): Id) -> Reply<OperationStatus> {
+    Ok(Json(engine.operations.cancel(&id).await?))
 }
