@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from sandbank import Sandbox, errors
-from support import wait_until
+from support import PATIENCE, wait_until
 from support.data import MIB, is_running, noise, sh
 
 SCATTERED = "sleep 600 & (setsid nohup sleep 600 >/dev/null 2>&1 &); echo up; sleep 600"
@@ -139,6 +139,13 @@ def test_a_terminal(box):
     wait_until(lambda: is_running(box, "sleep"))
     command.send("\x03")
     assert command.wait().exit_code == 130
+
+
+@pytest.mark.parametrize("text", ["", "abc", "abc\n"])
+def test_a_terminals_input_ends_even_in_the_middle_of_a_line(box, text):
+    for stdin in (text, io.BytesIO(text.encode())):
+        box.run("cat > f", stdin=stdin, pty=True, timeout=PATIENCE)
+        assert box.files.read("f") == text
 
 
 def test_reattaching_from_another_client(box, server):

@@ -23,8 +23,8 @@ pub struct Command {
     pub(super) log: OutputLog,
     pub(super) cgroup: CommandCgroup,
     input: Mutex<Option<Arc<Pipe>>>,
-    /// Keeps two senders' bytes from mixing.
-    input_turn: tokio::sync::Mutex<()>,
+    /// Keeps two senders' bytes from mixing, and holds whether their last line is unfinished.
+    input_turn: tokio::sync::Mutex<bool>,
 }
 
 impl Command {
@@ -84,16 +84,21 @@ impl Command {
         let mut sent = 0;
         let closed = || Error::invalid("the command's standard input is not open");
         let send = async {
-            let _turn = self.input_turn.lock().await;
+            let mut mid_line = self.input_turn.lock().await;
             let input = self.input.lock().clone();
             while let Some(chunk) = source.next().await.transpose()? {
                 let mut rest = &chunk[..];
                 while !rest.is_empty() {
                     let count = self.write(input.as_deref(), rest).await.ok_or_else(closed)?;
+                    *mid_line = !matches!(rest[..count], [.., b'\n' | b'\r' | b'\x04']);
                     (rest, sent) = (&rest[count..], sent + count);
                 }
             }
             if close && self.info.pty {
+                // In the middle of a line, the first one only hands that line over.
+                if std::mem::take(&mut *mid_line) {
+                    self.write(input.as_deref(), END_OF_INPUT).await;
+                }
                 self.write(input.as_deref(), END_OF_INPUT).await;
             } else if close {
                 self.input.lock().take();
