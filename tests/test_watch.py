@@ -124,6 +124,18 @@ def test_it_ends_with_its_folder(box):
         assert changes(watch) == [("removed", "d")]
 
 
+@pytest.mark.parametrize(
+    ("path", "change"), [("a/b", "mv a z"), ("a/f", "mv a z"), ("a/b", "rmdir a/b")]
+)
+def test_it_ends_when_a_folder_above_moves_or_one_in_use_is_removed(box, path, change):
+    sh(box, "mkdir -p a/b a/other; touch a/f")
+    box.start(["sleep", "600"], cwd="a/b")
+    with box.files.watch(path) as watch:
+        sh(box, f"rmdir a/other; {change}")
+        assert changes([watch.next(timeout=PATIENCE)]) == [("removed", path)]
+        assert watch.next(timeout=PATIENCE) is None
+
+
 async def test_async_with_arms_it_and_a_cancelled_wait_loses_nothing(async_box):
     async with async_box.files.watch(".") as watch:
         maker = asyncio.ensure_future(async_box.run("for i in $(seq 100); do mkdir $i; done"))

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
+use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::fs::{AtFlags, CWD, Dir, FileType, Mode, OFlags, ResolveFlags, openat2, statat};
 use rustix::io::Errno;
 use sandbank_api::{Context, Error, ErrorCode, RawPath, Result};
@@ -33,6 +33,8 @@ pub struct Folders {
     top: RawPath,
     recursive: bool,
     paths: HashMap<i32, RawPath>,
+    /// The watches on the folders above the top one.
+    above: Vec<i32>,
 }
 
 impl Folders {
@@ -40,7 +42,8 @@ impl Folders {
     pub fn new(top: RawPath, recursive: bool) -> Result<Self> {
         let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)
             .during("fs.inotify.max_user_instances")?;
-        Ok(Self { inotify, top, recursive, paths: HashMap::new() })
+        let above = watch_above(inotify.as_fd(), &top);
+        Ok(Self { inotify, top, recursive, paths: HashMap::new(), above })
     }
 
     pub fn inotify(&self) -> BorrowedFd<'_> {
@@ -51,8 +54,13 @@ impl Folders {
         self.paths.get(&watch)
     }
 
-    pub fn is_top(&self, watch: i32) -> bool {
-        self.path(watch).is_some_and(RawPath::is_empty)
+    /// Whether this event means that the top folder is no longer at its path.
+    pub fn top_is_gone(&self, watch: i32, flags: ReadFlags, name: &[u8]) -> bool {
+        if flags.contains(ReadFlags::DELETE) {
+            return self.above.contains(&watch) && self.top.names().next_back() == Some(name);
+        }
+        flags.intersects(ReadFlags::DELETE_SELF | ReadFlags::MOVE_SELF | ReadFlags::UNMOUNT)
+            && (self.path(watch).is_some_and(RawPath::is_empty) || self.above.contains(&watch))
     }
 
     pub fn holds(&self, path: &RawPath) -> bool {
@@ -137,4 +145,18 @@ impl Folders {
     pub fn forget(&mut self, watch: i32) {
         self.paths.remove(&watch);
     }
+}
+
+/// The kernel tells a folder nothing when one above it moves, and of its own removal only once no
+/// process is in it any more. A folder that the user may not read is passed over.
+fn watch_above(inotify: BorrowedFd, top: &RawPath) -> Vec<i32> {
+    let (mut folder, mut watches) = (RawPath::from("/"), Vec::new());
+    let mut names = top.names().peekable();
+    while let Some(name) = names.next() {
+        let mut events = WatchFlags::MOVE_SELF;
+        events.set(WatchFlags::DELETE, names.peek().is_none());
+        watches.extend(inotify::add_watch(inotify, folder.as_bytes(), events).ok());
+        folder = folder.join(name);
+    }
+    watches
 }

@@ -99,9 +99,16 @@ impl Watch<'_> {
                 self.waited = false;
                 continue;
             };
-            let gone = ReadFlags::DELETE_SELF | ReadFlags::MOVE_SELF | ReadFlags::UNMOUNT;
-            if event.flags.intersects(gone) && self.folders.is_top(event.watch) {
-                return self.emit(EventKind::Removed, &RawPath::default(), None, true);
+            if self.folders.top_is_gone(event.watch, event.flags, &event.name) {
+                // A watched file leaves with a folder that moves; a removal has been reported.
+                let file = self.only.clone().filter(|_| event.flags.contains(ReadFlags::MOVE_SELF));
+                let is_directory = file.is_none();
+                return self.emit(
+                    EventKind::Removed,
+                    &file.unwrap_or_default(),
+                    None,
+                    is_directory,
+                );
             }
             self.handle(&event)?;
         }
