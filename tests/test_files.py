@@ -74,6 +74,13 @@ def test_bytes_that_are_not_text(box, position):
     assert box.files.read("f", errors="replace").endswith("a\ufffd")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_batch_that_appends_puts_a_byte_order_mark_only_at_the_start(box, encoding):
+    box.files.batch([("f", "a"), ("f", "b")], encoding=encoding, append=True)
+    box.files.batch({"f": "c"}, encoding=encoding, append=True)
+    assert box.files.read("f", encoding=None) == "abc".encode(encoding)
+
+
 def test_ranges(box):
     box.files.write("f", "0123456789")
     assert box.files.read("f", offset=3, length=4) == "3456"
@@ -159,6 +166,11 @@ def test_make_dir(box):
         box.files.make_dir("x/y", parents=False)
 
 
+def test_make_dir_accepts_a_link_to_a_folder_however_it_is_spelt(box):
+    sh(box, "mkdir d; ln -s d link")
+    assert box.files.make_dir("link").kind == box.files.make_dir("link/").kind == "directory"
+
+
 def test_remove_follows_no_link(box):
     sh(box, "mkdir -p keep d/e; touch keep/f d/e/f; ln -s ../keep d/link; ln -s keep top")
     box.files.remove("top", recursive=True)
@@ -229,6 +241,8 @@ FAILURES = [
     ("make_dir", ["f"], errors.AlreadyExists),
     ("rename", ["f", "no/f"], errors.NotFound),
     ("rename", ["f", "d"], errors.IsADirectory),
+    ("rename", ["f", "new/"], errors.NotADirectory),
+    ("remove", ["d/."], errors.InvalidPath),
     ("symlink", ["f", "x"], errors.AlreadyExists),
     ("chmod", ["f", 0o10000], errors.InvalidArgument),
     ("chmod", ["f", -1], errors.InvalidArgument),

@@ -142,8 +142,16 @@ class Files:
         shared, pace = transfer_options(options)
         shared.update(mode=mode, overwrite=overwrite, append=append)
         batch = _native.Batch()
+        # A byte order mark belongs only at the start of a file.
+        mark, begun = "".encode(encoding) if append else b"", set[bytes]()
         for path, data in files.items() if isinstance(files, Mapping) else files:
-            batch.add({"path": encode_path(path), **shared}, _streams.whole_content(data, encoding))
+            name, content = encode_path(path), _streams.whole_content(data, encoding)
+            request = {"path": name, **shared}
+            if mark and isinstance(data, str) and (name in begun or self._size(request)):
+                content = content.removeprefix(mark)
+            if mark and content:
+                begun.add(name)
+            batch.add(request, content)
         return [file_info(reply) for reply in self._sandbox.write_batch(batch, pace)]
 
     def stat(

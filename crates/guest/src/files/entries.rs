@@ -14,7 +14,7 @@ use sandbank_api::{
 
 use super::lock::InodeLock;
 use super::parents::Parents;
-use super::scope::{Scope, scoped};
+use super::scope::{Scope, names_a_folder, scoped};
 use super::walk::{Follow, Found, Place};
 use super::write::until_settled;
 
@@ -46,9 +46,10 @@ pub fn remove(request: &RemoveFile) -> Result<()> {
     }
 }
 
-/// As in the kernel, the root and a path that ends in `..` cannot be removed or moved.
+/// As in the kernel, the root and a path that ends in `.` or `..` cannot be removed or moved.
 fn require_own_name(path: &RawPath, place: &Place) -> Result<()> {
-    if place.name == b"." || path.names().next_back().is_none_or(|name| name == b"..") {
+    let last = path.as_bytes().rsplit(|byte| *byte == b'/').find(|name| !name.is_empty());
+    if place.name == b"." || matches!(last, None | Some(b"." | b"..")) {
         return Err(Error::new(
             ErrorCode::InvalidPath,
             "the path must end in the entry's own name",
@@ -60,9 +61,11 @@ fn require_own_name(path: &RawPath, place: &Place) -> Result<()> {
 pub fn make_folder(request: &MakeFolder) -> Result<FileInfo> {
     scoped("make the folder", request, |scope| {
         until_settled(|| {
-            let place = scope.to_change(&request.path, Follow::No)?;
+            // Without any slash at its end, which would refuse a link to a folder.
+            let path = request.path.absolute();
+            let place = scope.to_change(&path, Follow::No)?;
             if place.found.is_some() {
-                return match scope.to_read(&request.path, Follow::Yes)?.found {
+                return match scope.to_read(&path, Follow::Yes)?.found {
                     Some(found) if found.kind().is_dir() && request.exist_ok != Some(false) => {
                         Ok(Some(scope.describe_found(&request.path, &found)))
                     }
@@ -125,6 +128,9 @@ pub fn rename(request: &RenameFile) -> Result<FileInfo> {
         let move_to_target = || {
             let target = scope.to_change_tree(&request.target, Follow::No)?;
             require_own_name(&request.target, &target)?;
+            if names_a_folder(&request.target) && !moved.kind().is_dir() && target.found.is_none() {
+                return Err(Errno::NOTDIR).typed();
+            }
             let replaced = target.found.iter().map(|found| &found.stat);
             let _turn = InodeLock::on(replaced.chain([&moved.stat]));
             let keeps = request.overwrite == Some(false);
