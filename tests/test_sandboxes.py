@@ -151,6 +151,30 @@ def test_ctrl_c(box, server, proxy, call, route, where):
     assert not is_running(box, "sleep")
 
 
+def test_a_client_that_stops_reading_does_not_hold_up_a_delete(server):
+    box = server.create()
+    # Long paths make the listing far larger than all the buffers on its way.
+    box.run("d=$(printf '%0250d/' $(seq 15)); mkdir -p $d && cd $d && seq 10000 | xargs touch")
+    request = (
+        f"GET /api/v1/sandboxes/{box.id}/files/list?path=.&depth=99 HTTP/1.1\r\n"
+        f"Host: localhost\r\nAuthorization: Bearer {server.key}\r\n\r\n"
+    )
+    with ThreadPoolExecutor() as pool, socket.socket() as stalled:
+        stalled.settimeout(PATIENCE)
+        stalled.connect(("127.0.0.1", server.port))
+        stalled.sendall(request.encode())
+        stalled.recv(1)
+        # Another whole listing gives the first one the time to fill them.
+        assert len(box.files.list(depth=99)) == 10_015
+        pool.submit(box.delete).result(PATIENCE)
+        reply = b""
+        while not reply.endswith(b"\r\n0\r\n\r\n"):
+            piece = stalled.recv(MIB)
+            assert piece
+            reply = reply[-1000:] + piece
+        assert b"sandbox_gone" in reply
+
+
 def test_importing_the_package_leaves_the_heavy_modules_alone():
     script = "import sys, sandbank; print({'asyncio', 'importlib.metadata'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

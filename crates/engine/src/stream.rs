@@ -10,7 +10,7 @@ use sandbank_guest::protocol::Request;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
-use tokio::sync::OwnedSemaphorePermit;
+use tokio::sync::{OwnedSemaphorePermit, mpsc};
 
 use crate::link::{Pending, unexpected};
 use crate::live::Live;
@@ -118,14 +118,34 @@ impl GuestStream {
         let step = move |stream| async move {
             match next(stream).await? {
                 (Some(value), stream) => Ok(Some((value, stream))),
+                // The guest may have finished well, but the end of its data was never read.
+                (None, stream) if stream.ending.is_cancelled() => {
+                    Err(stream.pending.link.interruption())
+                }
                 (None, stream) => stream.finish::<()>().await.map(|()| None),
             }
         };
-        Ok(match step(self).await? {
-            Some((first, stream)) => futures_util::stream::iter([Ok(first)])
-                .chain(futures_util::stream::try_unfold(stream, step))
-                .boxed(),
-            None => futures_util::stream::empty().boxed(),
-        })
+        let Some((first, stream)) = step(self).await? else {
+            return Ok(futures_util::stream::empty().boxed());
+        };
+        // On a task of its own: the guest cannot end before the stream is closed, and that must not
+        // depend on a client that has stopped reading.
+        let (ending, link) = (stream.ending.clone(), Arc::clone(&stream.pending.link));
+        let (sender, mut receiver) = mpsc::channel(1);
+        tokio::spawn(async move {
+            let rest = futures_util::stream::try_unfold(stream, step);
+            let pump = rest.for_each(|item| async { drop(sender.send(item).await) });
+            let interrupted = tokio::select! {
+                biased;
+                () = sender.closed() => false,
+                () = pump => false,
+                () = ending.cancelled() => true,
+            };
+            if interrupted {
+                let _ = sender.send(Err(link.interruption())).await;
+            }
+        });
+        let rest = futures_util::stream::poll_fn(move |context| receiver.poll_recv(context));
+        Ok(futures_util::stream::iter([Ok(first)]).chain(rest).boxed())
     }
 }
