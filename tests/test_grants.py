@@ -91,6 +91,12 @@ def test_only_what_the_config_allows(granting, server, host):
     assert Sandbox.list(**granting.access) == []
 
 
+def test_an_allowed_folder_that_is_missing_is_not_blamed_on_the_config(granting, host):
+    (host / "shown").rename(host / "elsewhere")
+    with pytest.raises(errors.NotFound, match="shown"):
+        granting.create(grants=[Grant(host / "shown", "/data")])
+
+
 def test_the_data_folder_is_never_granted(start_server, config, host):
     server = start_server(config=config, data_dir=host / "shown/data")
     with pytest.raises(errors.PermissionDenied, match="data folder"):

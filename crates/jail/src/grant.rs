@@ -55,9 +55,9 @@ impl Jail {
     fn judge(&self, real: &Path, grant: &Grant, rules: &[GrantRule]) -> Result<()> {
         let refusal = |reason| Err(Error::new(ErrorCode::PermissionDenied, reason));
         let covering = rules.iter().filter_map(|rule| {
-            let allowed =
-                fs::canonicalize(&rule.path).ok().filter(|path| real.starts_with(path))?;
-            Some((allowed.components().count(), rule.writable))
+            // An allowed folder that is missing must be reported as that, not as forbidden.
+            let allowed = fs::canonicalize(&rule.path).unwrap_or_else(|_| rule.path.clone());
+            real.starts_with(&allowed).then(|| (allowed.components().count(), rule.writable))
         });
         match covering.max() {
             None => refusal("the server's config does not allow it; add it under [[grants]]"),
