@@ -17,6 +17,9 @@ use sandbank_api::{Context, Error, ErrorCode, Result};
 use crate::{CancelToken, Control};
 
 const INTERRUPT_INTERVAL: Duration = Duration::from_millis(50);
+/// A small call to a nearby server ends within this. Waking a sleeping processor can take longer
+/// than the call itself, so until then the thread yields instead of sleeping.
+const STAY_AWAKE: Duration = Duration::from_micros(400);
 /// Small enough to stay in the processor's cache between a read and the write that follows it.
 const PIECE_BYTES: usize = 256 * 1024;
 const MAX_PIECE_BYTES: usize = 64 * 1024 * 1024;
@@ -195,6 +198,11 @@ impl<'a> Call<'a> {
             let tick = self.control.interrupt.as_ref().map(|_| INTERRUPT_INTERVAL);
             let nap = [time_left(), limit_left(), tick].into_iter().flatten();
             let nap = nap.fold(Duration::from_secs(3600), Duration::min);
+            let stays_awake = watching && self.started.elapsed() < STAY_AWAKE;
+            if stays_awake {
+                thread::yield_now();
+            }
+            let nap = if stays_awake { Duration::ZERO } else { nap };
             match poll(&mut all, Timespec::try_from(nap).ok().as_ref()) {
                 Err(Errno::INTR) => self.check_now()?,
                 Err(error) => return Err(error).during("waiting for the server"),

@@ -22,6 +22,7 @@ use bytes::Bytes;
 use futures_util::Stream;
 use futures_util::stream::BoxStream;
 use sandbank_api::{Error, Result};
+use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 pub use commands::{Command, Output, OutputItem, OutputReader};
@@ -62,7 +63,7 @@ async fn unless_cancelled<T>(cancel: &Cancel, work: impl Future<Output = Result<
 }
 
 /// Lets the runtime wait on a descriptor.
-fn register(descriptor: OwnedFd) -> std::io::Result<AsyncFd<OwnedFd>> {
+fn register(descriptor: OwnedFd, interest: Interest) -> std::io::Result<AsyncFd<OwnedFd>> {
     // SAFETY: an owned descriptor stays open, and the same, for as long as its holder lives.
-    Ok(unsafe { AsyncFd::register(descriptor) }?)
+    Ok(unsafe { AsyncFd::register_with_interest(descriptor, interest) }?)
 }

@@ -21,6 +21,8 @@ type RawReply = Message<Result<serde_json::Value>>;
 pub struct Link {
     socket: AsyncFd<OwnedFd>,
     waiting: Mutex<Waiting>,
+    /// Held by the one sender that is waiting for room in the socket.
+    crowded: tokio::sync::Mutex<()>,
     /// Cancelled once no more replies will come.
     pub closed: Cancel,
 }
@@ -42,8 +44,14 @@ pub struct Pending {
 impl Link {
     pub fn new(socket: OwnedFd) -> Result<Arc<Self>> {
         rustix::io::ioctl_fionbio(&socket, true).typed()?;
-        let socket = crate::register(socket)?;
-        let link = Arc::new(Self { socket, waiting: Mutex::default(), closed: Cancel::new() });
+        // Asking for "writable" too would wake the runtime each time the guest takes a message.
+        let socket = crate::register(socket, Interest::READABLE)?;
+        let link = Arc::new(Self {
+            socket,
+            waiting: Mutex::default(),
+            crowded: Default::default(),
+            closed: Cancel::new(),
+        });
         tokio::spawn(Arc::clone(&link).dispatch());
         Ok(link)
     }
@@ -75,7 +83,15 @@ impl Link {
         let sent = async {
             let message = Encoded::new(&ToGuest { id, request })?;
             let send = |socket: &OwnedFd| message.send(socket.as_fd(), payload, descriptors);
-            self.socket.async_io(Interest::WRITABLE, send).await
+            match send(self.socket.get_ref()) {
+                Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => {
+                    let _turn = self.crowded.lock().await;
+                    let socket =
+                        crate::register(self.socket.get_ref().try_clone()?, Interest::WRITABLE)?;
+                    socket.async_io(Interest::WRITABLE, send).await
+                }
+                sent => sent,
+            }
         };
         if let Err(error) = sent.await {
             let mut waiting = self.waiting.lock();

@@ -8,6 +8,7 @@ use rustix::fs::{AtFlags, FileType, StatxFlags, statx};
 use rustix::process::{Signal, pidfd_send_signal};
 use sandbank_api::{Context, Error, Result};
 use sandbank_jail::{Guest, SandboxCgroup};
+use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::Semaphore;
 
@@ -28,7 +29,7 @@ pub struct Live {
 
 impl Live {
     pub fn new(guest: Guest, cgroup: SandboxCgroup) -> Result<Self> {
-        let process = crate::register(guest.process)?;
+        let process = crate::register(guest.process, Interest::READABLE)?;
         let link = Link::new(guest.socket)?;
         Ok(Self {
             ending: link.closed.child_token(),

@@ -48,7 +48,7 @@ impl Pipe {
             _ => return Err(unexpected("neither a pipe nor a terminal")),
         }
         rustix::io::ioctl_fionbio(&descriptor, true).typed()?;
-        Ok(Self(crate::register(descriptor)?))
+        Ok(Self(crate::register(descriptor, Interest::READABLE | Interest::WRITABLE)?))
     }
 
     /// Empty at the end. A terminal ends with an error, when its last user has closed it.
