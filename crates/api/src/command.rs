@@ -35,6 +35,8 @@ pub struct StartCommand {
     pub pty: Option<TerminalSize>,
     /// Kill the command and all its children after this many seconds.
     pub timeout: Option<f64>,
+    /// Take a snapshot before the command and another after it.
+    pub track: bool,
 }
 
 /// How a command ended.
@@ -63,6 +65,8 @@ pub struct CommandInfo {
     pub started_at_ms: u64,
     /// Absent while it runs.
     pub exit: Option<Exit>,
+    /// With `track`.
+    pub tracking: Option<Box<crate::Tracking>>,
 }
 
 /// What a command's stream carries besides output.

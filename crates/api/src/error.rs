@@ -44,6 +44,8 @@ pub enum ErrorCode {
     OutcomeUnknown,
     Unauthorized,
     SandboxGone,
+    /// The sandbox is paused or stopped, and the call needs it running.
+    NotRunning,
     InvalidArgument,
     /// This server or machine cannot do what was asked.
     Unsupported,
@@ -65,7 +67,7 @@ impl ErrorCode {
             NotFound => 404,
             Timeout => 408,
             AlreadyExists | IsADirectory | NotADirectory | NotAFile | NotEmpty | CrossDevice
-            | Busy | Cancelled | OutcomeUnknown => 409,
+            | Busy | NotRunning | Cancelled | OutcomeUnknown => 409,
             SandboxGone => 410,
             VersionConflict => 412,
             LimitExceeded => 413,

@@ -42,6 +42,8 @@ fn yes() -> bool {
 pub struct CreateSandbox {
     /// The default is `host`: the system folders of the server's machine.
     pub image: Option<String>,
+    /// Start with this snapshot's files.
+    pub snapshot: Option<String>,
     /// Given to every command.
     pub env: BTreeMap<String, String>,
     /// The caller's own notes, shown in listings.
@@ -75,6 +77,10 @@ pub struct SandboxInfo {
     pub created_at_ms: u64,
     /// When it will be deleted, in milliseconds since the Unix epoch.
     pub expires_at_ms: Option<u64>,
+    /// The snapshot that it started from.
+    pub snapshot: Option<String>,
+    /// What its user should know, such as that its snapshot was taken on a different image.
+    pub warnings: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]

@@ -69,6 +69,8 @@ impl Sandbox {
             limits: record.limits,
             created_at_ms: record.created_at_ms,
             expires_at_ms: record.expires_at_ms,
+            snapshot: None,
+            warnings: Vec::new(),
         }
     }
 

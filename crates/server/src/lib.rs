@@ -36,6 +36,8 @@ pub struct ServeOptions {
     pub listen: Option<String>,
     pub data_dir: Option<PathBuf>,
     pub config: Option<PathBuf>,
+    /// Where snapshots are kept: a `file://`, `s3://`, `gs://` or `az://` URL.
+    pub store: Option<String>,
     /// Listen on the Unix socket alone, and end once idle.
     pub private: bool,
 }

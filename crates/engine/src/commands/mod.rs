@@ -90,6 +90,7 @@ impl Sandbox {
             pty: request.pty.is_some(),
             started_at_ms: now_ms(),
             exit: None,
+            tracking: None,
         };
 
         let live = self.live().await?;

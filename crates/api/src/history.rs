@@ -1,0 +1,218 @@
+//! Snapshots, and what changed between them.
+//!
+//! Wherever a request names a snapshot, it takes its id or its name. Of several with one name, the
+//! newest is meant.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use crate::{CommandInfo, Compression, FileKind, RawPath, Skipped};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct SnapshotInfo {
+    pub id: String,
+    pub name: Option<String>,
+    /// The snapshot that the sandbox last took, was restored to, or started from.
+    pub parent: Option<String>,
+    /// The sandbox that it was taken of. Absent for an import.
+    pub sandbox: Option<String>,
+    /// Taken by another call for its own needs, and removed in time.
+    pub automatic: bool,
+    pub image: String,
+    /// Tells one state of the image from another. A start on a different one warns.
+    pub image_fingerprint: String,
+    /// Milliseconds since the Unix epoch.
+    pub created_at_ms: u64,
+    /// What it was told to leave out. A restore or a diff leaves these paths alone.
+    pub exclude: Vec<String>,
+    /// The first 10,000 things left out, by absolute path.
+    pub skipped: Vec<Skipped>,
+    pub skipped_count: u64,
+    /// How much the store grew by.
+    pub stored_bytes: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct TakeSnapshot {
+    pub name: Option<String>,
+    /// Gitignore rules. One that starts with `/` starts at the sandbox's root, one with a slash
+    /// further in at `/workspace`, and any other matches anywhere.
+    pub exclude: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, IntoParams)]
+#[serde(default, deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+#[non_exhaustive]
+pub struct ListSnapshots {
+    /// Only those of this sandbox.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sandbox: Option<String>,
+    /// The automatic ones too.
+    pub all: bool,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct RestoreSnapshot {
+    /// Required.
+    pub snapshot: String,
+    /// Only these paths, with all that is below them. The default is everything.
+    pub paths: Option<Vec<RawPath>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct RestoreReport {
+    /// The files as they were just before. Restoring this undoes the restore.
+    pub before: SnapshotInfo,
+    /// How many paths were added, changed or removed.
+    pub changed: u64,
+}
+
+/// Makes a sandbox with the files, environment, grants and limits of another.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct ForkSandbox {
+    /// Start from this snapshot, not from the files as they are now.
+    pub snapshot: Option<String>,
+    /// Added to the original's.
+    pub metadata: BTreeMap<String, String>,
+    /// Delete the fork after this many seconds. The original's timeout is not inherited.
+    pub timeout: Option<f64>,
+}
+
+/// Two states to compare. Give either `to` or `sandbox`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, IntoParams)]
+#[serde(default, deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+#[non_exhaustive]
+pub struct Compare {
+    /// The older snapshot. Required.
+    pub from: String,
+    /// The newer snapshot.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub to: Option<String>,
+    /// Compare with this sandbox's files as they are now.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sandbox: Option<String>,
+    /// Only what is under this folder. The default is `/` for a diff. For a patch it is
+    /// `/workspace`, and the patch's paths start there.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub root: Option<RawPath>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum ChangeKind {
+    Added,
+    /// Its content, kind, mode, owner, attributes or, unless it is a folder, time.
+    Modified,
+    Removed,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Change {
+    /// Absolute.
+    pub path: RawPath,
+    pub kind: ChangeKind,
+    /// What is at the path now or, if it was removed, what was.
+    pub file_kind: FileKind,
+}
+
+/// One line of a streamed diff, in which each folder comes before its content. A stream that ends
+/// without `end` was cut.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum ChangeLine {
+    Change(Change),
+    Error(crate::Error),
+    End {},
+}
+
+/// The snapshots around a tracked command.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Tracking {
+    pub before: SnapshotInfo,
+    /// There once the command has ended, unless `error` is.
+    pub after: Option<SnapshotInfo>,
+    /// Why no snapshot could be taken after the command.
+    pub error: Option<crate::Error>,
+}
+
+/// Something that was done in a sandbox.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct LogEntry {
+    /// Milliseconds since the Unix epoch.
+    pub at_ms: u64,
+    #[serde(flatten)]
+    pub event: LogEvent,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum LogEvent {
+    Command {
+        command: Box<CommandInfo>,
+    },
+    Snapshot {
+        snapshot: SnapshotInfo,
+    },
+    /// `before` is the id of the snapshot that undoes it.
+    Restore {
+        snapshot: String,
+        paths: Option<Vec<RawPath>>,
+        before: String,
+    },
+}
+
+/// Streams a snapshot out as a tar.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, IntoParams)]
+#[serde(default, deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+#[non_exhaustive]
+pub struct ExportSnapshot {
+    /// All that is in this folder, as a plain tar. The default is the whole snapshot: its changes
+    /// to its image, in a form that an import restores exactly.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub path: Option<RawPath>,
+    pub compression: Compression,
+}
+
+/// Makes a snapshot of a tar: one that an export made, or any other, as the content of `/workspace`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, IntoParams)]
+#[serde(default, deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+#[non_exhaustive]
+pub struct ImportSnapshot {
+    /// The default is the name that it was exported with.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+}
+
+/// What a collection of garbage did.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct GcReport {
+    /// Automatic snapshots that were past their retention.
+    pub snapshots_removed: u64,
+    /// In the store.
+    pub bytes_freed: u64,
+    pub bytes_kept: u64,
+}
+
+/// What a check of the whole store found.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct VerifyReport {
+    pub snapshots: u64,
+    /// How much was read and checked.
+    pub bytes: u64,
+    /// The first 1,000 faults. Empty if all is well.
+    pub problems: Vec<String>,
+    /// The ids of the snapshots that cannot be restored whole.
+    pub damaged_snapshots: Vec<String>,
+}

@@ -1,0 +1,1 @@
+//! Takes, compares, restores and moves snapshots of a root filesystem.

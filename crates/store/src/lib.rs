@@ -1,0 +1,1 @@
+//! Snapshots as Merkle trees of chunks, in a folder or a bucket.
