@@ -25,6 +25,7 @@ fn advice(error: &Error) -> Option<&'static str> {
         NotFound | NotADirectory | InvalidPath => {
             "check the path; for one in a sandbox, `sandbank ls ID:PATH` lists what is there"
         }
+        NotRunning => "`sandbank resume ID` makes a paused or stopped sandbox run again",
         AlreadyExists => "choose another name, or allow overwriting",
         PermissionDenied => "check the owner and mode; in a sandbox, --user root may do more",
         ReadOnly => "write somewhere else, or grant the folder with :rw",

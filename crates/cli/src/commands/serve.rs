@@ -16,6 +16,9 @@ pub struct Arguments {
     /// Where sandboxes are kept [default: SANDBANK_DATA_DIR, else the XDG data folder]
     #[arg(long, value_name = "DIR")]
     data_dir: Option<PathBuf>,
+    /// Where snapshots are kept: a file://, s3://, gs:// or az:// URL [default: in the data folder]
+    #[arg(long, value_name = "URL")]
+    store: Option<String>,
     /// A config file, in TOML
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -24,8 +27,8 @@ pub struct Arguments {
     private: bool,
 }
 
-pub fn main(Arguments { listen, data_dir, config, private }: Arguments) -> Result<u8> {
-    match sandbank_server::serve(ServeOptions { listen, data_dir, config, private }) {
+pub fn main(Arguments { listen, data_dir, store, config, private }: Arguments) -> Result<u8> {
+    match sandbank_server::serve(ServeOptions { listen, data_dir, store, config, private }) {
         Err(error) if error.code == ErrorCode::Busy => {
             note(error);
             Ok(EXIT_DATA_DIR_IN_USE as u8)
