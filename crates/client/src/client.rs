@@ -62,9 +62,13 @@ impl Client {
     pub fn create(&self, request: &CreateSandbox, control: &Control) -> Result<Sandbox> {
         check_finite("timeout", request.timeout)?;
         check_finite("cpus", request.limits.cpus)?;
+        self.make_sandbox(Request::post(SANDBOXES.into(), request)?, control)
+    }
+
+    pub(crate) fn make_sandbox(&self, request: Request, control: &Control) -> Result<Sandbox> {
         let call = Call::new(control);
-        let info: SandboxInfo = self.operate(&call, Request::post(SANDBOXES.into(), request)?)?;
-        let sandbox = self.sandbox(&info.id);
+        let info: SandboxInfo = self.operate(&call, request)?;
+        let sandbox = self.sandbox(&info.id).with_warnings(info.warnings);
         let Err(stopped) = call.check_now() else { return Ok(sandbox) };
         Err(match sandbox.delete(&control.for_cleanup()) {
             Ok(()) => stopped,

@@ -1,5 +1,6 @@
 //! The handle on a sandbox. Its file and command calls are in their own modules.
 
+use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,21 +9,42 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::call::Call;
-use crate::client::SANDBOXES;
-use crate::http::{Request, segment};
-use crate::{Client, Control};
+use crate::files::Owner;
+use crate::http::Request;
+use crate::{Client, Control, Files};
 
-/// A sandbox. Dropping the handle deletes nothing.
+/// A sandbox. It has the calls of [`Files`] too. Dropping the handle deletes nothing.
 #[derive(Clone, Debug)]
 pub struct Sandbox {
-    pub(crate) client: Client,
+    files: Files,
     id: Arc<str>,
-    root: Arc<str>,
+    warnings: Arc<[String]>,
+}
+
+impl Deref for Sandbox {
+    type Target = Files;
+
+    fn deref(&self) -> &Files {
+        &self.files
+    }
 }
 
 impl Sandbox {
     pub(crate) fn new(client: Client, id: &str) -> Self {
-        Self { client, id: id.into(), root: format!("{SANDBOXES}/{}", segment(id)).into() }
+        Self {
+            files: Files::new(client, Owner::Sandbox, id),
+            id: id.into(),
+            warnings: Arc::default(),
+        }
+    }
+
+    pub(crate) fn with_warnings(self, warnings: Vec<String>) -> Self {
+        Self { warnings: warnings.into(), ..self }
+    }
+
+    /// What the server warned of when it made the sandbox, if this handle came from that call.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
     }
 
     pub fn id(&self) -> &str {
@@ -46,10 +68,6 @@ impl Sandbox {
     /// Ends its processes and deletes its files.
     pub fn delete(&self, control: &Control) -> Result<()> {
         self.client.operate(&Call::new(control), Request::new("DELETE", self.route("")))
-    }
-
-    pub(crate) fn route(&self, below: &str) -> String {
-        [&self.root, below].concat()
     }
 
     /// A JSON call that changes nothing.

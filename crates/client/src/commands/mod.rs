@@ -23,7 +23,7 @@ use crate::{CancelToken, Control, Sandbox};
 /// A command in a sandbox. Dropping the handle kills nothing.
 #[derive(Clone, Debug)]
 pub struct Command {
-    sandbox: Sandbox,
+    pub(crate) sandbox: Sandbox,
     id: Arc<str>,
 }
 

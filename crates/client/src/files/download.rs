@@ -1,4 +1,5 @@
-//! Copying a file or a folder out of a sandbox. The copy appears whole, or not at all.
+//! Copying a file or a folder out of a sandbox or a snapshot. The copy appears whole, or not at
+//! all.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
@@ -12,13 +13,14 @@ use sandbank_api::{
 };
 use sandbank_archive::{Target, UnpackOptions, unpack};
 
+use super::Owner;
 use super::local::{Polled, StagedFile, at_local, existing_part, follow_links};
 use super::reader::restarting;
 use super::upload::{combined, refuse_for_folder};
 use crate::call::Call;
-use crate::{Control, FileReader, Sandbox};
+use crate::{Control, FileReader, Files};
 
-/// The options of [`Sandbox::download`].
+/// The options of [`Files::download`].
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct DownloadOptions {
@@ -29,7 +31,7 @@ pub struct DownloadOptions {
     pub if_version: Option<String>,
 }
 
-impl Sandbox {
+impl Files {
     /// Makes `local` a copy of the file or folder, with its modes and times. A folder merges into
     /// one that exists. A file never mixes two versions: if it keeps changing, the call fails with
     /// `VersionConflict`.
@@ -78,7 +80,12 @@ impl Sandbox {
         refuse_for_folder(&[("if_version", options.if_version.is_some())])?;
         let mut request = ExportTar::new(remote.clone());
         request.set_access(options.access.clone());
-        request.exclude = options.exclude.clone();
+        let mut unpacking = UnpackOptions::default();
+        // A snapshot's export takes no rules.
+        match self.owner {
+            Owner::Sandbox => request.exclude = options.exclude.clone(),
+            Owner::Snapshot => unpacking.exclude = options.exclude.clone(),
+        }
         let path = at_local(follow_links(local), local)?;
         let existing = existing_part(&path);
         let folder = at_local(
@@ -88,9 +95,9 @@ impl Sandbox {
         let missing = path.iter().skip(existing.iter().count());
         let missing: Vec<_> = missing.map(|name| name.as_encoded_bytes().to_vec()).collect();
         let mut unpacked = TransferReport::default();
-        let packed = self.export(call, &request, true, &mut |tar| {
+        let packed = self.client.export(call, self.tar_route(&request)?, true, &mut |tar| {
             let target = Target { folder: folder.as_fd(), missing: missing.clone() };
-            match unpack(tar, target, &UnpackOptions::default(), &|| call.check().is_err()) {
+            match unpack(tar, target, &unpacking, &|| call.check().is_err()) {
                 Ok(report) => unpacked = report,
                 Err(error) if error.partial => return Err(error),
                 Err(error) => return call.check().and(at_local(Err(error.into()), local)),

@@ -8,6 +8,8 @@ mod upload;
 mod watch;
 mod writer;
 
+use std::sync::Arc;
+
 pub use download::DownloadOptions;
 pub(crate) use local::descriptor_path;
 pub use reader::FileReader;
@@ -18,29 +20,49 @@ use sandbank_api::{
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+pub(crate) use tar::passing_on;
 pub use upload::UploadOptions;
 pub use watch::Watch;
 pub use writer::FileWriter;
 
 use crate::call::{Call, Fault};
-use crate::http::{Request, query};
-use crate::{Control, Sandbox};
+use crate::client::SANDBOXES;
+use crate::history::SNAPSHOTS;
+use crate::http::{Request, query, segment};
+use crate::{Client, Control, Sandbox};
 
-impl Sandbox {
+/// The calls that read files, which a sandbox and a snapshot share.
+#[derive(Clone, Debug)]
+pub struct Files {
+    pub(crate) client: Client,
+    owner: Owner,
+    root: Arc<str>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Owner {
+    Sandbox,
+    Snapshot,
+}
+
+impl Files {
+    pub(crate) fn new(client: Client, owner: Owner, id: &str) -> Self {
+        let collection = match owner {
+            Owner::Sandbox => SANDBOXES,
+            Owner::Snapshot => SNAPSHOTS,
+        };
+        Self { client, owner, root: format!("{collection}/{}", segment(id)).into() }
+    }
+
+    /// A route of the sandbox or the snapshot.
+    pub(crate) fn route(&self, below: &str) -> String {
+        [&self.root, below].concat()
+    }
+
     /// The route `/files/{name}`, with `request` as its query.
     fn file_route(&self, name: &str, request: &(impl FileRequest + Serialize)) -> Result<String> {
         request.path().check()?;
         query(self.route("/files/") + name, request)
-    }
-
-    fn change<T: DeserializeOwned>(
-        &self,
-        name: &str,
-        request: &(impl FileRequest + Serialize),
-        control: &Control,
-    ) -> Result<T> {
-        request.path().check()?;
-        self.post(&format!("/files/{name}"), request, control)
     }
 
     pub fn stat(&self, request: &StatFile, control: &Control) -> Result<FileInfo> {
@@ -69,6 +91,18 @@ impl Sandbox {
             lines.finish();
             Ok(entries)
         })
+    }
+}
+
+impl Sandbox {
+    fn change<T: DeserializeOwned>(
+        &self,
+        name: &str,
+        request: &(impl FileRequest + Serialize),
+        control: &Control,
+    ) -> Result<T> {
+        request.path().check()?;
+        self.post(&format!("/files/{name}"), request, control)
     }
 
     pub fn remove(&self, request: &RemoveFile, control: &Control) -> Result<()> {

@@ -8,7 +8,7 @@ use sandbank_api::{Context, Error, ErrorCode, ReadFile, Result, header};
 use crate::call::{Attempt, Call, Fault};
 use crate::http::{Reply, Request};
 use crate::retry::Retry;
-use crate::{Control, Sandbox};
+use crate::{Control, Files};
 
 /// Reading and dropping this much costs less than a new request.
 const MAX_SKIP_BYTES: u64 = 256 * 1024;
@@ -19,7 +19,7 @@ const RESTARTS: u32 = 3;
 
 /// A file open for reading. `Read` and `Seek` act under the control that it was opened with.
 pub struct FileReader {
-    sandbox: Sandbox,
+    files: Files,
     request: ReadFile,
     control: Control,
     version: String,
@@ -39,7 +39,7 @@ struct Stream {
     end: u64,
 }
 
-impl Sandbox {
+impl Files {
     /// Opens a file, at the request's offset. Fails here if it cannot be read.
     pub fn open_reader(&self, request: &ReadFile, control: &Control) -> Result<FileReader> {
         self.open_reader_in(&Call::new(control), request)
@@ -58,7 +58,7 @@ impl Sandbox {
         let range_end = request.offset.saturating_add(request.length.unwrap_or(u64::MAX));
         let end = range_end.min(size.unwrap_or(u64::MAX));
         Ok(FileReader {
-            sandbox: self.clone(),
+            files: self.clone(),
             request: request.clone(),
             control: call.control.clone(),
             version: version.to_owned(),
@@ -208,8 +208,8 @@ impl FileReader {
         }
         request.offset = self.position;
         request.length = (end < u64::MAX).then(|| end - self.position);
-        let mut request = Request::get(self.sandbox.file_route("content", &request)?);
-        let reply = self.sandbox.client.send(call, &mut request, None)?;
+        let mut request = Request::get(self.files.file_route("content", &request)?);
+        let reply = self.files.client.send(call, &mut request, None)?;
         Ok(Stream { reply, position: self.position, end })
     }
 

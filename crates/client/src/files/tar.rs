@@ -2,15 +2,19 @@
 
 use std::io::{self, Read, Write};
 
-use sandbank_api::{Context, Error, ExportTar, ImportTar, OperationStatus, Result, TransferReport};
+use sandbank_api::{
+    Access, Context, Error, ExportSnapshot, ExportTar, FileRequest, ImportTar, OperationStatus,
+    Result, TransferReport,
+};
 
+use super::Owner;
 use crate::call::{Attempt, Call, Fault};
-use crate::http::{Patience, Payload, Reply, Request};
+use crate::http::{Patience, Payload, Reply, Request, query};
 use crate::operation::{Operation, from_result, was_cut_short};
 use crate::retry::Retry;
-use crate::{Control, Sandbox};
+use crate::{Client, Control, Files, Sandbox};
 
-impl Sandbox {
+impl Files {
     /// Streams the content of a folder into `into`. After an error, what was written is no archive.
     pub fn export_tar(
         &self,
@@ -18,16 +22,39 @@ impl Sandbox {
         into: &mut dyn Write,
         control: &Control,
     ) -> Result<TransferReport> {
-        let call = Call::new(control);
-        let mut piece = vec![0; call.piece_bytes()];
-        self.export(&call, request, false, &mut |tar| loop {
-            match tar.read(&mut piece).typed()? {
-                0 => return Ok(()),
-                count => into.write_all(&piece[..count]).typed()?,
-            }
-        })
+        self.client.export_into(self.tar_route(request)?, into, control)
     }
 
+    pub(super) fn tar_route(&self, request: &ExportTar) -> Result<String> {
+        if let Owner::Sandbox = self.owner {
+            return self.file_route("tar", request);
+        }
+        request.path().check()?;
+        if !request.exclude.is_empty() || request.access() != Access::default() {
+            let message = "a snapshot's export takes no exclude, user, roots or read_only_roots";
+            return Err(Error::invalid(message));
+        }
+        let mut export = ExportSnapshot::default();
+        (export.path, export.compression) = (Some(request.path().clone()), request.compression);
+        query(self.route("/tar"), &export)
+    }
+}
+
+/// Makes a request's body of all that is in `source`.
+pub(crate) fn passing_on(
+    call: &Call,
+    source: &mut dyn Read,
+) -> impl FnMut(&mut dyn Write) -> Result<()> {
+    let mut piece = vec![0; call.piece_bytes()];
+    move |body| loop {
+        match call.read_from(source, &mut piece)? {
+            0 => return Ok(()),
+            count => body.write_all(&piece[..count]).typed()?,
+        }
+    }
+}
+
+impl Sandbox {
     /// Unpacks a tar (plain, gzip or zstd) or a zip into a folder: all of it, or nothing.
     pub fn import_tar(
         &self,
@@ -36,13 +63,7 @@ impl Sandbox {
         control: &Control,
     ) -> Result<TransferReport> {
         let call = Call::new(control);
-        let mut piece = vec![0; call.piece_bytes()];
-        self.import(&call, request, false, &mut |body| loop {
-            match call.read_from(source, &mut piece)? {
-                0 => return Ok(()),
-                count => body.write_all(&piece[..count]).typed()?,
-            }
-        })
+        self.import(&call, request, false, &mut passing_on(&call, source))
     }
 
     /// If `repeatable`, `produce` is called again after a broken connection.
@@ -57,36 +78,52 @@ impl Sandbox {
         let payload = Payload::Stream { produce, repeatable };
         self.client.operate(call, put.carrying(payload, Patience::AFTER_A_LARGE_BODY))
     }
+}
+
+impl Client {
+    pub(crate) fn export_into(
+        &self,
+        route: String,
+        into: &mut dyn Write,
+        control: &Control,
+    ) -> Result<TransferReport> {
+        let call = Call::new(control);
+        let mut piece = vec![0; call.piece_bytes()];
+        self.export(&call, route, false, &mut |tar| loop {
+            match tar.read(&mut piece).typed()? {
+                0 => return Ok(()),
+                count => into.write_all(&piece[..count]).typed()?,
+            }
+        })
+    }
 
     /// `consume` sees the end of the stream only once the server has vouched for all of it. If
     /// `repeatable`, it is called again after a broken connection.
     pub(super) fn export(
         &self,
         call: &Call,
-        request: &ExportTar,
+        route: String,
         repeatable: bool,
         consume: &mut dyn FnMut(&mut dyn Read) -> Result<()>,
     ) -> Result<TransferReport> {
-        let mut request = Request::get(self.file_route("tar", request)?);
+        let mut request = Request::get(route);
         let mut retry = Retry::brief();
         loop {
-            let mut operation = Operation::new(&self.client);
+            let mut operation = Operation::new(self);
             let mut received = 0;
-            let outcome =
-                self.client.send(call, &mut request, Some(&mut operation)).and_then(|reply| {
-                    let operation = &operation;
-                    let mut tar =
-                        Export { call, operation, reply, received: &mut received, end: None };
-                    let consumed = consume(&mut tar)
-                        .and_then(|()| io::copy(&mut tar, &mut io::sink()).typed());
-                    match (tar.end, consumed) {
-                        (Some(Err(fault)), _) => Err(fault),
-                        (_, Err(error)) => Err(Fault::Stopped(error)),
-                        (end, Ok(_)) => {
-                            end.unwrap_or_else(|| Err(Fault::broken("the archive ended early")))
-                        }
+            let outcome = self.send(call, &mut request, Some(&mut operation)).and_then(|reply| {
+                let operation = &operation;
+                let mut tar = Export { call, operation, reply, received: &mut received, end: None };
+                let consumed =
+                    consume(&mut tar).and_then(|()| io::copy(&mut tar, &mut io::sink()).typed());
+                match (tar.end, consumed) {
+                    (Some(Err(fault)), _) => Err(fault),
+                    (_, Err(error)) => Err(Fault::Stopped(error)),
+                    (end, Ok(_)) => {
+                        end.unwrap_or_else(|| Err(Fault::broken("the archive ended early")))
                     }
-                });
+                }
+            });
             let fault = match outcome {
                 Ok(report) => return Ok(report),
                 Err(fault @ (Fault::Final(_) | Fault::Unreachable(_))) => fault,

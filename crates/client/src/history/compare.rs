@@ -1,0 +1,118 @@
+//! What differs between two states. A stream is asked for again only while none of it was passed on.
+
+use std::cell::Cell;
+use std::io::Write;
+
+use sandbank_api::{
+    Change, ChangeLine, Compare, Context, Error, RawPath, Result, SnapshotInfo, Tracking,
+};
+
+use crate::call::{Attempt, Call, Fault};
+use crate::http::{Reply, Request, query};
+use crate::operation::Operation;
+use crate::retry::Retry;
+use crate::{Client, Command, Control};
+
+/// What a tracked command did to the files.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Changes {
+    pub before: SnapshotInfo,
+    pub after: SnapshotInfo,
+    pub changes: Vec<Change>,
+}
+
+impl Client {
+    /// Hands `sink` each path that differs, a folder before its content.
+    pub fn diff(
+        &self,
+        request: &Compare,
+        sink: &mut dyn FnMut(Change) -> Result<()>,
+        control: &Control,
+    ) -> Result<()> {
+        let (call, begun) = (Call::new(control), Cell::new(false));
+        self.compare(&call, "/api/v1/diff", request, &begun, |reply| {
+            let mut lines = reply.records();
+            loop {
+                match lines.line(&call)? {
+                    ChangeLine::Change(change) => {
+                        begun.set(true);
+                        sink(change)?;
+                    }
+                    ChangeLine::Error(error) => return Err(Fault::Final(error)),
+                    ChangeLine::End {} => break,
+                }
+            }
+            lines.finish();
+            Ok(())
+        })
+    }
+
+    /// Streams a patch that `git apply` accepts into `into`, and says how many bytes that was.
+    pub fn patch(&self, request: &Compare, into: &mut dyn Write, control: &Control) -> Result<u64> {
+        let (call, begun) = (Call::new(control), Cell::new(false));
+        let mut piece = vec![0; call.piece_bytes()];
+        self.compare(&call, "/api/v1/patch", request, &begun, |mut reply| {
+            let mut done = 0;
+            loop {
+                let count = reply.read(&call, &mut piece)?;
+                if count == 0 {
+                    return Ok(done);
+                }
+                begun.set(true);
+                into.write_all(&piece[..count]).typed()?;
+                done += count as u64;
+                call.report(done, None)?;
+            }
+        })
+    }
+
+    /// It changes nothing, yet is an operation: that tells a long capture from a dead server.
+    fn compare<T>(
+        &self,
+        call: &Call,
+        route: &str,
+        request: &Compare,
+        begun: &Cell<bool>,
+        mut read: impl FnMut(Reply) -> Attempt<T>,
+    ) -> Result<T> {
+        request.root.iter().try_for_each(RawPath::check)?;
+        let mut request = Request::get(query(route.into(), request)?);
+        let mut retry = Retry::brief();
+        loop {
+            let mut operation = Operation::new(self);
+            let fault = match self.send(call, &mut request, Some(&mut operation)).map(&mut read) {
+                Ok(Ok(value)) => return Ok(value),
+                Ok(Err(fault)) if begun.get() => return Err(fault.into_error()),
+                Ok(Err(fault)) | Err(fault @ (Fault::Final(_) | Fault::Unreachable(_))) => fault,
+                Err(fault) => {
+                    // Only to end the capture; no outcome matters.
+                    let _ = operation.cancel(call);
+                    fault
+                }
+            };
+            retry.after(call, fault)?;
+        }
+    }
+}
+
+impl Command {
+    /// What a command that was started with `track`, and has ended, did to the files.
+    pub fn changes(&self, control: &Control) -> Result<Changes> {
+        let (before, after) = match self.info(control)?.tracking.map(|tracking| *tracking) {
+            Some(Tracking { before, after: Some(after), .. }) => (before, after),
+            Some(Tracking { error: Some(error), .. }) => return Err(error),
+            Some(_) => return Err(Error::invalid("the command has not ended yet")),
+            None => return Err(Error::invalid("the command was started without track")),
+        };
+        let mut request = Compare::default();
+        (request.from, request.to) = (before.id.clone(), Some(after.id.clone()));
+        let mut changes = Vec::new();
+        let mut keep = |change| {
+            changes.push(change);
+            Ok(())
+        };
+        self.sandbox.client.diff(&request, &mut keep, control)?;
+        Ok(Changes { before, after, changes })
+    }
+}
