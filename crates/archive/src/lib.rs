@@ -2,15 +2,17 @@
 //!
 //! Both calls block, work through folder handles with the calling thread's credentials, and touch
 //! the caller's stream from that thread alone. An [`Error`](sandbank_api::Error) that the stream
-//! returns comes back unchanged.
+//! returns comes back unchanged. [`stream`] has the same formats and rules with no folder.
 
 mod exclude;
 pub mod limits;
 mod member;
 mod pace;
 mod pack;
+pub mod stream;
 mod tar_format;
 mod unpack;
 
+pub use exclude::Exclude;
 pub use pack::{PackOptions, pack};
 pub use unpack::{Target, UnpackOptions, unpack};

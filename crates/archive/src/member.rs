@@ -6,6 +6,9 @@ use std::ops::Range;
 use rustix::fs::{Stat, Timespec};
 use sandbank_api::{Error, ErrorCode, RawPath};
 
+use crate::limits::MAX_SPARSE_RANGES;
+use crate::tar_format::BLOCK;
+
 pub struct Member {
     pub path: Vec<u8>,
     pub kind: Kind,
@@ -32,6 +35,27 @@ pub struct Layout {
 impl Layout {
     pub fn dense(size: u64) -> Self {
         Self { size, sparse: None }
+    }
+
+    /// The layout that a tar gives a file whose data is in `data`, which is in order.
+    pub fn holding(size: u64, data: Vec<Range<u64>>) -> Self {
+        let mut ranges: Vec<Range<u64>> = Vec::new();
+        for range in data {
+            // GNU tar reads each piece as whole blocks.
+            let start = range.start - range.start % BLOCK as u64;
+            let end = range.end.checked_next_multiple_of(BLOCK as u64).unwrap_or(size).min(size);
+            match ranges.last_mut() {
+                Some(last) if last.end >= start => last.end = end,
+                _ => ranges.push(start..end),
+            }
+        }
+        // The map needs one more entry if the file ends in a hole.
+        if ranges.len() >= MAX_SPARSE_RANGES {
+            ranges.truncate(MAX_SPARSE_RANGES);
+            ranges[MAX_SPARSE_RANGES - 1].end = size;
+        }
+        let has_holes = size > 0 && ranges.first() != Some(&(0..size));
+        Self { size, sparse: has_holes.then_some(ranges) }
     }
 
     pub fn ranges(&self) -> impl Iterator<Item = Range<u64>> {

@@ -13,7 +13,6 @@ use sandbank_folder::data_ranges;
 
 use super::failed;
 use super::output::Output;
-use crate::limits::MAX_SPARSE_RANGES;
 use crate::member::Layout;
 use crate::pace::Pace;
 use crate::tar_format::padding;
@@ -44,14 +43,7 @@ impl Content {
         if (self.status.st_blocks as u64).saturating_mul(512) >= size {
             return Ok(Layout::dense(size));
         }
-        let mut ranges = data_ranges(self.file.as_fd(), size)?;
-        // The map needs one more entry if the file ends in a hole.
-        if ranges.len() >= MAX_SPARSE_RANGES {
-            ranges.truncate(MAX_SPARSE_RANGES);
-            ranges[MAX_SPARSE_RANGES - 1].end = size;
-        }
-        let has_holes = ranges.first() != Some(&(0..size));
-        Ok(Layout { size, sparse: has_holes.then_some(ranges) })
+        Ok(Layout::holding(size, data_ranges(self.file.as_fd(), size)?))
     }
 
     pub fn copy(&self, path: &[u8], layout: &Layout, out: &mut Output, pace: &Pace) -> Result<()> {

@@ -2,7 +2,7 @@
 
 mod content;
 mod inspect;
-mod output;
+pub(crate) mod output;
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -16,7 +16,7 @@ use sandbank_folder::{Descent, Identity, STAGING_PREFIX, open_folder};
 use crate::exclude::Exclude;
 use crate::member::{Kind, Member, shown};
 use crate::pace::Pace;
-use crate::tar_format::{END_MARKER, Owner, write_header};
+use crate::tar_format::{END_MARKER, Extras, Owner, write_header};
 use inspect::{Body, Item, inspect, inspect_folder};
 use output::Output;
 
@@ -59,7 +59,7 @@ pub fn pack(
     Ok(packer.report)
 }
 
-fn failed(path: &[u8]) -> impl Fn(Error) -> Error {
+pub(crate) fn failed(path: &[u8]) -> impl Fn(Error) -> Error {
     move |error| error.during(format_args!("cannot pack {}", shown(path)))
 }
 
@@ -133,7 +133,8 @@ impl Packer<'_> {
         let member = Member { path, kind, attributes };
         let owner = Owner { user: status.st_uid, group: status.st_gid };
         self.header.clear();
-        write_header(&mut self.header, &member, owner).map_err(failed(&member.path))?;
+        write_header(&mut self.header, &member, &Extras::of(owner))
+            .map_err(failed(&member.path))?;
         self.output.write(&self.header)?;
         if let (Some(content), Kind::File(layout)) = (content, &member.kind) {
             content.copy(&member.path, layout, &mut self.output, &self.pace)?;

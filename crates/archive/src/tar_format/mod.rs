@@ -9,8 +9,8 @@ mod read;
 mod sparse;
 mod write;
 
-pub use read::{Reader, is_header, read_all};
-pub use write::{END_MARKER, Owner, write_header};
+pub use read::{Reader, Remarks, is_header, read_all};
+pub use write::{END_MARKER, Extras, Owner, write_header};
 
 pub const BLOCK: usize = 512;
 

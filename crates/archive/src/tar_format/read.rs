@@ -6,7 +6,7 @@ use rustix::fs::Timespec;
 use sandbank_api::{Error, ErrorCode, Result};
 use tar::Header;
 
-use super::pax::Extensions;
+use super::pax::{Extensions, decimal};
 use super::{BLOCK, padding, sparse};
 use crate::limits::MAX_HEADER_BYTES;
 use crate::member::{Attributes, Found, Kind, Layout, Member, corrupt, too_large};
@@ -19,6 +19,16 @@ pub struct Reader<R> {
     padding: usize,
     /// From a global pax header.
     default_modified: Option<Timespec>,
+    remarks: Remarks,
+}
+
+/// What a member's headers say that unpacking it into a folder has no use for.
+#[derive(Default)]
+pub struct Remarks {
+    /// Absent if it is not a number.
+    pub user: Option<u64>,
+    pub group: Option<u64>,
+    pub comment: Vec<u8>,
 }
 
 /// Whether `block` has a right checksum, the only sign that the oldest tars give.
@@ -46,12 +56,22 @@ fn cut_short() -> Error {
 
 impl<R: Read> Reader<R> {
     pub fn new(stream: R) -> Self {
-        Self { stream: stream.take(0), padding: 0, default_modified: None }
+        Self {
+            stream: stream.take(0),
+            padding: 0,
+            default_modified: None,
+            remarks: Remarks::default(),
+        }
     }
 
     /// The stored bytes of the file that [`Self::next`] returned last.
     pub fn content(&mut self) -> &mut dyn Read {
         &mut self.stream
+    }
+
+    /// The remarks on the member that [`Self::next`] returned last.
+    pub fn take_remarks(&mut self) -> Remarks {
+        std::mem::take(&mut self.remarks)
     }
 
     /// Returns `None` at the end marker.
@@ -131,6 +151,11 @@ impl<R: Read> Reader<R> {
         let path = extensions.sparse_path.take().or(extensions.path.take());
         let path = path.unwrap_or_else(|| header.path_bytes().into_owned());
         let link = extensions.link.take().or_else(|| header.link_name_bytes().map(Into::into));
+        self.remarks = Remarks {
+            user: extensions.user.as_deref().map_or_else(|| header.uid().ok(), decimal),
+            group: extensions.group.as_deref().map_or_else(|| header.gid().ok(), decimal),
+            comment: std::mem::take(&mut extensions.comment),
+        };
         let flag = old.linkflag[0];
         // These kinds have no content, whatever their size field says.
         self.start_content(if matches!(flag, b'1'..=b'6') { 0 } else { size });

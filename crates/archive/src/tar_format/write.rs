@@ -13,13 +13,30 @@ pub const END_MARKER: [u8; 2 * BLOCK] = [0; 2 * BLOCK];
 const NAME_FIELD_BYTES: usize = 100;
 const MAX_OCTAL_TIME: i64 = 0o777_7777_7777;
 
+#[derive(Clone, Copy)]
 pub struct Owner {
     pub user: u32,
     pub group: u32,
 }
 
+/// What a header says beyond its [`Member`].
+pub struct Extras<'a> {
+    pub owner: Owner,
+    /// A pax `comment`, which other tars pass over without a word.
+    pub comment: &'a [u8],
+    /// Mark names that are not UTF-8. bsdtar warns without the mark, and GNU tar with it.
+    pub mark_binary_names: bool,
+}
+
+impl Extras<'_> {
+    pub fn of(owner: Owner) -> Self {
+        Self { owner, comment: b"", mark_binary_names: true }
+    }
+}
+
 /// Appends all that comes before a member's content.
-pub fn write_header(out: &mut Vec<u8>, member: &Member, owner: Owner) -> Result<()> {
+pub fn write_header(out: &mut Vec<u8>, member: &Member, extras: &Extras) -> Result<()> {
+    let Extras { owner, comment, mark_binary_names } = *extras;
     let Member { path, kind, attributes } = member;
     if path.len() > MAX_MEMBER_PATH_BYTES {
         return Err(too_large("the path has too many bytes", MAX_MEMBER_PATH_BYTES));
@@ -54,7 +71,7 @@ pub fn write_header(out: &mut Vec<u8>, member: &Member, owner: Owner) -> Result<
     // A name that fits stays in the header, where no reader converts it to its locale.
     let names = [("path", &name[..]), ("linkpath", link)];
     long_names.extend(names.into_iter().filter(|(_, name)| name.len() > NAME_FIELD_BYTES));
-    if long_names.iter().any(|(_, name)| str::from_utf8(name).is_err()) {
+    if mark_binary_names && long_names.iter().any(|(_, name)| str::from_utf8(name).is_err()) {
         push_record(&mut records, "hdrcharset", "BINARY");
     }
     for (key, name) in long_names {
@@ -66,6 +83,9 @@ pub fn write_header(out: &mut Vec<u8>, member: &Member, owner: Owner) -> Result<
     }
     for (name, value) in &attributes.xattrs {
         push_xattr(&mut records, name, value);
+    }
+    if !comment.is_empty() {
+        push_record(&mut records, "comment", comment);
     }
     if records.len() as u64 > MAX_HEADER_BYTES {
         return Err(too_large("the extended attributes have too many bytes", MAX_HEADER_BYTES));

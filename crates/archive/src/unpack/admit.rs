@@ -24,6 +24,8 @@ pub struct Admission {
     members: u64,
     bytes: u64,
     top_seen: bool,
+    /// Let setuid and setgid bits through.
+    pub keeps_privileges: bool,
 }
 
 impl Admission {
@@ -36,6 +38,7 @@ impl Admission {
             members: 0,
             bytes: 0,
             top_seen: false,
+            keeps_privileges: false,
         })
     }
 
@@ -89,6 +92,7 @@ impl Admission {
             Kind::Symlink(target) if target.is_empty() || target.contains(&0) => {
                 return Err(corrupt(format_args!("the link {} has no valid target", shown(path))));
             }
+            _ if self.keeps_privileges => {}
             Kind::File(_) | Kind::Fifo if attributes.mode & SETUID_AND_SETGID != 0 => {
                 attributes.mode &= !SETUID_AND_SETGID;
                 report.skip(shown(path), "its setuid and setgid bits");

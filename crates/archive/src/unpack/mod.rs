@@ -3,11 +3,11 @@
 //! Members go into a private staging folder on the target's filesystem. The target is touched only
 //! once the whole stream has been read and found good, and then only by steps that can be undone.
 
-mod admit;
+pub(crate) mod admit;
 mod commit;
 mod create;
 mod folders;
-mod input;
+pub(crate) mod input;
 mod rename;
 mod stage;
 mod staging;
@@ -30,6 +30,8 @@ use input::Input;
 use stage::Stage;
 use staging::Staging;
 use workers::Workers;
+
+pub(crate) const TRAILING_DATA: &str = "data after the end of the archive";
 
 #[derive(Clone, Debug, Default)]
 pub struct UnpackOptions {
@@ -111,7 +113,7 @@ fn stage_all(
                     stage.add(found, reader.content())?;
                 }
                 if reader.finish()? {
-                    stage.report().skip(shown(b""), "data after the end of the archive");
+                    stage.report().skip(shown(b""), TRAILING_DATA);
                 }
             }
             Input::Zip(mut stream) => {
@@ -129,12 +131,21 @@ fn failed<E: Into<std::io::Error>>(path: &[u8]) -> impl Fn(E) -> Error {
     move |error| Error::from(error.into()).during(format_args!("cannot unpack {}", shown(path)))
 }
 
-fn unsafe_member(path: &[u8], fault: impl std::fmt::Display) -> Error {
+pub fn unsafe_member(path: &[u8], fault: impl std::fmt::Display) -> Error {
     Error::new(ErrorCode::UnsafeArchive, format!("cannot unpack {}: {fault}", shown(path)))
 }
 
+pub fn below_link(path: &[u8], link: &[u8]) -> Error {
+    unsafe_member(path, format_args!("it is below the archive's link {}", shown(link)))
+}
+
+pub fn link_to_no_member(path: &[u8], first: &[u8]) -> Error {
+    let first = shown(first);
+    unsafe_member(path, format_args!("it links to {first}, no earlier file of the archive"))
+}
+
 /// Splits a clean path into its folder and its last name.
-fn split_path(path: &[u8]) -> (&[u8], &[u8]) {
+pub fn split_path(path: &[u8]) -> (&[u8], &[u8]) {
     match path.iter().rposition(|byte| *byte == b'/') {
         Some(slash) => (&path[..slash], &path[slash + 1..]),
         None => (b"", path),

@@ -8,15 +8,15 @@ use std::os::unix::fs::FileExt;
 
 use rustix::fs::{AtFlags, FileType};
 use rustix::io::Errno;
-use sandbank_api::{Error, Result, TransferReport};
+use sandbank_api::{Result, TransferReport};
 use sandbank_folder::{Descent, open_folder, remove_own_tree};
 
 use super::admit::Admission;
 use super::create::{USUAL_FOLDER_MODE, replacing, set_modified, skip_xattr};
 use super::folders::{FolderId, Folders};
 use super::workers::{MAX_SMALL_FILE_BYTES, Workers};
-use super::{failed, split_path, unsafe_member};
-use crate::member::{Attributes, Found, Kind, Layout, Member, shown};
+use super::{below_link, failed, link_to_no_member, split_path};
+use crate::member::{Attributes, Found, Kind, Layout, Member};
 use crate::pace::Pace;
 use crate::tar_format::read_all;
 
@@ -138,8 +138,7 @@ impl<'a> Stage<'a> {
                 if FileType::from_raw_mode(mode) != FileType::Symlink {
                     return Err(failed(member)(Errno::NOTDIR));
                 }
-                let link = shown(&self.here.path_of(name));
-                Err(unsafe_member(member, format_args!("it is below the archive's link {link}")))
+                Err(below_link(member, &self.here.path_of(name)))
             }
             Err(error) => Err(failed(member)(error)),
         }
@@ -184,11 +183,7 @@ impl<'a> Stage<'a> {
     }
 
     fn add_hard_link(&mut self, path: &[u8], first: &[u8]) -> Result<()> {
-        let not_a_member = || -> Error {
-            let fault =
-                format_args!("it links to {}, no earlier file of the archive", shown(first));
-            unsafe_member(path, fault)
-        };
+        let not_a_member = || link_to_no_member(path, first);
         let (first_folder, first_name) = split_path(first);
         let (mut id, mut folder) = (self.root_id, self.root.try_clone_to_owned()?);
         for name in first_folder.split(|byte| *byte == b'/').filter(|name| !name.is_empty()) {
