@@ -12,6 +12,7 @@ EXPECTED = {
     "run_a_project.py": "fetched area.",
     "safe_edits.py": "8 tasks, none lost",
     "stream_and_watch.py": "created /workspace/out/3.txt",
+    "undo.py": "after the undo: 3 rows",
 }
 
 

@@ -13,9 +13,20 @@ from sandbank import errors
 from sandbank._commands import Command, OutputStream
 from sandbank._files import Files
 from sandbank._handles import FileReader, FileWriter, TextFileWriter
+from sandbank._history_types import (
+    Change,
+    GcReport,
+    LogEntry,
+    RestoreReport,
+    Snapshot,
+    VerifyReport,
+)
 from sandbank._native import VERSION as _VERSION
+from sandbank._readable_files import ReadableFiles
 from sandbank._sandbox import Sandbox
+from sandbank._store import Store
 from sandbank._types import (
+    ChangeKind,
     CommandInfo,
     CommandResult,
     EventKind,
@@ -23,6 +34,7 @@ from sandbank._types import (
     FileInfo,
     FileKind,
     Grant,
+    LogKind,
     Output,
     OutputKind,
     SandboxInfo,
@@ -39,8 +51,12 @@ __all__ = [
     "AsyncFile",
     "AsyncFiles",
     "AsyncOutputStream",
+    "AsyncReadableFiles",
     "AsyncSandbox",
+    "AsyncStore",
     "AsyncWatch",
+    "Change",
+    "ChangeKind",
     "Command",
     "CommandInfo",
     "CommandResult",
@@ -51,22 +67,36 @@ __all__ = [
     "FileReader",
     "FileWriter",
     "Files",
+    "GcReport",
     "Grant",
+    "LogEntry",
+    "LogKind",
     "Output",
     "OutputKind",
     "OutputStream",
+    "ReadableFiles",
+    "RestoreReport",
     "Sandbox",
     "SandboxInfo",
     "SandboxState",
     "Skipped",
+    "Snapshot",
+    "Store",
     "TextFileWriter",
     "TransferReport",
+    "VerifyReport",
     "Watch",
     "errors",
 ]
 
 if TYPE_CHECKING:
-    from sandbank._async import AsyncCommand, AsyncFiles, AsyncSandbox
+    from sandbank._async import (
+        AsyncCommand,
+        AsyncFiles,
+        AsyncReadableFiles,
+        AsyncSandbox,
+        AsyncStore,
+    )
     from sandbank._async_handles import AsyncFile, AsyncOutputStream, AsyncWatch
 else:
 

@@ -8,9 +8,13 @@ from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, TypeVar,
 
 from sandbank._async_handles import AsyncFile, AsyncOutputStream, AsyncWatch
 from sandbank._commands import Command
+from sandbank._connection import ServerOptions
 from sandbank._files import BinaryWriteMode, Files, OpenOptions, TextWriteMode
+from sandbank._history_types import AnySnapshot
 from sandbank._options import AccessOptions, TransferOptions
+from sandbank._readable_files import ReadableFiles
 from sandbank._sandbox import Sandbox
+from sandbank._store import Store
 from sandbank._types import AnyPath
 from sandbank._workers import awaited, bridged, offload
 
@@ -21,10 +25,10 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class AsyncFiles:
-    """The calls of `Files`, awaited. `open` and `watch` are used with `async with` instead."""
+class AsyncReadableFiles:
+    """The calls of `ReadableFiles`, awaited."""
 
-    def __init__(self, files: Files) -> None:
+    def __init__(self, files: ReadableFiles) -> None:
         self._blocking = files
 
     if TYPE_CHECKING:
@@ -55,20 +59,27 @@ class AsyncFiles:
         async def read(self, path: AnyPath, **options: Any) -> str | bytes: ...
 
     else:
-        read = awaited(Files.read)
+        read = awaited(ReadableFiles.read)
+
+    stat = awaited(ReadableFiles.stat)
+    exists = awaited(ReadableFiles.exists)
+    list = awaited(ReadableFiles.list)
+    download = awaited(ReadableFiles.download)
+
+
+class AsyncFiles(AsyncReadableFiles):
+    """The calls of `Files`, awaited. `open` and `watch` are used with `async with` instead."""
+
+    _blocking: Files
 
     write = awaited(Files.write)
     batch = awaited(Files.batch)
-    stat = awaited(Files.stat)
-    exists = awaited(Files.exists)
-    list = awaited(Files.list)
     make_dir = awaited(Files.make_dir)
     rename = awaited(Files.rename)
     remove = awaited(Files.remove)
     chmod = awaited(Files.chmod)
     symlink = awaited(Files.symlink)
     upload = awaited(Files.upload)
-    download = awaited(Files.download)
     export_tar = awaited(Files.export_tar)
     import_tar = awaited(Files.import_tar)
 
@@ -127,6 +138,33 @@ class AsyncCommand:
         return AsyncOutputStream(lambda: self._blocking.output(offset=offset), offset)
 
 
+class AsyncStore:
+    """The calls of `Store`, awaited, except for `files`, which asks the server nothing."""
+
+    def __init__(self, **server: Unpack[ServerOptions]) -> None:
+        self._blocking = Store(**server)
+
+    @classmethod
+    def _of(cls, store: Store) -> AsyncStore:
+        twin = cls.__new__(cls)
+        twin._blocking = store
+        return twin
+
+    get = awaited(Store.get)
+    list = awaited(Store.list)
+    delete = awaited(Store.delete)
+    diff = awaited(Store.diff)
+    patch = awaited(Store.patch)
+    export_tar = awaited(Store.export_tar)
+    import_tar = awaited(Store.import_tar)
+    gc = awaited(Store.gc)
+    verify = awaited(Store.verify)
+
+    def files(self, snapshot: AnySnapshot) -> AsyncReadableFiles:
+        """The snapshot's files, with those of its image."""
+        return AsyncReadableFiles(self._blocking.files(snapshot))
+
+
 class PendingSandbox(Coroutine[Any, Any, "AsyncSandbox"]):
     """A coroutine that gives a sandbox, and that `async with` also accepts as it is."""
 
@@ -166,6 +204,18 @@ def _gives_sandbox(
     return twin
 
 
+def _gives_fork(
+    method: Callable[Concatenate[Sandbox, P], Sandbox],
+) -> Callable[Concatenate[AsyncSandbox, P], PendingSandbox]:
+    fork = _gives_sandbox(method, undo=Sandbox.delete)
+
+    @functools.wraps(method)
+    def twin(self: AsyncSandbox, /, *args: P.args, **options: P.kwargs) -> PendingSandbox:
+        return fork(self._blocking, *args, **options)
+
+    return twin
+
+
 def _gives_command(
     method: Callable[Concatenate[Sandbox, P], Command],
     *,
@@ -196,9 +246,11 @@ class AsyncSandbox:
 
     id: str
     files: AsyncFiles
+    store: AsyncStore
 
     def __init__(self, sandbox: Sandbox) -> None:
         self._blocking, self.id, self.files = sandbox, sandbox.id, AsyncFiles(sandbox.files)
+        self.store = AsyncStore._of(sandbox.store)
 
     def __repr__(self) -> str:
         return f"<AsyncSandbox {self.id}>"
@@ -213,6 +265,15 @@ class AsyncSandbox:
     start = _gives_command(Sandbox.start, undo=Command.kill)
     commands = awaited(Sandbox.commands)
     attach = _gives_command(Sandbox.attach)
+    snapshot = awaited(Sandbox.snapshot)
+    diff = awaited(Sandbox.diff)
+    patch = awaited(Sandbox.patch)
+    restore = awaited(Sandbox.restore)
+    fork = _gives_fork(Sandbox.fork)
+    log = awaited(Sandbox.log)
+    pause = awaited(Sandbox.pause)
+    stop = awaited(Sandbox.stop)
+    resume = awaited(Sandbox.resume)
 
     async def __aenter__(self) -> AsyncSandbox:
         return self

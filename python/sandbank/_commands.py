@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import codecs
+import dataclasses
 import io
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
 
 from sandbank import _native, _streams
+from sandbank._history_types import changes, snapshot_info
 from sandbank._options import encode_path
 from sandbank._types import (
     AnyPath,
@@ -19,7 +21,7 @@ from sandbank._types import (
     Reply,
     command_info,
 )
-from sandbank.errors import InvalidArgument, Timeout
+from sandbank.errors import InvalidArgument, SandbankError, Timeout, _from_reply
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer
@@ -43,6 +45,8 @@ class CommandOptions(TypedDict, total=False):
     """Seconds after which the command and all its children are killed."""
     pty: bool | tuple[int, int]
     """Run on a terminal: 80 by 24, or of these columns and rows. All output is then stdout."""
+    track: bool
+    """Take a snapshot before and after, and give the changes in the result."""
 
 
 def command_request(command: CommandLine, options: CommandOptions) -> dict[str, object]:
@@ -76,6 +80,29 @@ class _Capture:
             _streams.refuse_coroutine(self._on_text(text))
 
 
+class Tracker:
+    """Learns what a tracked command changed, once it has ended."""
+
+    def __init__(self, sandbox: _native.Sandbox, id: str) -> None:
+        self._client, self._command = sandbox.client, sandbox.command(id)
+
+    def complete(self, result: CommandResult) -> CommandResult:
+        try:
+            tracking = self._command.info()["tracking"]
+            before = snapshot_info(tracking["before"])
+            result = dataclasses.replace(result, before=before)
+            if tracking["error"] is not None:
+                raise _from_reply(tracking["error"])
+            after = snapshot_info(tracking["after"])
+            result = dataclasses.replace(result, after=after)
+            replies = self._client.diff({"from": before.id, "to": after.id})
+        except SandbankError as error:
+            # The command has run, whatever became of the snapshot.
+            error.result, error.partial = result, True
+            raise
+        return dataclasses.replace(result, changes=changes(replies))
+
+
 class Collector:
     """Turns a command's output and exit into its result."""
 
@@ -91,7 +118,7 @@ class Collector:
         capture.dropped += dropped
         capture.add(data)
 
-    def finish(self, exit: Reply) -> CommandResult:
+    def finish(self, exit: Reply, tracker: Tracker | None) -> CommandResult:
         self._stdout.add(b"", final=True)
         self._stderr.add(b"", final=True)
         stdout, stderr = self._stdout.kept.getvalue(), self._stderr.kept.getvalue()
@@ -105,6 +132,8 @@ class Collector:
             out_of_memory=exit["out_of_memory"],
             dropped=self._stdout.dropped + self._stderr.dropped,
         )
+        if tracker is not None:
+            result = tracker.complete(result)
         if exit["timed_out"]:
             error = Timeout("the command was killed at its timeout")
             error.result = result
@@ -112,7 +141,10 @@ class Collector:
         return result
 
 
-def run(sandbox: _native.Sandbox, request: Reply, stdin: Any, collector: Collector) -> Reply:
+def run(
+    sandbox: _native.Sandbox, request: Reply, stdin: Any, collector: Collector
+) -> tuple[str, Reply]:
+    """Gives the command's id and how it ended."""
     request["stdin"] = stdin is not None
     if isinstance(stdin, io.TextIOWrapper):
         stdin = stdin.buffer
@@ -193,8 +225,9 @@ class Command:
     pid: int
     """As seen inside the sandbox."""
 
-    def __init__(self, command: _native.Command, reply: Reply) -> None:
-        self._command, self.id, self.pid = command, reply["id"], reply["pid"]
+    def __init__(self, sandbox: _native.Sandbox, reply: Reply) -> None:
+        self._command, self.id, self.pid = sandbox.command(reply["id"]), reply["id"], reply["pid"]
+        self._tracker = Tracker(sandbox, self.id) if reply["tracking"] else None
 
     def __repr__(self) -> str:
         return f"<Command {self.id}>"
@@ -212,7 +245,7 @@ class Command:
         collector, stream = Collector(None), self._command.output(0)
         while (piece := stream.next()) is not None:
             collector.add(*piece)
-        return collector.finish(exit)
+        return collector.finish(exit, self._tracker)
 
     def output(self, *, offset: int = 0) -> OutputStream:
         """Replays the output from byte `offset`, then follows it."""

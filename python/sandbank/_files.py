@@ -20,6 +20,7 @@ from sandbank._options import (
     transfer_options,
     transfer_request,
 )
+from sandbank._readable_files import ReadableFiles
 from sandbank._streams import Content, Readable, Writable
 from sandbank._types import AnyPath, FileInfo, TransferReport, file_info, transfer_report
 from sandbank._watch import Watch
@@ -45,52 +46,12 @@ class OpenOptions(TransferOptions, total=False):
     checksum: str | None
 
 
-class Files:
+class Files(ReadableFiles):
     """Relative paths start at /workspace. A call that fails changes nothing, or sets `partial`."""
 
     def __init__(self, sandbox: _native.Sandbox) -> None:
+        super().__init__(sandbox.files)
         self._sandbox = sandbox
-
-    @overload
-    def read(
-        self,
-        path: AnyPath,
-        *,
-        encoding: str = "utf-8",
-        errors: str = "strict",
-        offset: int = 0,
-        length: int | None = None,
-        if_version: str | None = None,
-        **options: Unpack[TransferOptions],
-    ) -> str: ...
-    @overload
-    def read(
-        self,
-        path: AnyPath,
-        *,
-        encoding: None,
-        offset: int = 0,
-        length: int | None = None,
-        if_version: str | None = None,
-        **options: Unpack[TransferOptions],
-    ) -> bytes: ...
-    def read(
-        self,
-        path: AnyPath,
-        *,
-        encoding: str | None = "utf-8",
-        errors: str = "strict",
-        offset: int = 0,
-        length: int | None = None,
-        if_version: str | None = None,
-        **options: Unpack[TransferOptions],
-    ) -> str | bytes:
-        """Reads a file, or `length` bytes from `offset`. `encoding=None` gives bytes."""
-        request, pace = transfer_request(
-            path, options, offset=offset, length=length, if_version=if_version
-        )
-        data = self._sandbox.read(request, pace)
-        return data if encoding is None else _streams.decode(data, encoding, errors)
 
     def write(
         self,
@@ -121,7 +82,7 @@ class Files:
     def _size(self, request: Mapping[str, object]) -> int:
         where = {name: request.get(name) for name in ("path", *AccessOptions.__optional_keys__)}
         try:
-            return int(self._sandbox.call("stat", {**where, "follow_symlinks": True})["size"])
+            return int(self._files.stat({**where, "follow_symlinks": True})["size"])
         except NotFound:
             return 0
 
@@ -153,27 +114,6 @@ class Files:
                 begun.add(name)
             batch.add(request, content)
         return [file_info(reply) for reply in self._sandbox.write_batch(batch, pace)]
-
-    def stat(
-        self, path: AnyPath, *, follow_symlinks: bool = False, **options: Unpack[AccessOptions]
-    ) -> FileInfo:
-        """Describes what is at the path: a link itself, unless `follow_symlinks` is set."""
-        request = file_request(path, options, follow_symlinks=follow_symlinks)
-        return file_info(self._sandbox.call("stat", request))
-
-    def exists(
-        self, path: AnyPath, *, follow_symlinks: bool = False, **options: Unpack[AccessOptions]
-    ) -> bool:
-        """Whether anything is at the path. If the user may not know, `PermissionDenied`."""
-        request = file_request(path, options, follow_symlinks=follow_symlinks)
-        return bool(self._sandbox.call("exists", request))
-
-    def list(
-        self, path: AnyPath = ".", *, depth: int = 1, **options: Unpack[AccessOptions]
-    ) -> builtins.list[FileInfo]:
-        """Lists `depth` levels of a folder: sorted by name, each folder before its content."""
-        replies = self._sandbox.call("list", file_request(path, options, depth=depth))
-        return [file_info(reply) for reply in replies]
 
     def make_dir(
         self,
@@ -243,21 +183,6 @@ class Files:
         request.update(mode=mode, overwrite=overwrite, append=append)
         request.update(if_version=if_version, checksum=checksum)
         return transfer_report(self._sandbox.upload(request, os.fsdecode(local_path), pace))
-
-    def download(
-        self,
-        remote_path: AnyPath,
-        local_path: AnyPath,
-        *,
-        exclude: Iterable[str] = (),
-        if_version: str | None = None,
-        **options: Unpack[TransferOptions],
-    ) -> TransferReport:
-        """Makes `local_path` a copy of a file or a folder. It appears only when it is whole."""
-        request, pace = transfer_request(
-            remote_path, options, exclude=several("exclude", exclude), if_version=if_version
-        )
-        return transfer_report(self._sandbox.download(request, os.fsdecode(local_path), pace))
 
     def export_tar(
         self,

@@ -26,7 +26,7 @@ class AccessOptions(TypedDict, total=False):
     """Roots under which nothing may be changed."""
 
 
-class TransferOptions(AccessOptions, total=False):
+class PaceOptions(TypedDict, total=False):
     """What every transfer takes."""
 
     timeout: float | None
@@ -34,6 +34,10 @@ class TransferOptions(AccessOptions, total=False):
     chunk_size: int | None
     progress: Progress | None
     """Called with the bytes done, and the total or None."""
+
+
+class TransferOptions(AccessOptions, PaceOptions, total=False):
+    """What every transfer of files takes."""
 
 
 _ACCESS = AccessOptions.__optional_keys__
@@ -54,11 +58,15 @@ def several(name: str, values: Iterable[Any] | None) -> list[Any]:
     return [] if values is None else list(values)
 
 
+def _refuse_unknown(options: Mapping[str, Any], known: frozenset[str]) -> None:
+    if unknown := options.keys() - known:
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+
+
 def _access(options: Mapping[str, Any], known: frozenset[str]) -> dict[str, object]:
     if not options:
         return {}
-    if unknown := options.keys() - known:
-        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    _refuse_unknown(options, known)
     fields = {"user": options.get("user")}
     for name in ("roots", "read_only_roots"):
         fields[name] = [encode_path(root) for root in several(name, options.get(name))]
@@ -69,13 +77,21 @@ def file_request(path: AnyPath, options: AccessOptions, **fields: object) -> dic
     return {"path": encode_path(path), **_access(options, _ACCESS), **fields}
 
 
-def transfer_options(options: TransferOptions) -> tuple[dict[str, object], Pace]:
-    """Splits the options into fields for the request, and those that the client acts on."""
+def _pace(options: PaceOptions) -> Pace:
     chunk_size = options.get("chunk_size")
     if chunk_size is not None and chunk_size < 1:
         raise InvalidArgument(f"chunk_size must be at least 1, not {chunk_size}")
-    pace = options.get("timeout", DEFAULT_TIMEOUT), chunk_size, options.get("progress")
-    return _access(options, _TRANSFER), pace
+    return options.get("timeout", DEFAULT_TIMEOUT), chunk_size, options.get("progress")
+
+
+def pace_options(options: PaceOptions) -> Pace:
+    _refuse_unknown(options, PaceOptions.__optional_keys__)
+    return _pace(options)
+
+
+def transfer_options(options: TransferOptions) -> tuple[dict[str, object], Pace]:
+    """Splits the options into fields for the request, and those that the client acts on."""
+    return _access(options, _TRANSFER), _pace(options)
 
 
 def transfer_request(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
@@ -11,9 +12,23 @@ from sandbank import _commands, _native
 from sandbank._commands import DEFAULT_MAX_OUTPUT, Command, CommandLine, CommandOptions, OnText
 from sandbank._connection import ServerOptions, client
 from sandbank._files import Files
-from sandbank._options import encode_path
+from sandbank._history_types import (
+    AnySnapshot,
+    Change,
+    LogEntry,
+    RestoreReport,
+    Snapshot,
+    log_entry,
+    optional_reference,
+    reference,
+    restore_report,
+    snapshot_info,
+)
+from sandbank._options import encode_path, several
+from sandbank._store import Store, compare_request
 from sandbank._streams import Content
 from sandbank._types import (
+    AnyPath,
     CommandInfo,
     CommandResult,
     Grant,
@@ -31,25 +46,41 @@ def _size(size: int | str | None) -> int | None:
     return _native.parse_size(size) if isinstance(size, str) else size
 
 
+def _new(made: _native.Sandbox) -> Sandbox:
+    sandbox = Sandbox(made)
+    try:
+        for warning in made.warnings:
+            warnings.warn(warning, stacklevel=3)
+    except BaseException:
+        # A filter made the warning an error, so nobody will receive the sandbox.
+        sandbox._discard()
+        raise
+    return sandbox
+
+
 class Sandbox:
-    """Get one from `create` or `connect`. Leaving its `with` block deletes it.
+    """Get one from `create`, `connect` or `fork`. Leaving its `with` block deletes it.
 
     Any number of threads may share it.
     """
 
     id: str
     files: Files
+    store: Store
+    """The snapshots on its server."""
 
     def __init__(self, sandbox: _native.Sandbox) -> None:
         self._sandbox, self.id, self.files = sandbox, sandbox.id, Files(sandbox)
+        self.store = Store._of(sandbox.client)
 
     def __repr__(self) -> str:
         return f"<Sandbox {self.id}>"
 
     @staticmethod
     def create(
-        image: str = "host",
+        image: str | None = None,
         *,
+        snapshot: AnySnapshot | None = None,
         env: Mapping[str, str] | None = None,
         metadata: Mapping[str, str] | None = None,
         grants: Iterable[Grant] | None = None,
@@ -62,6 +93,7 @@ class Sandbox:
     ) -> Sandbox:
         """Makes a sandbox, to be deleted after `timeout` seconds if that is given.
 
+        It starts with the files of `snapshot`, if any. `image` defaults to that one's, or "host".
         `memory` and `disk` are bytes, or text like "2 GiB". Absent limits are the server's.
         """
         limits = {
@@ -72,6 +104,7 @@ class Sandbox:
         }
         request = {
             "image": image,
+            "snapshot": optional_reference(snapshot),
             "env": dict(env or {}),
             "metadata": dict(metadata or {}),
             "grants": [
@@ -85,7 +118,7 @@ class Sandbox:
             "limits": limits,
             "timeout": timeout,
         }
-        return Sandbox(client(server).create(request))
+        return _new(client(server).create(request))
 
     @staticmethod
     def connect(id: str, **server: Unpack[ServerOptions]) -> Sandbox:
@@ -126,7 +159,9 @@ class Sandbox:
         """
         request = _commands.command_request(command, options)
         collector = _commands.Collector(max_output, on_stdout, on_stderr)
-        return collector.finish(_commands.run(self._sandbox, request, stdin, collector))
+        id, exit = _commands.run(self._sandbox, request, stdin, collector)
+        tracker = _commands.Tracker(self._sandbox, id) if options.get("track") else None
+        return collector.finish(exit, tracker)
 
     def start(
         self, command: CommandLine, *, stdin: bool = False, **options: Unpack[CommandOptions]
@@ -134,8 +169,7 @@ class Sandbox:
         """Starts a command in the background. `stdin=True` or `pty` keeps its input open."""
         request = _commands.command_request(command, options)
         request["stdin"] = stdin or request["pty"] is not None
-        reply = self._sandbox.start(request)
-        return Command(self._sandbox.command(reply["id"]), reply)
+        return Command(self._sandbox, self._sandbox.start(request))
 
     def commands(self) -> builtins.list[CommandInfo]:
         """Describes the commands that are running, and those that ended lately."""
@@ -143,8 +177,76 @@ class Sandbox:
 
     def attach(self, id: str) -> Command:
         """Finds a command that was started earlier, by any client."""
-        command = self._sandbox.command(id)
-        return Command(command, command.info())
+        return Command(self._sandbox, self._sandbox.command(id).info())
+
+    def snapshot(self, name: str | None = None, exclude: Iterable[str] | None = ()) -> Snapshot:
+        """Records all its changes to its image. The snapshot is durable, and outlives it.
+
+        `exclude` has gitignore rules: `/a` starts at the root, `a/b` at /workspace, and a bare
+        name matches anywhere.
+        """
+        request = {"name": name, "exclude": several("exclude", exclude)}
+        return snapshot_info(self._sandbox.call("snapshot", request))
+
+    def diff(
+        self, snapshot: AnySnapshot, other: AnySnapshot | None = None, *, root: AnyPath = "/"
+    ) -> builtins.list[Change]:
+        """What changed under `root` from `snapshot` to `other`, or to now."""
+        return self.store._diff(compare_request(snapshot, other, root, self.id))
+
+    def patch(
+        self,
+        snapshot: AnySnapshot,
+        other: AnySnapshot | None = None,
+        root: AnyPath = "/workspace",
+    ) -> str:
+        """The same changes as a patch for `git apply`, with paths that start at `root`.
+
+        Bytes that are not UTF-8 are kept as by `errors="surrogateescape"`.
+        """
+        return self.store._patch(compare_request(snapshot, other, root, self.id))
+
+    def restore(
+        self, snapshot: AnySnapshot, paths: Iterable[AnyPath] | None = None
+    ) -> RestoreReport:
+        """Puts all files, or these paths and what is below them, back as the snapshot has them."""
+        chosen = None if paths is None else [encode_path(path) for path in several("paths", paths)]
+        request = {"snapshot": reference(snapshot), "paths": chosen}
+        return restore_report(self._sandbox.call("restore", request))
+
+    def fork(
+        self,
+        snapshot: AnySnapshot | None = None,
+        *,
+        metadata: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+    ) -> Sandbox:
+        """Makes a sandbox with this one's settings, and its files or those of `snapshot`.
+
+        Processes are not copied, and neither is the timeout.
+        """
+        request = {
+            "snapshot": optional_reference(snapshot),
+            "metadata": dict(metadata or {}),
+            "timeout": timeout,
+        }
+        return _new(self._sandbox.fork(request))
+
+    def log(self) -> builtins.list[LogEntry]:
+        """Its commands, snapshots and restores, oldest first."""
+        return [log_entry(reply) for reply in self._sandbox.call("log", {})]
+
+    def pause(self) -> SandboxInfo:
+        """Freezes its processes. Its files stay reachable."""
+        return sandbox_info(self._sandbox.call("pause", {}))
+
+    def stop(self) -> SandboxInfo:
+        """Ends its processes. Its files stay reachable."""
+        return sandbox_info(self._sandbox.call("stop", {}))
+
+    def resume(self) -> SandboxInfo:
+        """Lets a paused or stopped sandbox run again."""
+        return sandbox_info(self._sandbox.call("resume", {}))
 
     def _discard(self) -> None:
         with contextlib.suppress(SandboxGone):

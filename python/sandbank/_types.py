@@ -7,9 +7,12 @@ import os
 import sys
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta, timezone
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from sandbank import _native
+
+if TYPE_CHECKING:
+    from sandbank._history_types import Change, Snapshot
 
 AnyPath: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Reply: TypeAlias = dict[str, Any]
@@ -58,6 +61,18 @@ class EventKind(_Kind):
     RENAMED = "renamed"
     METADATA = "metadata"
     OVERFLOW = "overflow"
+
+
+class ChangeKind(_Kind):
+    ADDED = "added"
+    MODIFIED = "modified"
+    REMOVED = "removed"
+
+
+class LogKind(_Kind):
+    COMMAND = "command"
+    SNAPSHOT = "snapshot"
+    RESTORE = "restore"
 
 
 class SandboxState(_Kind):
@@ -135,6 +150,10 @@ class Skipped:
     reason: str
 
 
+def skipped(reply: Reply) -> list[Skipped]:
+    return [Skipped(path=_path(one["path"]), reason=one["reason"]) for one in reply["skipped"]]
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TransferReport:
     entries: int
@@ -149,9 +168,7 @@ def transfer_report(reply: Reply) -> TransferReport:
     return TransferReport(
         entries=reply["entries"],
         bytes=reply["bytes"],
-        skipped=[
-            Skipped(path=_path(one["path"]), reason=one["reason"]) for one in reply["skipped"]
-        ],
+        skipped=skipped(reply),
         skipped_count=reply["skipped_count"],
     )
 
@@ -178,6 +195,9 @@ class SandboxInfo:
     disk: int | None
     created: datetime
     expires: datetime | None
+    snapshot: str | None
+    """The id of the snapshot that it started from."""
+    warnings: list[str]
 
 
 def sandbox_info(reply: Reply) -> SandboxInfo:
@@ -197,6 +217,8 @@ def sandbox_info(reply: Reply) -> SandboxInfo:
         disk=limits["disk"],
         created=_time(reply["created_at_ms"]),
         expires=None if expires is None else _time(expires),
+        snapshot=reply["snapshot"],
+        warnings=reply["warnings"],
     )
 
 
@@ -241,6 +263,10 @@ class CommandResult:
     out_of_memory: bool
     dropped: int
     """How many bytes of output are missing here."""
+    changes: list[Change] | None = None
+    """With `track=True`, like the two snapshots below: what differs between them."""
+    before: Snapshot | None = None
+    after: Snapshot | None = None
 
     @property
     def truncated(self) -> bool:

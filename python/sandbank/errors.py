@@ -20,6 +20,8 @@ class SandbankError(Exception):
     """The call changed something before it failed; the message says what."""
     completed: int | None = None
     """From `files.batch`: how many files, counted from the first, were written."""
+    result: CommandResult | None = None
+    """From a command that was killed at its timeout, or whose changes could not be learnt."""
     _errno: ClassVar[int | None] = None
 
     def __init_subclass__(cls) -> None:
@@ -39,7 +41,7 @@ _BY_CODE[SandbankError.code] = SandbankError
 
 
 class NotFound(SandbankError, FileNotFoundError):
-    """There is nothing at the path, or no such program, command or upload."""
+    """There is nothing at the path, or no such program, command, upload or snapshot."""
 
     code = "not_found"
     _errno = errno.ENOENT
@@ -176,8 +178,6 @@ class Timeout(SandbankError, TimeoutError):
 
     code = "timeout"
     _errno = errno.ETIMEDOUT
-    result: CommandResult | None = None
-    """From a command that was killed at its timeout: what it had printed."""
 
 
 class Cancelled(SandbankError):
@@ -202,6 +202,12 @@ class SandboxGone(SandbankError):
     """The sandbox has been deleted, or never existed."""
 
     code = "sandbox_gone"
+
+
+class NotRunning(SandbankError):
+    """The call needs a running sandbox, and this one is paused or stopped."""
+
+    code = "not_running"
 
 
 class InvalidArgument(SandbankError, ValueError):

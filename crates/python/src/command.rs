@@ -26,13 +26,14 @@ fn piece(output: Output) -> Option<Piece> {
     }
 }
 
+/// Gives the command's id and how it ended.
 pub fn run(
     py: Python<'_>,
     sandbox: &sandbank_client::Sandbox,
     request: Request,
     stdin: &Stdin,
     on_output: &Py<PyAny>,
-) -> PyResult<Reply> {
+) -> PyResult<(String, Reply)> {
     let call = Call::new();
     call.run(py, |control| {
         let mut source;
@@ -49,11 +50,18 @@ pub fn run(
             }
             Stdin(_, None) => ClientStdin::None,
         };
-        let mut sink = |output| match piece(output) {
-            Some(piece) => call.interpreter.enter(|py| on_output.call1(py, piece).map(drop)),
-            None => Ok(()),
+        let mut id = String::new();
+        let mut sink = |output| {
+            if let Output::Started(info) = &output {
+                id.clone_from(&info.id);
+            }
+            match piece(output) {
+                Some(piece) => call.interpreter.enter(|py| on_output.call1(py, piece).map(drop)),
+                None => Ok(()),
+            }
         };
-        Reply::of(sandbox.run(&request.parse()?, stdin, &mut sink, control))
+        let exit = Reply::of(sandbox.run(&request.parse()?, stdin, &mut sink, control))?;
+        Ok((id, exit))
     })
 }
 

@@ -4,8 +4,10 @@
 //! the fields of `sandbank_api`. The interpreter's lock is never held while waiting.
 
 mod call;
+mod client;
 mod command;
 mod convert;
+mod files;
 mod handles;
 mod sandbox;
 mod streams;
@@ -29,5 +31,5 @@ fn native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(path_from_wire, module)?)?;
     module.add_class::<call::Token>()?;
     module.add_class::<sandbox::Batch>()?;
-    module.add_class::<sandbox::Client>()
+    module.add_class::<client::Client>()
 }

@@ -1,57 +1,19 @@
-//! A client, its sandboxes, and the calls on their files.
+//! A sandbox, and the calls on it.
 
 use std::mem;
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
-use sandbank_api::{Access, BatchFile, Error, ErrorCode, Overwrite, RawPath, ReadFile, WriteBatch};
-use sandbank_client::{ClientOptions, Control, DownloadOptions, UploadOptions};
-use serde::Deserialize;
+use sandbank_api::{BatchFile, Error, Result, WriteBatch};
+use sandbank_client::{Control, UploadOptions};
 
 use crate::call::{Call, Pace};
+use crate::client::Client;
 use crate::command::{self, Command};
 use crate::convert::{Reply, Request, duration, exception};
+use crate::files::{CopyRequest, Files};
 use crate::handles::{Reader, Watch, Writer};
-use crate::streams::{Gather, Input, Sink, Source};
-
-/// How often a whole read starts over because the file changed while it was being resumed.
-const READ_RESTARTS: u32 = 3;
-
-#[pyclass(frozen)]
-pub struct Client(sandbank_client::Client);
-
-#[pymethods]
-impl Client {
-    #[new]
-    fn new(
-        py: Python<'_>,
-        url: Option<String>,
-        api_key: Option<String>,
-        ca_file: Option<PathBuf>,
-        program: Option<PathBuf>,
-    ) -> PyResult<Self> {
-        let mut options = ClientOptions::default();
-        options.url = url;
-        options.api_key = api_key;
-        options.ca_file = ca_file;
-        options.program = program;
-        Call::new().run(py, |_| sandbank_client::Client::new(options)).map(Self)
-    }
-
-    fn create(&self, py: Python<'_>, request: Request) -> PyResult<Sandbox> {
-        let create = |control: &_| self.0.create(&request.parse()?, control);
-        let delete = |made: sandbank_client::Sandbox| drop(made.delete(&Control::default()));
-        Call::new().run_or_undo(py, create, delete).map(Sandbox)
-    }
-
-    fn connect(&self, py: Python<'_>, id: &str) -> PyResult<Sandbox> {
-        Call::new().run(py, |control| self.0.connect(id, control)).map(Sandbox)
-    }
-
-    fn list(&self, py: Python<'_>) -> PyResult<Reply> {
-        Call::new().run(py, |control| Reply::of(self.0.list(control)))
-    }
-}
+use crate::streams::{Input, Sink, Source};
 
 /// Filled a file at a time, so that a large batch never holds the interpreter's lock for long.
 #[pyclass]
@@ -72,40 +34,43 @@ impl Batch {
     }
 }
 
-/// What an upload or a download is asked to do. `path` is the one in the sandbox.
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct CopyRequest {
-    path: RawPath,
-    user: Option<String>,
-    roots: Vec<RawPath>,
-    read_only_roots: Vec<RawPath>,
-    exclude: Vec<String>,
-    overwrite: Overwrite,
-    append: bool,
-    if_version: Option<String>,
-    mode: Option<u32>,
-    checksum: Option<String>,
-}
+#[pyclass(frozen)]
+pub struct Sandbox(pub sandbank_client::Sandbox);
 
-impl CopyRequest {
-    fn access(&self) -> Access {
-        Access {
-            user: self.user.clone(),
-            roots: self.roots.clone(),
-            read_only_roots: self.read_only_roots.clone(),
-        }
+impl Sandbox {
+    /// Makes a sandbox, and deletes it again if an exception keeps it from reaching Python.
+    pub fn made_by(
+        py: Python<'_>,
+        make: impl FnOnce(&Control) -> Result<sandbank_client::Sandbox> + Send,
+    ) -> PyResult<Self> {
+        Call::new().run_or_undo(py, make, |made| drop(made.delete(&Control::default()))).map(Self)
     }
 }
-
-#[pyclass(frozen)]
-pub struct Sandbox(sandbank_client::Sandbox);
 
 #[pymethods]
 impl Sandbox {
     #[getter]
     fn id(&self) -> &str {
         self.0.id()
+    }
+
+    #[getter]
+    fn warnings(&self) -> Vec<String> {
+        self.0.warnings().to_vec()
+    }
+
+    #[getter]
+    fn client(&self) -> Client {
+        Client(self.0.client().clone())
+    }
+
+    #[getter]
+    fn files(&self) -> Files {
+        Files((*self.0).clone())
+    }
+
+    fn fork(&self, py: Python<'_>, request: Request) -> PyResult<Self> {
+        Self::made_by(py, |control| self.0.fork(&request.parse()?, control))
     }
 
     /// Makes any call that takes one request and gives one reply.
@@ -122,9 +87,12 @@ impl Sandbox {
             "info" => Reply::of(sandbox.info(control)),
             "delete" => Reply::of(sandbox.delete(control)),
             "commands" => Reply::of(sandbox.commands(control)),
-            "stat" => Reply::of(sandbox.stat(&request.parse()?, control)),
-            "exists" => Reply::of(sandbox.exists(&request.parse()?, control)),
-            "list" => Reply::of(sandbox.list(&request.parse()?, control)),
+            "snapshot" => Reply::of(sandbox.snapshot(&request.parse()?, control)),
+            "restore" => Reply::of(sandbox.restore(&request.parse()?, control)),
+            "log" => Reply::of(sandbox.log(control)),
+            "pause" => Reply::of(sandbox.pause(control)),
+            "stop" => Reply::of(sandbox.stop(control)),
+            "resume" => Reply::of(sandbox.resume(control)),
             "remove" => Reply::of(sandbox.remove(&request.parse()?, control)),
             "make_dir" => Reply::of(sandbox.make_dir(&request.parse()?, control)),
             "rename" => Reply::of(sandbox.rename(&request.parse()?, control)),
@@ -137,24 +105,6 @@ impl Sandbox {
     fn set_timeout(&self, py: Python<'_>, seconds: Option<f64>) -> PyResult<Reply> {
         let timeout = duration(seconds)?;
         Call::new().run(py, |control| Reply::of(self.0.set_timeout(timeout, control)))
-    }
-
-    fn read(&self, py: Python<'_>, request: Request, pace: Pace) -> PyResult<Py<PyAny>> {
-        let call = Call::paced(Some(pace))?;
-        let mut content = Gather::new(&call);
-        call.run(py, |control| {
-            let request: ReadFile = request.parse()?;
-            for _ in 0..if request.if_version.is_none() { READ_RESTARTS } else { 0 } {
-                match self.0.read_into(&request, &mut content, control) {
-                    Err(Error { code: ErrorCode::VersionConflict, .. }) => {
-                        content = Gather::new(&call);
-                    }
-                    outcome => return outcome,
-                }
-            }
-            self.0.read_into(&request, &mut content, control)
-        })?;
-        content.finish(py)
     }
 
     fn write(&self, py: Python<'_>, request: Request, data: Input, pace: Pace) -> PyResult<Reply> {
@@ -226,23 +176,6 @@ impl Sandbox {
         })
     }
 
-    fn download(
-        &self,
-        py: Python<'_>,
-        request: Request,
-        local: PathBuf,
-        pace: Pace,
-    ) -> PyResult<Reply> {
-        Call::paced(Some(pace))?.run(py, |control| {
-            let request: CopyRequest = request.parse()?;
-            let mut options = DownloadOptions::default();
-            options.access = request.access();
-            options.exclude = request.exclude;
-            options.if_version = request.if_version;
-            Reply::of(self.0.download(&request.path, &local, &options, control))
-        })
-    }
-
     fn open_reader(&self, py: Python<'_>, request: Request, pace: Pace) -> PyResult<Reader> {
         let open = |control: &_| self.0.open_reader(&request.parse()?, control);
         Call::paced(Some(pace))?.run(py, open).map(Reader::new)
@@ -263,7 +196,7 @@ impl Sandbox {
         request: Request,
         stdin: command::Stdin,
         on_output: Py<PyAny>,
-    ) -> PyResult<Reply> {
+    ) -> PyResult<(String, Reply)> {
         command::run(py, &self.0, request, &stdin, &on_output)
     }
 

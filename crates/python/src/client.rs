@@ -1,0 +1,117 @@
+//! A server: its sandboxes, and the snapshots in its store.
+
+use std::path::PathBuf;
+
+use pyo3::prelude::*;
+use sandbank_client::ClientOptions;
+
+use crate::call::{Call, Pace};
+use crate::convert::{Reply, Request};
+use crate::files::Files;
+use crate::sandbox::Sandbox;
+use crate::streams::{Gather, Sink, Source};
+
+#[pyclass(frozen)]
+pub struct Client(pub sandbank_client::Client);
+
+#[pymethods]
+impl Client {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        url: Option<String>,
+        api_key: Option<String>,
+        ca_file: Option<PathBuf>,
+        program: Option<PathBuf>,
+    ) -> PyResult<Self> {
+        let mut options = ClientOptions::default();
+        options.url = url;
+        options.api_key = api_key;
+        options.ca_file = ca_file;
+        options.program = program;
+        Call::new().run(py, |_| sandbank_client::Client::new(options)).map(Self)
+    }
+
+    fn create(&self, py: Python<'_>, request: Request) -> PyResult<Sandbox> {
+        Sandbox::made_by(py, |control| self.0.create(&request.parse()?, control))
+    }
+
+    fn connect(&self, py: Python<'_>, id: &str) -> PyResult<Sandbox> {
+        Call::new().run(py, |control| self.0.connect(id, control)).map(Sandbox)
+    }
+
+    fn list(&self, py: Python<'_>) -> PyResult<Reply> {
+        Call::new().run(py, |control| Reply::of(self.0.list(control)))
+    }
+
+    fn snapshots(&self, py: Python<'_>, request: Request) -> PyResult<Reply> {
+        Call::new().run(py, |control| Reply::of(self.0.snapshots(&request.parse()?, control)))
+    }
+
+    fn snapshot(&self, py: Python<'_>, id: &str) -> PyResult<Reply> {
+        Call::new().run(py, |control| Reply::of(self.0.snapshot(id).info(control)))
+    }
+
+    fn delete_snapshot(&self, py: Python<'_>, id: &str) -> PyResult<()> {
+        Call::new().run(py, |control| self.0.snapshot(id).delete(control))
+    }
+
+    fn snapshot_files(&self, id: &str) -> Files {
+        Files((*self.0.snapshot(id)).clone())
+    }
+
+    fn diff(&self, py: Python<'_>, request: Request) -> PyResult<Reply> {
+        Call::new().run(py, |control| {
+            let mut changes = Vec::new();
+            let mut keep = |change| {
+                changes.push(change);
+                Ok(())
+            };
+            self.0.diff(&request.parse()?, &mut keep, control)?;
+            Reply::of(Ok(changes))
+        })
+    }
+
+    fn patch(&self, py: Python<'_>, request: Request) -> PyResult<Py<PyAny>> {
+        let call = Call::new();
+        let mut patch = Gather::new(&call);
+        call.run(py, |control| self.0.patch(&request.parse()?, &mut patch, control))?;
+        patch.finish(py)
+    }
+
+    fn export_snapshot(
+        &self,
+        py: Python<'_>,
+        id: &str,
+        request: Request,
+        push: Py<PyAny>,
+        pace: Pace,
+    ) -> PyResult<Reply> {
+        let call = Call::paced(Some(pace))?;
+        let sink = &mut Sink { interpreter: &call.interpreter, push: &push };
+        let snapshot = self.0.snapshot(id);
+        call.run(py, |control| Reply::of(snapshot.export(&request.parse()?, sink, control)))
+    }
+
+    fn import_snapshot(
+        &self,
+        py: Python<'_>,
+        request: Request,
+        pull: Py<PyAny>,
+        pace: Pace,
+    ) -> PyResult<Reply> {
+        let call = Call::paced(Some(pace))?;
+        let source = &mut Source::new(&call, &pull);
+        call.run(py, |control| {
+            Reply::of(self.0.import_snapshot(&request.parse()?, source, control))
+        })
+    }
+
+    fn gc(&self, py: Python<'_>) -> PyResult<Reply> {
+        Call::new().run(py, |control| Reply::of(self.0.gc(control)))
+    }
+
+    fn verify(&self, py: Python<'_>) -> PyResult<Reply> {
+        Call::new().run(py, |control| Reply::of(self.0.verify(control)))
+    }
+}

@@ -1,0 +1,171 @@
+"""The values that the history calls take and give."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import datetime
+from typing import TypeAlias
+
+from sandbank._types import (
+    ChangeKind,
+    CommandInfo,
+    FileKind,
+    LogKind,
+    Reply,
+    Skipped,
+    _path,
+    _time,
+    command_info,
+    skipped,
+)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Snapshot:
+    """Describes a snapshot. Two are equal if their ids are."""
+
+    id: str
+    name: str | None
+    parent: str | None
+    """The id of the snapshot that the sandbox last took, was restored to, or started from."""
+    sandbox: str | None
+    """The id of the sandbox that it was taken of. None for an import."""
+    automatic: bool
+    """Taken by another call for its own needs, and removed in time."""
+    image: str
+    created: datetime
+    exclude: list[str]
+    skipped: list[Skipped]
+    """The first 10,000 things left out, by absolute path."""
+    skipped_count: int
+    stored_bytes: int
+    """How much the store grew by."""
+
+    def __eq__(self, other: object) -> bool:
+        return self.id == other.id if isinstance(other, Snapshot) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def __repr__(self) -> str:
+        return f"<Snapshot {self.id}{'' if self.name is None else f' {self.name!r}'}>"
+
+
+AnySnapshot: TypeAlias = Snapshot | str
+
+
+def snapshot_info(reply: Reply) -> Snapshot:
+    return Snapshot(
+        id=reply["id"],
+        name=reply["name"],
+        parent=reply["parent"],
+        sandbox=reply["sandbox"],
+        automatic=reply["automatic"],
+        image=reply["image"],
+        created=_time(reply["created_at_ms"]),
+        exclude=reply["exclude"],
+        skipped=skipped(reply),
+        skipped_count=reply["skipped_count"],
+        stored_bytes=reply["stored_bytes"],
+    )
+
+
+def reference(snapshot: AnySnapshot) -> str:
+    if isinstance(snapshot, Snapshot):
+        return snapshot.id
+    if isinstance(snapshot, str):
+        return snapshot
+    hint = "; a result has snapshots only with track=True" if snapshot is None else ""
+    raise TypeError(f"expected a Snapshot, its id or its name, not {type(snapshot).__name__}{hint}")
+
+
+def optional_reference(snapshot: AnySnapshot | None) -> str | None:
+    return None if snapshot is None else reference(snapshot)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Change:
+    path: str
+    """Absolute."""
+    kind: ChangeKind
+    file_kind: FileKind
+    """What is at the path now or, if it was removed, what was."""
+
+
+def changes(replies: Iterable[Reply]) -> list[Change]:
+    return [
+        Change(
+            path=_path(reply["path"]),
+            kind=ChangeKind(reply["kind"]),
+            file_kind=FileKind(reply["file_kind"]),
+        )
+        for reply in replies
+    ]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RestoreReport:
+    before: Snapshot
+    """The files as they were just before. Restoring this undoes the restore."""
+    changed: int
+    """How many paths were added, changed or removed."""
+
+
+def restore_report(reply: Reply) -> RestoreReport:
+    return RestoreReport(before=snapshot_info(reply["before"]), changed=reply["changed"])
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LogEntry:
+    """Something that was done in a sandbox. It names snapshots by id; they may be gone by now."""
+
+    kind: LogKind
+    time: datetime
+    command: CommandInfo | None = None
+    snapshot: str | None = None
+    """The one that was taken or restored."""
+    paths: list[str] | None = None
+    """Of a restore that was not of everything."""
+    before: str | None = None
+    """The one that undoes a restore or a tracked command."""
+    after: str | None = None
+    """The one taken after a tracked command."""
+
+
+def log_entry(reply: Reply) -> LogEntry:
+    kind, time = LogKind(reply["kind"]), _time(reply["at_ms"])
+    if kind is LogKind.SNAPSHOT:
+        return LogEntry(kind=kind, time=time, snapshot=reply["snapshot"]["id"])
+    if kind is LogKind.RESTORE:
+        paths = None if reply["paths"] is None else [_path(path) for path in reply["paths"]]
+        return LogEntry(
+            kind=kind, time=time, snapshot=reply["snapshot"], paths=paths, before=reply["before"]
+        )
+    tracking = reply["command"]["tracking"] or {}
+    before, after = ((tracking.get(side) or {}).get("id") for side in ("before", "after"))
+    command = command_info(reply["command"])
+    return LogEntry(kind=kind, time=time, command=command, before=before, after=after)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class GcReport:
+    snapshots_removed: int
+    """Automatic snapshots that were past their retention."""
+    bytes_freed: int
+    bytes_kept: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class VerifyReport:
+    snapshots: int
+    bytes: int
+    """How much was read and checked."""
+    problems: list[str]
+    """The first 1,000 faults."""
+    damaged_snapshots: list[str]
+    """The ids of the snapshots that cannot be restored whole."""
+
+    @property
+    def ok(self) -> bool:
+        return not (self.problems or self.damaged_snapshots)
