@@ -1,1 +1,25 @@
 //! Takes, compares, restores and moves snapshots of a root filesystem.
+//!
+//! A snapshot holds a sandbox's changes to its image. A [`View`] lays one over an image, and all
+//! else (a diff, a patch, a restore, a layer) comes from comparing two views.
+//!
+//! This runs as root on trees that sandboxes made, so no link on disk is ever followed.
+
+mod attributes;
+mod diff;
+mod exclusions;
+mod image;
+mod place;
+mod view;
+
+pub use diff::{Diff, Difference, Scope, Standing};
+pub use exclusions::Exclusions;
+pub use image::Image;
+pub use view::{Body, FileData, Folder, Node, Reader, View};
+
+/// Asked now and then during long work. True cancels it.
+pub type Stop<'a> = &'a (dyn Fn() -> bool + Sync);
+
+fn check_stop(stop: Stop) -> sandbank_api::Result<()> {
+    if stop() { Err(sandbank_api::Error::cancelled()) } else { Ok(()) }
+}

@@ -1,0 +1,79 @@
+//! The paths that a snapshot leaves out, and that a diff or a restore leaves alone.
+
+use sandbank_api::{RawPath, Result, WORKSPACE};
+use sandbank_archive::Exclude;
+
+#[derive(Default)]
+pub struct Exclusions {
+    /// Kept apart, so that a `!` in one snapshot's rules does not undo another's.
+    rules: Vec<Exclude>,
+    mounts: Vec<RawPath>,
+}
+
+impl Exclusions {
+    /// Takes each snapshot's `exclude`, and the absolute paths at which something is mounted.
+    pub fn new(rule_sets: &[&[String]], mounts: Vec<RawPath>) -> Result<Self> {
+        let compile = |rules: &&[String]| {
+            let lines = rules.iter().flat_map(|text| text.trim_start_matches('\u{feff}').lines());
+            Exclude::new(&lines.map(from_root).collect::<Vec<_>>())
+        };
+        let rules = rule_sets.iter().filter(|rules| !rules.is_empty()).map(compile);
+        Ok(Self { rules: rules.collect::<Result<_>>()?, mounts })
+    }
+
+    /// Why `path` itself is left out, if it is. The folders above it are not considered.
+    pub fn reason(&self, path: &RawPath, is_folder: bool) -> Option<&'static str> {
+        let below_root = path.as_bytes().get(1..).unwrap_or_default();
+        if self.mounts.contains(path) {
+            return Some("a mount");
+        }
+        self.rules.iter().any(|rules| rules.matches(below_root, is_folder)).then_some("excluded")
+    }
+
+    /// Whether a file is left out, by itself or with a folder above it.
+    pub fn covers(&self, file: &RawPath) -> bool {
+        let below_root = file.as_bytes().get(1..).unwrap_or_default();
+        self.mounts.iter().any(|mount| file.is_within(mount))
+            || self.rules.iter().any(|rules| rules.excluded_part(below_root, false).is_some())
+    }
+
+    pub fn has_mount_within(&self, folder: &RawPath) -> bool {
+        self.mounts.iter().any(|mount| mount.is_within(folder))
+    }
+
+    pub fn may_match_within(&self, folder: &RawPath) -> bool {
+        !self.rules.is_empty() || self.has_mount_within(folder)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.rules.is_empty() && self.mounts.is_empty()
+    }
+}
+
+/// Rules are matched from `/`, but a relative path starts at the workspace, as everywhere else.
+fn from_root(line: &str) -> String {
+    let (sign, rule) = line.strip_prefix('!').map_or(("", line), |rule| ("!", rule));
+    let is_relative_path = rule.trim_end().trim_end_matches('/').contains('/')
+        && !["/", "**/", "#"].iter().any(|start| rule.starts_with(start));
+    match is_relative_path {
+        true => format!("{sign}{WORKSPACE}/{}", rule.trim_start_matches("./")),
+        false => line.to_owned(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rule_starts_at_the_root_or_the_workspace_or_anywhere() {
+        let rules = ["/tmp", "build/out", "./top", "*.log\n!keep.log"].map(String::from);
+        let exclusions = Exclusions::new(&[&rules], Vec::new()).unwrap();
+        for path in ["/tmp/a", "/workspace/build/out/a", "/workspace/top", "/home/user/a.log"] {
+            assert!(exclusions.covers(&path.into()), "{path}");
+        }
+        for path in ["/workspace/tmp/a", "/build/out", "/workspace/a/top", "/workspace/keep.log"] {
+            assert!(!exclusions.covers(&path.into()), "{path}");
+        }
+    }
+}

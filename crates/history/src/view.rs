@@ -1,0 +1,180 @@
+//! A snapshot laid over an image: the tree that a sandbox started from it would show.
+
+use std::io::{Read, Seek};
+use std::ops::Range;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use sandbank_api::limits::MAX_PATH_BYTES;
+use sandbank_api::{FileKind, RawPath, Result};
+use sandbank_store::{Content, Entry, Id, Kind, Links, Meta, Root, Store, Under};
+
+use crate::Image;
+
+#[derive(Clone)]
+pub struct View {
+    pub store: Store,
+    pub(crate) image: Arc<Image>,
+    root: Option<Root>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Node {
+    pub meta: Meta,
+    pub body: Body,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Body {
+    File(FileData),
+    Symlink(Vec<u8>),
+    Fifo,
+    Folder(Folder),
+}
+
+/// Where a file's bytes are. Two that are not equal may still hold the same bytes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum FileData {
+    Stored(Content),
+    /// `shared_inode` is the same for all the hard links of one file.
+    Image { path: RawPath, size: u64, shared_inode: Option<u64> },
+}
+
+/// The entries of `tree`, over those of the image's folder `image`. Equal folders hold equal trees.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Folder {
+    pub tree: Option<Id>,
+    pub image: Option<RawPath>,
+}
+
+/// The bytes of a file.
+pub trait Reader: Read + Seek + Send {}
+impl<T: Read + Seek + Send> Reader for T {}
+
+impl Node {
+    pub fn folder(&self) -> Option<&Folder> {
+        if let Body::Folder(folder) = &self.body { Some(folder) } else { None }
+    }
+
+    pub fn kind(&self) -> FileKind {
+        match self.body {
+            Body::File(_) => FileKind::File,
+            Body::Symlink(_) => FileKind::Symlink,
+            Body::Fifo => FileKind::Fifo,
+            Body::Folder(_) => FileKind::Directory,
+        }
+    }
+}
+
+impl FileData {
+    pub fn size(&self) -> u64 {
+        match self {
+            Self::Stored(content) => content.size(),
+            Self::Image { size, .. } => *size,
+        }
+    }
+}
+
+impl Folder {
+    /// What a stored entry of this folder is. `None` for a removal.
+    pub fn node_of(&self, entry: &Entry) -> Option<Node> {
+        let body = match &entry.kind {
+            Kind::File(content) => Body::File(FileData::Stored(content.clone())),
+            Kind::Symlink(target) => Body::Symlink(target.clone()),
+            Kind::Fifo => Body::Fifo,
+            Kind::Folder { tree, under } => {
+                let image = match under {
+                    Under::Nothing => None,
+                    Under::Same => self.image.as_ref().map(|above| above.join(&entry.name)),
+                    Under::At(path) => Some(path.clone()),
+                };
+                let image = image.filter(|path| path.as_bytes().len() <= MAX_PATH_BYTES);
+                Body::Folder(Folder { tree: Some(*tree), image })
+            }
+            Kind::Removed => return None,
+        };
+        Some(Node { meta: entry.meta.clone(), body })
+    }
+}
+
+impl View {
+    /// With no `root`, the bare image.
+    pub fn new(store: Store, image: Arc<Image>, root: Option<Root>) -> Self {
+        Self { store, image, root }
+    }
+
+    /// Another snapshot over the same image.
+    pub fn with_root(&self, root: Option<Root>) -> Self {
+        Self::new(self.store.clone(), Arc::clone(&self.image), root)
+    }
+
+    /// `/`.
+    pub fn root(&self) -> Result<Node> {
+        let Some(root) = &self.root else { return self.image.root() };
+        let folder = Folder { tree: Some(root.tree), image: Some("/".into()) };
+        Ok(Node { meta: root.meta.clone(), body: Body::Folder(folder) })
+    }
+
+    /// The snapshot's own hard links.
+    pub fn links(&self) -> Result<Arc<Links>> {
+        self.root.as_ref().map_or(Ok(Arc::default()), |root| self.store.links(&root.links))
+    }
+
+    /// The snapshot's own entries in `folder`, removals included.
+    pub fn stored(&self, folder: &Folder) -> Result<Arc<Vec<Entry>>> {
+        folder.tree.map_or(Ok(Arc::default()), |tree| self.store.tree(&tree))
+    }
+
+    pub fn child(&self, folder: &Folder, name: &[u8]) -> Result<Option<Node>> {
+        self.child_among(folder, &self.stored(folder)?, name)
+    }
+
+    /// [`Self::child`], for a caller that holds [`Self::stored`] already.
+    pub(crate) fn child_among(&self, folder: &Folder, stored: &[Entry], name: &[u8]) -> Result<Option<Node>> {
+        match (stored.binary_search_by(|entry| (*entry.name).cmp(name)), &folder.image) {
+            (Ok(index), _) => Ok(folder.node_of(&stored[index])),
+            (Err(_), Some(image)) => self.image.child(image, name),
+            (Err(_), None) => Ok(None),
+        }
+    }
+
+    /// All that `folder` shows, sorted by name.
+    pub fn children(&self, folder: &Folder) -> Result<Vec<(Vec<u8>, Node)>> {
+        let stored = self.stored(folder)?;
+        let mut names = self.image_names(folder)?;
+        names.extend(stored.iter().map(|entry| entry.name.clone()));
+        names.sort();
+        names.dedup();
+        let child = |name: Vec<u8>| Ok(self.child_among(folder, &stored, &name)?.map(|node| (name, node)));
+        names.into_iter().map(child).filter_map(Result::transpose).collect()
+    }
+
+    pub(crate) fn image_names(&self, folder: &Folder) -> Result<Vec<Vec<u8>>> {
+        folder.image.as_ref().map_or(Ok(Vec::new()), |image| self.image.names(image))
+    }
+
+    /// What is at an absolute path. No link is followed, and `..` is a name that nothing has.
+    pub fn lookup(&self, path: &RawPath) -> Result<Option<Node>> {
+        path.names().try_fold(Some(self.root()?), |node, name| match node.as_ref().and_then(Node::folder) {
+            Some(folder) if name != b".." => self.child(folder, name),
+            _ => Ok(None),
+        })
+    }
+
+    pub fn reader(&self, file: &FileData) -> Result<Box<dyn Reader>> {
+        Ok(match file {
+            FileData::Stored(content) => Box::new(self.store.reader(content)),
+            FileData::Image { path, .. } => Box::new(self.image.open_file(path)?),
+        })
+    }
+
+    /// The parts of a file that are not holes.
+    pub fn data_ranges(&self, file: &FileData) -> Result<Vec<Range<u64>>> {
+        match file {
+            FileData::Stored(content) => self.store.data_ranges(content),
+            FileData::Image { path, size, .. } => {
+                Ok(sandbank_folder::data_ranges(self.image.open_file(path)?.as_fd(), *size)?)
+            }
+        }
+    }
+}
