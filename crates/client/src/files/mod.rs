@@ -19,7 +19,7 @@ use sandbank_api::{
     MakeSymlink, RemoveFile, RenameFile, Result, StatFile, WriteBatch,
 };
 use serde::Serialize;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 pub(crate) use tar::passing_on;
 pub use upload::UploadOptions;
 pub use watch::Watch;
@@ -72,6 +72,13 @@ impl Files {
     /// False only if nothing is at the path. A path that may not be looked at is an error.
     pub fn exists(&self, request: &StatFile, control: &Control) -> Result<bool> {
         match self.stat(request, control) {
+            // A snapshot that is missing has the same code as a path that is.
+            Err(Error { code: ErrorCode::NotFound, .. })
+                if matches!(self.owner, Owner::Snapshot) =>
+            {
+                let request = Request::get(self.route(""));
+                self.client.fetch::<IgnoredAny>(&Call::new(control), request).map(|_| false)
+            }
             Err(Error { code: ErrorCode::NotFound | ErrorCode::NotADirectory, .. }) => Ok(false),
             result => result.map(|_| true),
         }
