@@ -1,1 +1,49 @@
-//! Snapshots as Merkle trees of chunks, in a folder or a bucket.
+//! Snapshots as Merkle trees of chunks, in a folder or a bucket. `docs/format.md` has the format.
+//!
+//! Every call blocks. A store may be shared with other servers, so nothing read from it is trusted
+//! before it is checked, and nothing remembered about it is relied on without a lease.
+
+mod backend;
+mod blobs;
+mod cache;
+mod chunker;
+mod format;
+mod gc;
+mod index;
+mod lease;
+mod memo;
+mod packer;
+mod parallel;
+mod reader;
+mod records;
+mod store;
+mod types;
+mod verify;
+mod walk;
+mod writer;
+
+use sandbank_api::{Error, ErrorCode, Result};
+
+pub use reader::ContentReader;
+pub use store::Store;
+pub use types::*;
+pub use writer::Writer;
+
+/// Asked between steps. `true` cancels the call.
+pub type Stop<'a> = &'a (dyn Fn() -> bool + Sync);
+
+fn proceed(stop: Stop) -> Result<()> {
+    if stop() { Err(Error::cancelled()) } else { Ok(()) }
+}
+
+fn corrupt(message: impl Into<String>) -> Error {
+    Error::new(ErrorCode::Corrupt, message)
+}
+
+/// Sets damage, which callers can often work around, apart from failures that end the call.
+fn unless_corrupt<T>(result: Result<T>) -> Result<Result<T>> {
+    match result {
+        Err(error) if error.code != ErrorCode::Corrupt => Err(error),
+        other => Ok(other),
+    }
+}

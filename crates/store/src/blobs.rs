@@ -1,0 +1,271 @@
+//! Finding and reading blobs. No byte leaves here unchecked, and a failed check is noted in the
+//! store, so that no server's writer relies on that copy again.
+
+use std::collections::HashSet;
+
+use bytes::Bytes;
+use parking_lot::{Mutex, RwLock};
+use sandbank_api::{Error, Result};
+
+use crate::backend::{Backend, DAMAGED, PACKS, key};
+use crate::cache::{CACHE_BYTES, PackCache};
+use crate::format::pack::{self, MAX_PACK_BYTES, PackName, Slots};
+use crate::format::table::Head;
+use crate::index::{Damage, Index, Place};
+use crate::packer::PACK_BYTES;
+use crate::{Content, Id, Stop, corrupt, format, parallel, proceed, unless_corrupt};
+
+/// Holds the list of most packs, so that one read is enough.
+const TAIL_GUESS: u64 = 32 << 10;
+
+pub struct Blobs {
+    pub backend: Box<dyn Backend>,
+    pub index: RwLock<Index>,
+    cache: Option<PackCache>,
+    /// Locked while the index is brought up to date, so that an older listing never wins.
+    findings: Mutex<Findings>,
+}
+
+#[derive(Default)]
+struct Findings {
+    /// Damage that the store could not be told of.
+    unsaved: HashSet<Damage>,
+    /// A pack whose list of blobs could not be read, as the likely cause of a missing blob.
+    unreadable: Option<Error>,
+}
+
+/// A pack, with its size if the listing gave that.
+pub type ListedPack = (PackName, Option<u64>);
+
+pub fn in_pack(pack: PackName) -> impl Fn(Error) -> Error {
+    move |error| error.during(format_args!("pack {pack}"))
+}
+
+pub fn damaged_blob(pack: PackName, id: &Id) -> Error {
+    corrupt(format!("pack {pack}: blob {id} is damaged"))
+}
+
+impl Blobs {
+    pub fn new(backend: Box<dyn Backend>, cache: Option<PackCache>) -> Self {
+        Self { backend, index: RwLock::default(), cache, findings: Mutex::default() }
+    }
+
+    pub fn list_packs(&self) -> Result<Vec<ListedPack>> {
+        let listed = self.backend.list(PACKS)?.into_iter();
+        Ok(listed.filter_map(|pack| Some((PackName::parse(&pack.name)?, pack.size))).collect())
+    }
+
+    /// The size and the blobs of a pack, if it is still there.
+    pub fn read_slots(&self, (pack, size): ListedPack) -> Result<Option<(u64, Result<Slots>)>> {
+        let key = key(PACKS, pack);
+        let size = if size.is_some() { size } else { self.backend.size(&key)? };
+        let Some(size) = size else { return Ok(None) };
+        let read_tail = |length: u64| {
+            self.backend.get_range(&key, size.saturating_sub(length.min(MAX_PACK_BYTES))..size)
+        };
+        let read = || {
+            let mut tail = read_tail(TAIL_GUESS)?;
+            if let Some(length) = tail.as_deref().map(pack::tail_length).transpose()?
+                && length as u64 > TAIL_GUESS
+            {
+                tail = read_tail(length as u64)?;
+            }
+            tail.map(|tail| pack::decode_slots(&tail, size)).transpose()
+        };
+        Ok(unless_corrupt(read().map_err(in_pack(pack)))?.transpose().map(|slots| (size, slots)))
+    }
+
+    /// A whole pack, from the backend itself.
+    pub fn download(&self, pack: PackName) -> Result<Option<Vec<u8>>> {
+        self.backend.get(&key(PACKS, pack), MAX_PACK_BYTES).map_err(in_pack(pack))
+    }
+
+    /// Brings the index up to date with the packs and the notes of damage in the store.
+    pub fn refresh(&self, stop: Stop) -> Result<()> {
+        let mut findings = self.findings.lock();
+        // Taken before the listing, which may miss a pack that a writer adds meanwhile.
+        let mut gone = self.index.read().packs().clone();
+        let mut new = self.list_packs()?;
+        new.retain(|(pack, _)| !gone.remove(pack));
+        let notes = self.backend.list(DAMAGED)?;
+        let notes = notes.iter().filter_map(|note| Damage::parse(&note.name));
+        {
+            let mut index = self.index.write();
+            index.remove(&gone);
+            index.set_damage(notes.chain(findings.unsaved.iter().copied()).collect());
+        }
+        if let Some(cache) = &self.cache {
+            gone.iter().for_each(|pack| cache.forget(*pack));
+        }
+        let faults = parallel::map(&new, parallel::SMALL_REQUESTS, |listed| {
+            proceed(stop)?;
+            let Some((_, slots)) = self.read_slots(*listed)? else { return Ok(None) };
+            Ok(slots.map(|slots| self.index.write().add(listed.0, slots)).err())
+        })?;
+        findings.unreadable = faults.into_iter().flatten().next();
+        Ok(())
+    }
+
+    pub fn note(&self, damage: Damage) {
+        let mut findings = self.findings.lock();
+        let is_new = self.index.write().add_damage(damage);
+        if is_new && self.backend.put(&key(DAMAGED, damage), Bytes::new()).is_err() {
+            findings.unsaved.insert(damage);
+        }
+    }
+
+    /// Withdraws a note. If that fails, the cost is only that a blob is stored once more.
+    pub fn withdraw(&self, damage: Damage) {
+        self.findings.lock().unsaved.remove(&damage);
+        let _ = self.backend.delete(&key(DAMAGED, damage));
+    }
+
+    /// Reads one copy of a blob from the backend itself.
+    pub fn read_directly(&self, id: &Id, Place { pack, slot }: Place) -> Result<Vec<u8>> {
+        let stored = match unless_corrupt(self.backend.get_range(&key(PACKS, pack), slot.range()))?
+        {
+            Ok(Some(stored)) => stored,
+            Ok(None) => return Err(corrupt(format!("pack {pack} is missing"))),
+            Err(_) => Vec::new(),
+        };
+        if (stored.len() as u64) < slot.range().end - slot.range().start {
+            self.note(Damage { pack, blob: None });
+            return Err(corrupt(format!("pack {pack} is cut short")));
+        }
+        slot.unpack(id, stored).ok_or_else(|| {
+            self.note(Damage { pack, blob: Some(*id) });
+            damaged_blob(pack, id)
+        })
+    }
+
+    fn read_place(&self, id: &Id, place: Place) -> Result<Vec<u8>> {
+        let Some(cache) = &self.cache else { return self.read_directly(id, place) };
+        let Place { pack, slot } = place;
+        let mut stored = cache.read(pack, slot.range());
+        if stored.is_none() {
+            cache.fill(pack, || self.download(pack))?;
+            stored = cache.read(pack, slot.range());
+        }
+        stored.and_then(|stored| slot.unpack(id, stored)).map(Ok).unwrap_or_else(|| {
+            cache.forget(pack);
+            self.read_directly(id, place)
+        })
+    }
+
+    pub fn read(&self, id: &Id) -> Result<Vec<u8>> {
+        let mut tried = Vec::new();
+        let mut fault = None;
+        // One listing can miss both a pack that gc is deleting and the pack that replaces it.
+        let mut refreshes = 0..2;
+        loop {
+            let index = self.index.read();
+            // A damaged copy comes last, in case someone has repaired it.
+            let untried = index.places(id).filter(|place| !tried.contains(place));
+            let place = untried.min_by_key(|place| index.is_damaged(place.pack, id));
+            drop(index);
+            match place {
+                Some(place) => match unless_corrupt(self.read_place(id, place))? {
+                    Ok(blob) => return Ok(blob),
+                    Err(error) => {
+                        fault = Some(error);
+                        tried.push(place);
+                    }
+                },
+                None if refreshes.next().is_some() => self.refresh(&|| false)?,
+                None => return Err(fault.unwrap_or_else(|| self.lost(id))),
+            }
+        }
+    }
+
+    /// Why there is no sound copy of a blob.
+    pub fn lost(&self, id: &Id) -> Error {
+        let place = self.index.read().places(id).next();
+        match (place, &self.findings.lock().unreadable) {
+            (Some(place), _) => damaged_blob(place.pack, id),
+            (None, Some(fault)) => corrupt(format!("no readable pack holds blob {id}; {fault}")),
+            (None, None) => corrupt(format!("the pack that held blob {id} is missing")),
+        }
+    }
+
+    pub fn is_cached(&self) -> bool {
+        self.cache.is_some()
+    }
+
+    /// Downloads the packs of these blobs, or of as many of the first as the cache has room for.
+    pub fn prefetch(&self, ids: &[Id], stop: Stop) -> Result<()> {
+        let Some(cache) = &self.cache else { return Ok(()) };
+        let place = |id| self.index.read().sound_place(id);
+        if ids.iter().any(|id| place(id).is_none()) {
+            self.refresh(stop)?;
+        }
+        let mut seen = HashSet::new();
+        let mut room = CACHE_BYTES as usize / PACK_BYTES * 3 / 4;
+        let mut packs = Vec::new();
+        for Place { pack, .. } in ids.iter().filter_map(place) {
+            if room > 0 && seen.insert(pack) {
+                packs.push(pack);
+                room -= 1;
+            }
+        }
+        let fetch = |pack: &PackName| {
+            proceed(stop)?;
+            cache.fill(*pack, || self.download(*pack))
+        };
+        parallel::map(&packs, parallel::WHOLE_PACKS, fetch).map(drop)
+    }
+
+    pub fn chunk(&self, chunk: &Content) -> Result<Vec<u8>> {
+        let bytes = self.read(&chunk.id)?;
+        if bytes.len() as u64 != chunk.size {
+            return Err(corrupt(format!(
+                "chunk {} is not of the size that its file gives",
+                chunk.id
+            )));
+        }
+        Ok(bytes)
+    }
+
+    pub fn parts(&self, list: &Content) -> Result<Vec<Content>> {
+        format::decode_list(list, &self.read(&list.id)?)
+            .map_err(|error| error.during(format_args!("list {}", list.id)))
+    }
+
+    /// Shows `visit` all of `content` in order, each list before its parts.
+    pub fn visit(
+        &self,
+        content: &Content,
+        visit: &mut dyn FnMut(&Content) -> Result<()>,
+    ) -> Result<()> {
+        visit(content)?;
+        if content.level > Content::CHUNK {
+            self.parts(content)?.iter().try_for_each(|part| self.visit(part, visit))?;
+        }
+        Ok(())
+    }
+
+    /// Reads a tree or a link table, and tells `uses` of each blob in it.
+    pub fn table<T>(
+        &self,
+        id: &Id,
+        decode: impl FnOnce(&[u8]) -> Result<T>,
+        uses: &mut dyn FnMut(&Id) -> Result<()>,
+    ) -> Result<T> {
+        let named = |error: Error| error.during(format_args!("table {id}"));
+        let head = self.read(id)?;
+        uses(id)?;
+        let content = match Head::decode(&head).map_err(named)? {
+            Head::Whole(table) => return decode(table).map_err(named),
+            Head::Split(content) => content,
+        };
+        let mut table = Vec::new();
+        self.visit(&content, &mut |part| {
+            match part.level {
+                Content::HOLE => return Err(named(corrupt("it has a hole"))),
+                Content::CHUNK => table.extend(self.chunk(part)?),
+                _ => {}
+            }
+            uses(&part.id)
+        })?;
+        decode(&table).map_err(named)
+    }
+}

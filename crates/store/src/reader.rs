@@ -1,0 +1,164 @@
+//! Reading the content of files.
+
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use sandbank_api::{Error, ErrorCode, Result};
+
+use crate::blobs::Blobs;
+use crate::writer::extend_ranges;
+use crate::{Content, Stop, Store, proceed};
+
+/// Lists can repeat each other, so a few blobs can describe any number of pieces. This is room for
+/// a file of several TiB.
+const MAX_PIECES: u64 = 1 << 26;
+
+impl Store {
+    pub fn reader(&self, content: &Content) -> ContentReader {
+        let top = Part { start: 0, content: content.clone() };
+        let (blobs, size) = (self.blobs.clone(), content.size);
+        ContentReader { blobs, size, position: 0, lists: vec![vec![top]], chunk: (0, Vec::new()) }
+    }
+
+    /// Shows `visit` each chunk and its offset, in order.
+    fn chunks(
+        &self,
+        content: &Content,
+        mut visit: impl FnMut(u64, &Content) -> Result<()>,
+    ) -> Result<()> {
+        let (mut offset, mut pieces) = (0, 0);
+        self.blobs.visit(content, &mut |part| {
+            pieces += 1;
+            if pieces > MAX_PIECES {
+                let message = format!("the file has more than {MAX_PIECES} chunks and holes");
+                return Err(Error::new(ErrorCode::LimitExceeded, message));
+            }
+            if part.level == Content::CHUNK {
+                visit(offset, part)?;
+            }
+            if part.level <= Content::CHUNK {
+                offset += part.size;
+            }
+            Ok(())
+        })
+    }
+
+    /// What is not a hole, in order, with no two ranges touching.
+    pub fn data_ranges(&self, content: &Content) -> Result<Vec<Range<u64>>> {
+        let mut ranges = Vec::new();
+        self.chunks(content, |offset, chunk| {
+            extend_ranges(&mut ranges, offset..offset + chunk.size);
+            Ok(())
+        })?;
+        Ok(ranges)
+    }
+
+    /// Fills a new, empty file, and leaves its holes as holes.
+    pub fn write_out(&self, content: &Content, file: &File, stop: Stop) -> Result<()> {
+        let mut end = 0;
+        self.chunks(content, |offset, chunk| {
+            proceed(stop)?;
+            end = offset + chunk.size;
+            Ok(file.write_all_at(&self.blobs.chunk(chunk)?, offset)?)
+        })?;
+        if end < content.size {
+            file.set_len(content.size)?;
+        }
+        Ok(())
+    }
+
+    /// Makes reading these quick, by downloading side by side. It checks no file's data.
+    pub fn prefetch(&self, contents: &[&Content], stop: Stop) -> Result<()> {
+        if !self.blobs.is_cached() {
+            return Ok(());
+        }
+        let mut ids = Vec::new();
+        for content in contents {
+            self.chunks(content, |_, chunk| proceed(stop).map(|()| ids.push(chunk.id)))?;
+        }
+        self.blobs.prefetch(&ids, stop)
+    }
+}
+
+#[derive(Clone)]
+struct Part {
+    start: u64,
+    content: Content,
+}
+
+impl Part {
+    fn end(&self) -> u64 {
+        self.start + self.content.size
+    }
+}
+
+/// Holes read as zeros. A failure of the store comes as an [`Error`] inside the `io::Error`.
+pub struct ContentReader {
+    blobs: Arc<Blobs>,
+    size: u64,
+    position: u64,
+    /// The lists that lead to the piece read last, below one that holds just the whole content.
+    lists: Vec<Vec<Part>>,
+    /// The chunk read last, and its offset.
+    chunk: (u64, Vec<u8>),
+}
+
+impl ContentReader {
+    /// The chunk or hole at the position, which must be before the end.
+    fn piece(&mut self) -> Result<Part> {
+        loop {
+            let list = &self.lists[self.lists.len() - 1];
+            let found = list.get(list.partition_point(|part| part.end() <= self.position));
+            let Some(part) = found.filter(|part| part.start <= self.position) else {
+                self.lists.pop();
+                continue;
+            };
+            if part.content.level <= Content::CHUNK {
+                return Ok(part.clone());
+            }
+            let mut next = part.start;
+            let placed = self.blobs.parts(&part.content)?.into_iter().map(|content| {
+                let start = next;
+                next += content.size;
+                Part { start, content }
+            });
+            self.lists.push(placed.collect());
+        }
+    }
+}
+
+impl Read for ContentReader {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.position >= self.size || buffer.is_empty() {
+            return Ok(0);
+        }
+        let piece = self.piece()?;
+        let count = (piece.end() - self.position).min(buffer.len() as u64) as usize;
+        if piece.content.level == Content::HOLE {
+            buffer[..count].fill(0);
+        } else {
+            if self.chunk.0 != piece.start || self.chunk.1.is_empty() {
+                self.chunk = (piece.start, self.blobs.chunk(&piece.content)?);
+            }
+            let skipped = (self.position - piece.start) as usize;
+            buffer[..count].copy_from_slice(&self.chunk.1[skipped..][..count]);
+        }
+        self.position += count as u64;
+        Ok(count)
+    }
+}
+
+impl Seek for ContentReader {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        let position = match to {
+            SeekFrom::Start(position) => Some(position),
+            SeekFrom::End(distance) => self.size.checked_add_signed(distance),
+            SeekFrom::Current(distance) => self.position.checked_add_signed(distance),
+        };
+        self.position = position.ok_or(io::ErrorKind::InvalidInput)?;
+        Ok(self.position)
+    }
+}

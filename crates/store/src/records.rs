@@ -1,0 +1,151 @@
+//! Snapshots and holds: the records from which everything that is kept hangs.
+
+use std::sync::Arc;
+
+use sandbank_api::{Error, ErrorCode, RawPath, Result};
+
+use crate::backend::{HOLDS, SNAPSHOTS, key};
+use crate::format::record::{self, MAX_RECORD_BYTES};
+use crate::store::DECODED_GROWTH;
+use crate::{
+    Snapshot, Stop, Store, corrupt, is_snapshot_id, lease, parallel, proceed, unless_corrupt,
+};
+
+fn not_found(id: &str) -> Error {
+    Error::new(ErrorCode::NotFound, format!("there is no snapshot {:?}", RawPath::from(id)))
+}
+
+fn snapshot_key(id: &str) -> Result<String> {
+    is_snapshot_id(id).then(|| key(SNAPSHOTS, id)).ok_or_else(|| not_found(id))
+}
+
+fn is_holder(name: &str) -> bool {
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+    (1..=128).contains(&name.len()) && !name.starts_with('.') && name.bytes().all(is_plain)
+}
+
+fn hold_key(holder: &str) -> Result<String> {
+    let refusal = || Error::invalid(format!("{holder:?} cannot be the name of a hold"));
+    is_holder(holder).then(|| key(HOLDS, holder)).ok_or_else(refusal)
+}
+
+impl Store {
+    fn record_keys(&self, group: &str) -> Result<Vec<String>> {
+        let is_record = if group == HOLDS { is_holder } else { is_snapshot_id };
+        let names = self.backend().list(group)?.into_iter().map(|listed| listed.name);
+        Ok(names.filter(|name| is_record(name)).map(|name| key(group, name)).collect())
+    }
+
+    /// The keys of all snapshots and holds.
+    pub(crate) fn root_keys(&self) -> Result<Vec<String>> {
+        Ok([self.record_keys(SNAPSHOTS)?, self.record_keys(HOLDS)?].concat())
+    }
+
+    /// A record and its bytes.
+    pub(crate) fn read_record(&self, key: &str) -> Result<Option<(Snapshot, Vec<u8>)>> {
+        let read = || {
+            let Some(bytes) = self.backend().get(key, MAX_RECORD_BYTES)? else { return Ok(None) };
+            let snapshot = record::decode(&bytes)?;
+            if snapshot_of(key).is_some_and(|id| id != snapshot.info.id) {
+                return Err(corrupt("it describes another snapshot"));
+            }
+            Ok(Some((snapshot, bytes)))
+        };
+        read().map_err(|error| error.during(format_args!("the record {key}")))
+    }
+
+    /// The key and the bytes of a sound record that keeps this snapshot: its own, or a hold.
+    pub(crate) fn find_record(&self, wanted: &Snapshot) -> Result<Option<(String, Vec<u8>)>> {
+        let probe = |key: &String| {
+            let found = unless_corrupt(self.read_record(key))?.ok().flatten();
+            let found =
+                found.filter(|(it, _)| it.info.id == wanted.info.id && it.root == wanted.root);
+            Ok(found.map(|(_, bytes)| (key.clone(), bytes)))
+        };
+        if let Ok(key) = snapshot_key(&wanted.info.id)
+            && let Some(found) = probe(&key)?
+        {
+            return Ok(Some(found));
+        }
+        let holds = parallel::map(&self.record_keys(HOLDS)?, self.record_readers(), probe)?;
+        Ok(holds.into_iter().flatten().next())
+    }
+
+    fn record_readers(&self) -> usize {
+        if self.blobs.is_cached() { parallel::SMALL_REQUESTS } else { 1 }
+    }
+
+    /// The records under `keys` that are still there. That of a snapshot may come from memory.
+    pub(crate) fn recall(&self, keys: &[String], stop: Stop) -> Result<Vec<Result<Arc<Snapshot>>>> {
+        let recalled = parallel::map(keys, self.record_readers(), |key| {
+            proceed(stop)?;
+            if let Some(snapshot) = self.records.get(key) {
+                return Ok(Some(Ok(snapshot)));
+            }
+            let remember = |(snapshot, bytes): (Snapshot, Vec<u8>)| {
+                let snapshot = Arc::new(snapshot);
+                if snapshot_of(key).is_some() {
+                    self.records.insert(
+                        key.clone(),
+                        snapshot.clone(),
+                        bytes.len() * DECODED_GROWTH,
+                    );
+                }
+                snapshot
+            };
+            Ok(unless_corrupt(self.read_record(key))?.transpose().map(|read| read.map(remember)))
+        })?;
+        Ok(recalled.into_iter().flatten().collect())
+    }
+
+    /// Always asks the backend, so it knows what other servers did.
+    pub fn snapshot(&self, id: &str) -> Result<Snapshot> {
+        Ok(self.read_record(&snapshot_key(id)?)?.ok_or_else(|| not_found(id))?.0)
+    }
+
+    /// Oldest first. One whose record is damaged is left out; [`Self::verify`] names it.
+    pub fn snapshots(&self) -> Result<Vec<Snapshot>> {
+        let records = self.recall(&self.record_keys(SNAPSHOTS)?, &|| false)?;
+        let mut snapshots: Vec<_> = records.into_iter().flatten().collect();
+        snapshots.sort_by(|a, b| {
+            (a.info.created_at_ms, &a.info.id).cmp(&(b.info.created_at_ms, &b.info.id))
+        });
+        Ok(snapshots.into_iter().map(Arc::unwrap_or_clone).collect())
+    }
+
+    /// Removes a snapshot, even a damaged one. Its data stays until [`Self::gc`].
+    pub fn remove_snapshot(&self, id: &str) -> Result<()> {
+        let (backend, key) = (self.backend(), snapshot_key(id)?);
+        backend.size(&key)?.ok_or_else(|| not_found(id))?;
+        // Holds are made in a hurry, and matter only from now on.
+        backend.sync(HOLDS)?;
+        backend.delete(&key)?;
+        backend.sync(SNAPSHOTS)
+    }
+
+    /// Keeps a snapshot's data even if it is removed, in place of what `holder` held before. Fails
+    /// with `NotFound`, and changes nothing, if the snapshot is neither there nor held.
+    ///
+    /// `holder` is up to 128 letters, digits, `-`, `_` and `.`, and does not start with `.`.
+    pub fn hold(&self, holder: &str, snapshot: &Snapshot) -> Result<()> {
+        let (backend, key) = (self.backend(), hold_key(holder)?);
+        let lease = lease::to_write(backend, &|| false)?;
+        let (original, bytes) =
+            self.find_record(snapshot)?.ok_or_else(|| not_found(&snapshot.info.id))?;
+        backend.put_copy(&key, bytes.into(), &original)?;
+        if snapshot_of(&original).is_none() {
+            backend.sync(HOLDS)?;
+        }
+        lease.check()
+    }
+
+    /// Ends the hold of `holder`, if it has one.
+    pub fn release(&self, holder: &str) -> Result<()> {
+        self.backend().delete(&hold_key(holder)?)
+    }
+}
+
+/// The id in the key of a snapshot's own record. `None` for a hold.
+pub(crate) fn snapshot_of(key: &str) -> Option<&str> {
+    key.strip_prefix(SNAPSHOTS)?.strip_prefix('/')
+}

@@ -1,0 +1,96 @@
+//! Opening a store, and reading its trees.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use sandbank_api::{Error, Result};
+
+use crate::backend::{Backend, Bucket, Folder, Location, MARKER};
+use crate::blobs::Blobs;
+use crate::cache::{CACHE_BYTES, PackCache};
+use crate::format::record::{check_marker, encode_marker};
+use crate::format::table::{decode_links, decode_tree};
+use crate::memo::Memo;
+use crate::{Entry, Id, Links, Snapshot};
+
+const MAX_MARKER_BYTES: u64 = 4096;
+/// Roughly how much more room something takes once it is decoded.
+pub(crate) const DECODED_GROWTH: usize = 3;
+
+#[derive(Clone)]
+pub struct Store {
+    pub(crate) blobs: Arc<Blobs>,
+    trees: Arc<Memo<Id, Arc<Vec<Entry>>>>,
+    links: Arc<Memo<Id, Arc<Links>>>,
+    /// Records by key, for listings. A record never changes.
+    pub(crate) records: Arc<Memo<String, Arc<Snapshot>>>,
+    /// Roots that had all their blobs, with the index's count of losses at the time.
+    pub(crate) whole: Arc<Memo<(Id, Id), u64>>,
+}
+
+impl Store {
+    /// Opens the store at a path or a `file://`, `s3://`, `gs://` or `az://` URL, and makes one if
+    /// nothing is there. `options` override the environment. Only a bucket uses `cache_dir`.
+    pub fn open(url: &str, options: &BTreeMap<String, String>, cache_dir: &Path) -> Result<Self> {
+        match Location::parse(url, options, &|name| std::env::var(name).ok())? {
+            Location::Folder(path) => Self::open_folder(&path),
+            Location::Bucket(settings) => {
+                let bucket = Bucket::connect(&settings)?;
+                Self::over(Box::new(bucket), Some(PackCache::open(cache_dir, CACHE_BYTES)?), url)
+            }
+        }
+    }
+
+    pub fn open_folder(path: &Path) -> Result<Self> {
+        Self::over(Box::new(Folder::new(path)?), None, &path.to_string_lossy())
+    }
+
+    fn over(backend: Box<dyn Backend>, cache: Option<PackCache>, url: &str) -> Result<Self> {
+        let mut marker = backend.get(MARKER, MAX_MARKER_BYTES)?;
+        if marker.is_none() {
+            // Another server may be doing the same, so the marker has the last word.
+            backend.create(encode_marker().into())?;
+            marker = backend.get(MARKER, MAX_MARKER_BYTES)?;
+        }
+        let marker = marker.ok_or_else(|| {
+            Error::invalid(format!("{url:?} is neither empty nor a Sandbank store"))
+        })?;
+        check_marker(&marker).map_err(|error| error.during(format_args!("{MARKER} in {url:?}")))?;
+        Ok(Self {
+            blobs: Arc::new(Blobs::new(backend, cache)),
+            trees: Arc::new(Memo::new(64 << 20)),
+            links: Arc::new(Memo::new(16 << 20)),
+            records: Arc::new(Memo::new(64 << 20)),
+            whole: Arc::new(Memo::new(16_384)),
+        })
+    }
+
+    pub(crate) fn backend(&self) -> &dyn Backend {
+        &*self.blobs.backend
+    }
+
+    fn table<T>(
+        &self,
+        memo: &Memo<Id, Arc<T>>,
+        id: &Id,
+        decode: fn(&[u8]) -> Result<T>,
+    ) -> Result<Arc<T>> {
+        if let Some(table) = memo.get(id) {
+            return Ok(table);
+        }
+        let measured = |bytes: &[u8]| Ok((Arc::new(decode(bytes)?), bytes.len()));
+        let (table, size) = self.blobs.table(id, measured, &mut |_| Ok(()))?;
+        memo.insert(*id, table.clone(), size * DECODED_GROWTH);
+        Ok(table)
+    }
+
+    /// The entries of a folder, sorted by name.
+    pub fn tree(&self, id: &Id) -> Result<Arc<Vec<Entry>>> {
+        self.table(&self.trees, id, decode_tree)
+    }
+
+    pub fn links(&self, id: &Id) -> Result<Arc<Links>> {
+        self.table(&self.links, id, decode_links)
+    }
+}

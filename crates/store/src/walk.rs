@@ -1,0 +1,76 @@
+//! Going through all the blobs that snapshots need, each shared tree and list only once.
+
+use std::collections::HashSet;
+
+use sandbank_api::Result;
+
+use crate::blobs::Blobs;
+use crate::format::table::{decode_links, decode_tree};
+use crate::packer::Class;
+use crate::{Content, Id, Kind, Root, Stop, proceed};
+
+/// A file can hold the very bytes of a tree, so an id alone does not say what is below it.
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Node {
+    Tree(Id),
+    Links(Id),
+    Content(Content),
+}
+
+pub struct Walk<'a> {
+    blobs: &'a Blobs,
+    /// Everything below these has been visited without fault.
+    done: HashSet<Node>,
+}
+
+impl<'a> Walk<'a> {
+    pub fn new(blobs: &'a Blobs) -> Self {
+        Self { blobs, done: HashSet::new() }
+    }
+
+    /// Tells `uses` of the blobs of `root`, less some that an earlier root had. Reads no file data.
+    pub fn visit(
+        &mut self,
+        root: &Root,
+        stop: Stop,
+        uses: &mut dyn FnMut(&Id, Class) -> Result<()>,
+    ) -> Result<()> {
+        let mut seen = HashSet::new();
+        let mut pending = vec![Node::Links(root.links), Node::Tree(root.tree)];
+        while let Some(node) = pending.pop() {
+            let mut uses_structure = |id: &Id| uses(id, Class::Structure);
+            match &node {
+                Node::Content(Content { level: Content::HOLE, .. }) => {}
+                Node::Content(Content { level: Content::CHUNK, id, .. }) => uses(id, Class::Data)?,
+                _ if self.done.contains(&node) || !seen.insert(node.clone()) => {}
+                Node::Content(list) => {
+                    proceed(stop)?;
+                    pending.extend(self.blobs.parts(list)?.into_iter().map(Node::Content));
+                    uses_structure(&list.id)?;
+                }
+                Node::Links(id) => drop(self.blobs.table(id, decode_links, &mut uses_structure)?),
+                Node::Tree(id) => {
+                    proceed(stop)?;
+                    for entry in self.blobs.table(id, decode_tree, &mut uses_structure)? {
+                        match entry.kind {
+                            Kind::File(content) => pending.push(Node::Content(content)),
+                            Kind::Folder { tree, .. } => pending.push(Node::Tree(tree)),
+                            Kind::Symlink(_) | Kind::Fifo | Kind::Removed => {}
+                        }
+                    }
+                }
+            }
+        }
+        self.done.extend(seen);
+        Ok(())
+    }
+
+    /// Fails unless the index has a copy of every blob of `root` that is not known to be damaged.
+    pub fn check(&mut self, root: &Root, stop: Stop) -> Result<()> {
+        let blobs = self.blobs;
+        self.visit(root, stop, &mut |id, _| {
+            let place = blobs.index.read().sound_place(id);
+            place.map(drop).ok_or_else(|| blobs.lost(id))
+        })
+    }
+}

@@ -1,0 +1,224 @@
+//! Adding a snapshot. A writer holds a lease from before it lists the packs until its record is
+//! stored, so whatever it finds in the store stays there.
+
+use std::collections::HashSet;
+use std::fs::File;
+use std::io::{self, Read};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use parking_lot::Mutex;
+use rustix::fs::{SeekFrom, seek};
+use rustix::io::Errno;
+use sandbank_api::{Context, Error, ErrorCode, Result};
+
+use crate::backend::{Lease, SNAPSHOTS, key};
+use crate::chunker::Chunker;
+use crate::format::table::{Head, MAX_TABLE_BYTES, encode_links, encode_tree};
+use crate::format::{MAX_FILE_BYTES, record};
+use crate::packer::{Class, Packer};
+use crate::walk::Walk;
+use crate::{Content, Entry, Id, Links, Snapshot, Stop, Store, lease, unless_corrupt};
+
+/// A larger table is cut into chunks.
+const MAX_WHOLE_TABLE_BYTES: usize = 8 << 10;
+
+/// Several threads may put at once. What is put can be read once it is committed; dropping the
+/// writer instead leaves only garbage.
+pub struct Writer {
+    store: Store,
+    added: Mutex<HashSet<Id>>,
+    /// The index's count of losses at the start.
+    losses: u64,
+    // Dropped before the lease.
+    packer: Packer,
+    lease: Box<dyn Lease>,
+}
+
+impl Store {
+    pub fn writer(&self, stop: Stop) -> Result<Writer> {
+        let lease = lease::to_write(self.backend(), stop)?;
+        self.blobs.refresh(stop)?;
+        let losses = self.blobs.index.read().losses();
+        let packer = Packer::new(self.blobs.clone());
+        Ok(Writer { store: self.clone(), added: Mutex::default(), losses, packer, lease })
+    }
+}
+
+fn ended_early() -> Error {
+    Error::new(ErrorCode::SizeMismatch, "the file ended before its stated size")
+}
+
+fn read_failure(error: io::Error) -> Error {
+    if error.kind() == io::ErrorKind::UnexpectedEof { ended_early() } else { error.into() }
+}
+
+/// The first stretch of data at or after `offset`. It is empty if only a hole is left.
+fn next_data(file: &File, offset: u64, size: u64) -> Result<Range<u64>> {
+    let find = || {
+        let hole = seek(file, SeekFrom::Hole(offset))?;
+        if hole > offset {
+            return Ok(offset..hole);
+        }
+        let start = seek(file, SeekFrom::Data(offset))?;
+        // At least a byte, so that a file that is changing cannot stall the caller.
+        Ok(start..seek(file, SeekFrom::Hole(start))?.max(start + 1))
+    };
+    match find() {
+        Ok(data) => Ok(data.start.min(size)..data.end.min(size)),
+        Err(Errno::NXIO) if file.metadata()?.len() < size => Err(ended_early()),
+        Err(Errno::NXIO) => Ok(size..size),
+        // This file system cannot tell holes from data.
+        Err(Errno::INVAL | Errno::OPNOTSUPP) => Ok(offset..size),
+        Err(error) => Err(error).typed(),
+    }
+}
+
+/// Joins ranges that touch, so that equal files are cut alike.
+fn stretches(ranges: &[Range<u64>], size: u64) -> Result<Vec<Range<u64>>> {
+    if size > MAX_FILE_BYTES {
+        return Err(Error::invalid(format!("no file can have {size} bytes")));
+    }
+    let mut joined: Vec<Range<u64>> = Vec::new();
+    for range in ranges.iter().filter(|range| range.start != range.end) {
+        let floor = joined.last().map_or(0, |last| last.end);
+        if ![floor, range.start, range.end, size].is_sorted() {
+            return Err(Error::invalid("a file's ranges overlap, are unsorted or pass its end"));
+        }
+        extend_ranges(&mut joined, range.clone());
+    }
+    Ok(joined)
+}
+
+pub(crate) fn extend_ranges(ranges: &mut Vec<Range<u64>>, range: Range<u64>) {
+    match ranges.last_mut() {
+        Some(last) if last.end == range.start => last.end = range.end,
+        _ => ranges.push(range),
+    }
+}
+
+impl Writer {
+    fn put_blob(&self, blob: &[u8], class: Class) -> Result<Id> {
+        let id = Id::of(blob);
+        let is_stored = self.store.blobs.index.read().sound_place(&id).is_some();
+        if !is_stored && self.added.lock().insert(id) {
+            self.packer.add(id, blob, class)?;
+        }
+        Ok(id)
+    }
+
+    fn chunked(
+        &self,
+        class: Class,
+        feed: impl FnOnce(&mut Chunker) -> Result<()>,
+    ) -> Result<Content> {
+        let put = |blob: &[u8], class| self.put_blob(blob, class);
+        let mut chunker = Chunker::new(&put, class);
+        feed(&mut chunker)?;
+        chunker.finish()
+    }
+
+    /// Stores the first `size` bytes of a file, without reading its holes. Moves its position.
+    pub fn put_file(&self, file: &File, size: u64, stop: Stop) -> Result<Content> {
+        self.chunked(Class::Data, |chunker| {
+            let mut offset = 0;
+            while offset < size {
+                let data = next_data(file, offset, size)?;
+                chunker.hole(data.start - offset)?;
+                offset = data.start;
+                let mut fill = |piece: &mut [u8]| {
+                    file.read_exact_at(piece, offset).map_err(read_failure)?;
+                    offset += piece.len() as u64;
+                    Ok(())
+                };
+                chunker.data(data.end - data.start, &mut fill, stop)?;
+            }
+            Ok(())
+        })
+    }
+
+    /// Stores a file of `size` bytes. `stream` holds just its `ranges`; the rest is holes.
+    pub fn put_stream(
+        &self,
+        stream: &mut dyn Read,
+        size: u64,
+        ranges: &[Range<u64>],
+        stop: Stop,
+    ) -> Result<Content> {
+        let mut fill = |piece: &mut [u8]| stream.read_exact(piece).map_err(read_failure);
+        self.chunked(Class::Data, |chunker| {
+            let mut offset = 0;
+            for data in stretches(ranges, size)? {
+                chunker.hole(data.start - offset)?;
+                chunker.data(data.end - data.start, &mut fill, stop)?;
+                offset = data.end;
+            }
+            chunker.hole(size - offset)
+        })
+    }
+
+    fn put_table(&self, mut table: &[u8]) -> Result<Id> {
+        let size = table.len() as u64;
+        let head = if table.len() <= MAX_WHOLE_TABLE_BYTES {
+            Head::Whole(table)
+        } else if size <= MAX_TABLE_BYTES {
+            let mut fill = |piece: &mut [u8]| table.read_exact(piece).typed();
+            let feed = |chunker: &mut Chunker| chunker.data(size, &mut fill, &|| false);
+            Head::Split(self.chunked(Class::Structure, feed)?)
+        } else {
+            let message = "the entries of one folder, or the hard links, take more than 512 MiB";
+            return Err(Error::new(ErrorCode::LimitExceeded, message));
+        };
+        self.put_blob(&head.encode(), Class::Structure)
+    }
+
+    /// The entries may come in any order.
+    pub fn put_tree(&self, entries: &[Entry]) -> Result<Id> {
+        self.put_table(&encode_tree(entries)?)
+    }
+
+    pub fn put_links(&self, links: &Links) -> Result<Id> {
+        self.put_table(&encode_links(links)?)
+    }
+
+    /// Whether this writer may refer to that snapshot's trees and content without storing them.
+    pub fn vouches_for(&self, snapshot: &Snapshot) -> Result<bool> {
+        let Store { blobs, whole, .. } = &self.store;
+        if self.store.find_record(snapshot)?.is_none() {
+            return Ok(false);
+        }
+        let root = (snapshot.root.tree, snapshot.root.links);
+        let losses = blobs.index.read().losses();
+        if whole.get(&root) == Some(losses) {
+            return Ok(true);
+        }
+        let checked = unless_corrupt(Walk::new(blobs).check(&snapshot.root, &|| false))?;
+        Ok(checked.inspect(|()| whole.insert(root, losses, 1)).is_ok())
+    }
+
+    /// Stores the snapshot durably, and returns it with its `stored_bytes`.
+    pub fn commit(self, mut snapshot: Snapshot) -> Result<Snapshot> {
+        let Self { store, losses, lease, packer, .. } = self;
+        let backend = store.backend();
+        let pack_bytes = packer.finish()?;
+        // The record counts its own size, which depends on the digits of that count.
+        let mut bytes = Vec::new();
+        while bytes.is_empty() || snapshot.info.stored_bytes != pack_bytes + bytes.len() as u64 {
+            snapshot.info.stored_bytes = pack_bytes + bytes.len() as u64;
+            bytes = record::encode(&snapshot)?;
+        }
+        let key = key(SNAPSHOTS, &snapshot.info.id);
+        if backend.size(&key)?.is_some() {
+            let message = format!("there is a snapshot {} already", snapshot.info.id);
+            return Err(Error::new(ErrorCode::AlreadyExists, message));
+        }
+        lease.check()?;
+        backend.put(&key, bytes.into())?;
+        if let Err(error) = backend.sync(SNAPSHOTS).and_then(|()| lease.check()) {
+            let _ = backend.delete(&key);
+            return Err(error);
+        }
+        store.whole.insert((snapshot.root.tree, snapshot.root.links), losses, 1);
+        Ok(snapshot)
+    }
+}
