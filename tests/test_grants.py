@@ -116,3 +116,15 @@ def test_a_grant_comes_back_after_a_restart(start_server, granting, config, host
     granting.kill()
     again = start_server(config=config, data_dir=granting.data_dir)
     assert Sandbox.connect(box.id, **again.access).files.read("/data/file") == "shown"
+
+
+def test_a_grant_that_has_gone_does_not_lock_the_files_away(start_server, granting, config, host):
+    box = granting.create(grants=[Grant(host / "shared", "/out", read_only=False)])
+    box.files.write("kept", "mine")
+    granting.kill()
+    (host / "shared").rename(host / "elsewhere")
+    box = Sandbox.connect(box.id, **start_server(config=config, data_dir=granting.data_dir).access)
+    assert box.files.read("kept") == "mine"
+    with pytest.raises(errors.ReadOnly):
+        box.files.write("/out/result", "must not stay on the sandbox's own disk")
+    assert "/out" in box.info().warnings[0]

@@ -279,3 +279,12 @@ def test_a_file_far_larger_than_the_memory_allowed(start_server):
         line.split(":") for line in Path(f"/proc/{server.pid}/status").read_text().splitlines()
     )
     assert int(status["VmHWM"].split()[0]) < 128 * 1024
+
+
+def test_an_upload_leaves_an_existing_file_its_mode_and_owner(box, tmp_path):
+    (tmp_path / "new").write_text("new")
+    for name, user, mode in [("private", "user", 0o640), ("shared", "root", 0o666)]:
+        box.files.write(name, "old", mode=mode, user=user)
+        box.files.upload(tmp_path / "new", name)
+        info = box.files.stat(name)
+        assert (box.files.read(name), info.mode, info.owner) == ("new", mode, user)

@@ -36,7 +36,7 @@ from sandbank._types import (
     command_info,
     sandbox_info,
 )
-from sandbank.errors import SandboxGone
+from sandbank.errors import SandboxGone, Unsupported
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -81,6 +81,7 @@ class Sandbox:
         image: str | None = None,
         *,
         snapshot: AnySnapshot | None = None,
+        mounts: Mapping[str, object] | None = None,
         env: Mapping[str, str] | None = None,
         metadata: Mapping[str, str] | None = None,
         grants: Iterable[Grant] | None = None,
@@ -96,6 +97,8 @@ class Sandbox:
         It starts with the files of `snapshot`, if any. `image` defaults to that one's, or "host".
         `memory` and `disk` are bytes, or text like "2 GiB". Absent limits are the server's.
         """
+        if mounts:
+            raise Unsupported("mounts of buckets are not supported; `grants` shows host folders")
         limits = {
             "memory": _size(memory),
             "cpus": cpus,

@@ -146,6 +146,8 @@ file_request! {
     WriteFile {
         /// The permission bits. By default a new file gets 0644 and an old one keeps its own.
         mode: Option<u32>,
+        /// The permission bits for a new file only, if `mode` is not given.
+        new_file_mode: Option<u32>,
         overwrite: Overwrite,
         /// Add to the end of the file. Needs `in_place`.
         append: bool,
@@ -156,6 +158,7 @@ file_request! {
         /// `sha256:HEX` or `blake3:HEX` of the bytes sent; else `checksum_mismatch`.
         checksum: Option<String>,
         /// The modification time to set, in nanoseconds since the Unix epoch. The default is now.
+        /// The user need only be able to write the file.
         modified_ns: Option<i64>,
     }
 }

@@ -7,26 +7,26 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use parking_lot::RwLock;
-use sandbank_api::{
-    Context, CreateSandbox, Error, ErrorCode, Result, SandboxInfo, now_ms, random_hex,
-};
-use sandbank_jail::{Jail, MAX_GRANTS};
+use sandbank_api::{Context, Result, SandboxInfo, SandboxState};
+use sandbank_jail::Jail;
 
+use crate::history::History;
+use crate::lifecycle::Lifecycle;
 use crate::sandbox::{Sandbox, gone};
-use crate::settings::{
-    check_environment, check_limits, check_timeout, safety_limits, with_defaults,
-};
+use crate::settings::check_limits;
 use crate::state::{Record, State};
 use crate::{Cancel, Operations, Settings, blocking};
 
-const HOST_IMAGE: &str = "host";
+pub const HOST_IMAGE: &str = "host";
+/// How often the engine asks whether the retention of snapshots is due.
+const RETENTION_CHECK: Duration = Duration::from_secs(600);
 /// How often sandboxes and uploads are checked for expiry.
 const UPKEEP_INTERVAL: Duration = Duration::from_millis(250);
 
 pub struct Engine {
     pub operations: Operations,
-    shared: Arc<Shared>,
-    sandboxes: RwLock<HashMap<String, Arc<Sandbox>>>,
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) sandboxes: RwLock<HashMap<String, Arc<Sandbox>>>,
 }
 
 /// What every sandbox uses.
@@ -34,6 +34,7 @@ pub(crate) struct Shared {
     pub settings: Settings,
     pub state: State,
     pub jail: Jail,
+    pub history: History,
     pub stopping: Cancel,
 }
 
@@ -50,61 +51,47 @@ impl Engine {
     /// Sandboxes from an earlier run come back without processes, and start when first used.
     pub async fn open(settings: Settings) -> Result<Arc<Self>> {
         check_limits(&settings.default_limits).during("the config's defaults")?;
-        let (shared, records) = blocking(move || {
+        let (shared, found) = blocking(move || {
             let state = State::open(&settings.data_dir)?;
             let jail = Jail::open(&settings.data_dir, settings.cgroups)?;
+            let history = History::open(&settings)?;
             let records = state.sandboxes()?;
-            let layers: Vec<_> = records.iter().map(|(record, _)| &*record.host_layer).collect();
-            jail.prune_host_layers(&layers)?;
-            Ok((Arc::new(Shared { settings, state, jail, stopping: Cancel::new() }), records))
+            jail.prune_host_layers(
+                &records.iter().map(|(record, _)| &*record.host_layer).collect::<Vec<_>>(),
+            )?;
+            let shared =
+                Arc::new(Shared { settings, state, jail, history, stopping: Cancel::new() });
+            let revive = |(mut record, deleted): (Record, bool)| {
+                // Its frozen processes ended with the last server.
+                if record.state == SandboxState::Paused {
+                    record.state = SandboxState::Stopped;
+                }
+                let mut lifecycle = Lifecycle::default();
+                lifecycle.stack = Some(shared.history.layers.pin(record.layers.clone()));
+                (Sandbox::new(Arc::clone(&shared), record, lifecycle), deleted)
+            };
+            let found: Vec<_> = records.into_iter().map(revive).collect();
+            shared.history.layers.clear_up(&shared.jail.host_layer_name())?;
+            Ok((shared, found))
         })
         .await?;
         let engine =
             Arc::new(Self { operations: Operations::new(), shared, sandboxes: RwLock::default() });
-        for (record, deleted) in records {
-            let sandbox = Sandbox::new(Arc::clone(&engine.shared), record);
+        for (sandbox, deleted) in found {
             if deleted {
                 engine.discard(sandbox);
             } else {
+                sandbox.finish_interrupted_restore().await;
                 engine.sandboxes.write().insert(sandbox.id.clone(), sandbox);
             }
         }
         tokio::spawn(upkeep(Arc::downgrade(&engine)));
+        tokio::spawn(retention(Arc::downgrade(&engine)));
         Ok(engine)
     }
 
     pub fn settings(&self) -> &Settings {
         &self.shared.settings
-    }
-
-    pub async fn create(&self, request: CreateSandbox, cancel: &Cancel) -> Result<SandboxInfo> {
-        let shared = Arc::clone(&self.shared);
-        let record = blocking(move || new_record(&shared, request)).await?;
-        let sandbox = Sandbox::new(Arc::clone(&self.shared), record);
-        {
-            let (mut sandboxes, most) =
-                (self.sandboxes.write(), self.shared.settings.max_sandboxes);
-            if sandboxes.len() >= most {
-                let message = format!(
-                    "the server has its {most} sandboxes; delete some, or raise max_sandboxes"
-                );
-                return Err(Error::new(ErrorCode::LimitExceeded, message));
-            }
-            sandboxes.insert(sandbox.id.clone(), Arc::clone(&sandbox));
-        }
-        let started = async {
-            sandbox.update(|_| {}).await?;
-            sandbox.live().await?;
-            if cancel.is_cancelled() { Err(Error::cancelled()) } else { Ok(sandbox.info()) }
-        };
-        let started = started.await;
-        if started.is_err() {
-            self.sandboxes.write().remove(&sandbox.id);
-            log_failure(&sandbox, sandbox.destroy().await);
-        } else {
-            tracing::info!(sandbox = sandbox.id, "created a sandbox");
-        }
-        started
     }
 
     pub fn sandbox(&self, id: &str) -> Result<Arc<Sandbox>> {
@@ -179,38 +166,15 @@ impl Engine {
     }
 }
 
-fn new_record(shared: &Shared, request: CreateSandbox) -> Result<Record> {
-    let image = request.image.unwrap_or_else(|| HOST_IMAGE.into());
-    if image != HOST_IMAGE {
-        let message =
-            format!("the image {image:?} is not supported; the only image is {HOST_IMAGE:?}");
-        return Err(Error::new(ErrorCode::Unsupported, message));
+async fn retention(engine: Weak<Engine>) {
+    while let Some(engine) = engine.upgrade() {
+        let Ok(operation) = engine.operations.begin(None) else { return };
+        if let Err(error) = engine.retain_if_due(operation.cancel.clone()).await {
+            tracing::warn!(%error, "cannot remove expired snapshots");
+        }
+        drop((operation, engine));
+        tokio::time::sleep(RETENTION_CHECK).await;
     }
-    if request.grants.len() > MAX_GRANTS {
-        return Err(Error::new(
-            ErrorCode::LimitExceeded,
-            format!("a sandbox can have {MAX_GRANTS} grants"),
-        ));
-    }
-    check_environment(&request.env)?;
-    check_limits(&request.limits)?;
-    let timeout = check_timeout(request.timeout)?.or(shared.settings.default_timeout);
-    // A limit that someone asked for must hold or be refused; only our own may be left out.
-    let asked_for = with_defaults(request.limits, shared.settings.default_limits);
-    let limits = with_defaults(asked_for, shared.jail.cgroups().enforceable(safety_limits()));
-    let host_layer = shared.jail.current_host_layer()?;
-    let created_at_ms = now_ms();
-    Ok(Record {
-        id: format!("sb{}", random_hex(8)),
-        image,
-        host_layer,
-        env: request.env,
-        metadata: request.metadata,
-        grants: request.grants,
-        limits,
-        created_at_ms,
-        expires_at_ms: timeout.map(|timeout| created_at_ms + timeout.as_millis() as u64),
-    })
 }
 
 async fn upkeep(engine: Weak<Engine>) {
@@ -219,6 +183,7 @@ async fn upkeep(engine: Weak<Engine>) {
         let Some(engine) = engine.upgrade() else { return };
         for sandbox in engine.all() {
             sandbox.uploads.expire(engine.shared.settings.upload_expiry);
+            sandbox.end_spare_guest().await;
             if sandbox.has_expired() && engine.sandboxes.write().remove(&sandbox.id).is_some() {
                 tracing::info!(sandbox = sandbox.id, "a sandbox has reached its timeout");
                 engine.discard(sandbox);
@@ -227,7 +192,7 @@ async fn upkeep(engine: Weak<Engine>) {
     }
 }
 
-fn log_failure(sandbox: &Sandbox, deleted: Result<()>) {
+pub fn log_failure(sandbox: &Sandbox, deleted: Result<()>) {
     if let Err(error) = deleted {
         tracing::error!(sandbox = sandbox.id, %error, "cannot delete a sandbox");
     }

@@ -1,14 +1,18 @@
-//! Sandboxes, their files and their commands, with no HTTP.
+//! Sandboxes, their files, commands and history, with no HTTP.
 //!
 //! Nothing here blocks the runtime: file and kernel work goes to the blocking pool or to a guest.
 //! A call that changes something must be polled to its end, which [`Operations::run`] ensures; it is
 //! stopped through its token, and returns only once its work has stopped.
 
 mod commands;
+mod create;
 mod engine;
 mod files;
+mod history;
+mod lifecycle;
 mod link;
 mod live;
+mod log;
 mod operations;
 mod sandbox;
 mod settings;
@@ -31,7 +35,7 @@ pub use files::{Commit, FileContent};
 pub use operations::{Operation, Operations};
 pub use sandbank_jail::{CgroupChoice, GrantRule, examine, make_private_folder, run_as_helper};
 pub use sandbox::Sandbox;
-pub use settings::Settings;
+pub use settings::{Secrets, Settings};
 pub use tokio_util::sync::CancellationToken as Cancel;
 pub use watches::Listener;
 

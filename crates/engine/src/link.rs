@@ -118,7 +118,9 @@ impl Link {
                         waiting.exits.remove(&id);
                     }
                     let reply = Message { body: result, payload, descriptors, lost_descriptors };
-                    let _ = waiting.replies.remove(&id).map(|sender| sender.send(reply));
+                    if let Some(sender) = waiting.replies.remove(&id) {
+                        let _ = sender.send(reply);
+                    }
                 }
             }
         }

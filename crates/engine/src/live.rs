@@ -6,15 +6,16 @@ use std::sync::Arc;
 
 use rustix::fs::{AtFlags, FileType, StatxFlags, statx};
 use rustix::process::{Signal, pidfd_send_signal};
-use sandbank_api::{Context, Error, Result};
+use sandbank_api::{Context, Error, ErrorCode, Result};
+use sandbank_guest::protocol::INLINE_BYTES;
 use sandbank_jail::{Guest, SandboxCgroup};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
-use tokio::sync::Semaphore;
+use tokio::sync::{RwLock, RwLockReadGuard, Semaphore};
 
-use crate::Cancel;
 use crate::link::{Link, unexpected};
 use crate::stream::MAX_STREAMS;
+use crate::{Cancel, unless_cancelled};
 
 pub struct Live {
     pub link: Arc<Link>,
@@ -23,12 +24,13 @@ pub struct Live {
     pub streams: Arc<Semaphore>,
     /// Cancelled when the guest is told to end; streams then close, so that it can.
     pub ending: Cancel,
+    gate: Arc<RwLock<()>>,
     process: AsyncFd<OwnedFd>,
     data_mounts: Vec<u64>,
 }
 
 impl Live {
-    pub fn new(guest: Guest, cgroup: SandboxCgroup) -> Result<Self> {
+    pub fn new(guest: Guest, cgroup: SandboxCgroup, gate: Arc<RwLock<()>>) -> Result<Self> {
         let process = crate::register(guest.process, Interest::READABLE)?;
         let link = Link::new(guest.socket)?;
         Ok(Self {
@@ -36,9 +38,17 @@ impl Live {
             link,
             cgroup: Arc::new(cgroup),
             streams: Arc::new(Semaphore::new(MAX_STREAMS)),
+            gate,
             process,
             data_mounts: guest.data_mounts,
         })
+    }
+
+    /// Waits while a snapshot or a restore holds the files still. Keep the pass until the guest has
+    /// replied to the change.
+    pub async fn pass_gate(&self, cancel: &Cancel) -> Result<RwLockReadGuard<'_, ()>> {
+        let pass = self.ending.run_until_cancelled(self.gate.read());
+        unless_cancelled(cancel, async { pass.await.ok_or_else(|| self.link.interruption()) }).await
     }
 
     /// Accepts a descriptor only if it is a regular file among the sandbox's own. One from `/proc`
@@ -53,7 +63,9 @@ impl Live {
         {
             Ok(descriptor.into())
         } else {
-            Err(unexpected("a file that is not one of the sandbox's own"))
+            let message =
+                format!("in /dev and /sys, only files of up to {INLINE_BYTES} bytes can be moved");
+            Err(Error::new(ErrorCode::Unsupported, message))
         }
     }
 
@@ -61,6 +73,8 @@ impl Live {
     pub async fn end(&self, reason: Error) {
         self.link.close(reason);
         self.ending.cancel();
+        // A frozen process cannot always be killed.
+        self.cgroup.thaw();
         self.link.closed.cancelled().await;
         // Gone already, unless the link closed because the guest misbehaved.
         let _ = pidfd_send_signal(self.process.get_ref(), Signal::KILL);

@@ -27,6 +27,23 @@ pub struct Settings {
     pub upload_expiry: Duration,
     pub max_sandboxes: usize,
     pub cgroups: CgroupChoice,
+    /// Where snapshots are kept. The default is a folder in the data folder.
+    pub store: Option<String>,
+    pub store_options: Secrets,
+    /// How many automatic snapshots are kept for each sandbox, and for how long.
+    pub keep_automatic: usize,
+    pub automatic_max_age: Duration,
+    pub layer_cache_bytes: u64,
+}
+
+/// Settings whose values are never shown.
+#[derive(Clone, Default)]
+pub struct Secrets(pub BTreeMap<String, String>);
+
+impl std::fmt::Debug for Secrets {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_set().entries(self.0.keys()).finish()
+    }
 }
 
 impl Settings {
@@ -39,6 +56,11 @@ impl Settings {
             upload_expiry: Duration::from_secs(3600),
             max_sandboxes: 10_000,
             cgroups: CgroupChoice::Auto,
+            store: None,
+            store_options: Secrets::default(),
+            keep_automatic: 1000,
+            automatic_max_age: Duration::from_secs(7 * 24 * 3600),
+            layer_cache_bytes: 20 << 30,
         }
     }
 }

@@ -7,10 +7,15 @@ use std::path::Path;
 
 use parking_lot::Mutex;
 use rusqlite::Connection;
-use sandbank_api::{Context, Error, ErrorCode, Grant, Limits, Result};
+use sandbank_api::{
+    Context, Error, ErrorCode, Grant, Limits, LogEntry, RestoreSnapshot, Result, SandboxState,
+    SnapshotInfo,
+};
+use sandbank_store::{Id, Meta, Root, Snapshot};
 use serde::{Deserialize, Serialize};
 
 const FILE: &str = "state.db";
+const MAX_LOG_ENTRIES: u32 = 10_000;
 
 /// Each takes the schema from the version of its index to the next. Never change a released one.
 const MIGRATIONS: [&str; 1] = ["
@@ -19,21 +24,65 @@ const MIGRATIONS: [&str; 1] = ["
         record TEXT NOT NULL,
         deleted INTEGER NOT NULL DEFAULT 0
     ) STRICT;
+    CREATE TABLE log (
+        sandbox TEXT NOT NULL REFERENCES sandboxes ON DELETE CASCADE,
+        number INTEGER NOT NULL,
+        key TEXT NOT NULL UNIQUE,
+        entry TEXT NOT NULL,
+        PRIMARY KEY (sandbox, number)
+    ) STRICT;
 "];
 
 /// A sandbox as it is stored. A field added later needs a default.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Record {
     pub id: String,
+    pub state: SandboxState,
     pub image: String,
     /// The generated layer that the sandbox's overlay stands on.
     pub host_layer: String,
+    /// The snapshot that it started from, and the layers that show it, top first.
+    pub base: Option<Base>,
+    pub layers: Vec<String>,
+    /// The parent of its next snapshot.
+    pub head: Option<String>,
+    /// A restore that has begun to change its files and not yet finished.
+    pub restoring: Option<RestoreSnapshot>,
+    pub warnings: Vec<String>,
     pub env: BTreeMap<String, String>,
     pub metadata: BTreeMap<String, String>,
     pub grants: Vec<Grant>,
     pub limits: Limits,
     pub created_at_ms: u64,
     pub expires_at_ms: Option<u64>,
+}
+
+/// A snapshot in full, since its own record may be deleted while the sandbox lives.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Base {
+    pub info: SnapshotInfo,
+    tree: [u8; 32],
+    links: [u8; 32],
+    mode: u32,
+    uid: u32,
+    gid: u32,
+    modified_ns: i64,
+    xattrs: Vec<(Vec<u8>, Vec<u8>)>,
+}
+
+impl From<Snapshot> for Base {
+    fn from(Snapshot { info, root: Root { meta, tree, links } }: Snapshot) -> Self {
+        let Meta { mode, uid, gid, modified_ns, xattrs } = meta;
+        Self { info, tree: tree.0, links: links.0, mode, uid, gid, modified_ns, xattrs }
+    }
+}
+
+impl From<&Base> for Snapshot {
+    fn from(base: &Base) -> Self {
+        let Base { info, tree, links, mode, uid, gid, modified_ns, xattrs } = base.clone();
+        let meta = Meta { mode, uid, gid, modified_ns, xattrs };
+        Self { info, root: Root { meta, tree: Id(tree), links: Id(links) } }
+    }
 }
 
 pub struct State(Mutex<Connection>);
@@ -70,12 +119,7 @@ impl State {
             },
         );
         (rows.map_err(failure)?.into_iter())
-            .map(|(id, record, deleted)| {
-                let record = serde_json::from_str(&record).map_err(|error| {
-                    Error::new(ErrorCode::Corrupt, format!("{FILE}: sandbox {id}: {error}"))
-                })?;
-                Ok((record, deleted))
-            })
+            .map(|(id, record, deleted)| Ok((parse(&id, &record)?, deleted)))
             .collect()
     }
 
@@ -96,6 +140,31 @@ impl State {
         self.execute("DELETE FROM sandboxes WHERE id = ?1", [id])
     }
 
+    /// An entry with the same `key` is replaced. A sandbox that is gone gets none.
+    pub fn add_to_log(&self, id: &str, key: &str, entry: &LogEntry) -> Result<()> {
+        let json = serde_json::to_string(entry).map_err(std::io::Error::from)?;
+        self.execute(
+            "INSERT INTO log SELECT id, (SELECT ifnull(max(number), 0) + 1 FROM log WHERE sandbox = ?1), ?2, ?3
+             FROM sandboxes WHERE id = ?1 ON CONFLICT (key) DO UPDATE SET entry = ?3",
+            [id, key, &json],
+        )?;
+        self.execute(
+            "DELETE FROM log WHERE sandbox = ?1 AND number <= (SELECT max(number) FROM log WHERE sandbox = ?1) - ?2",
+            (id, MAX_LOG_ENTRIES),
+        )
+    }
+
+    pub fn log(&self, id: &str) -> Result<Vec<LogEntry>> {
+        let connection = self.0.lock();
+        let rows = connection
+            .prepare_cached("SELECT entry FROM log WHERE sandbox = ?1 ORDER BY number")
+            .and_then(|mut query| {
+                query.query_map([id], |row| row.get(0))?.collect::<Result<Vec<String>, _>>()
+            });
+        drop(connection);
+        rows.map_err(failure)?.iter().map(|json| parse(id, json)).collect()
+    }
+
     fn execute(&self, statement: &str, parameters: impl rusqlite::Params) -> Result<()> {
         let connection = self.0.lock();
         let done =
@@ -104,10 +173,16 @@ impl State {
     }
 }
 
+fn parse<T: serde::de::DeserializeOwned>(id: &str, json: &str) -> Result<T> {
+    serde_json::from_str(json)
+        .map_err(|error| Error::new(ErrorCode::Corrupt, format!("{FILE}: sandbox {id}: {error}")))
+}
+
 fn migrate(connection: &mut Connection, pending: &[&str]) -> rusqlite::Result<()> {
     // A commit survives a crash of the server without waiting for the disk, as live files do.
     connection.pragma_update(None, "journal_mode", "WAL")?;
     connection.pragma_update(None, "synchronous", "NORMAL")?;
+    connection.pragma_update(None, "foreign_keys", "ON")?;
     if pending.is_empty() {
         return Ok(());
     }

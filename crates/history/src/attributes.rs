@@ -36,7 +36,8 @@ impl Ids {
     }
 
     fn outward(self, id: u32) -> Result<u32> {
-        let beyond = || Error::new(ErrorCode::Corrupt, format!("the id {id} is not one that a sandbox has"));
+        let beyond =
+            || Error::new(ErrorCode::Corrupt, format!("the id {id} is not one that a sandbox has"));
         (id < IDS).then(|| self.0 + id).ok_or_else(beyond)
     }
 
@@ -56,16 +57,30 @@ impl Ids {
             mode: stat.st_mode & 0o7777,
             uid: self.inward(stat.st_uid),
             gid: self.inward(stat.st_gid),
-            modified_ns: stat.st_mtime.saturating_mul(SECOND).saturating_add(stat.st_mtime_nsec as i64),
-            xattrs: xattrs.into_iter().filter(|(name, _)| is_the_sandboxs(name)).map(inward).collect(),
+            modified_ns: stat
+                .st_mtime
+                .saturating_mul(SECOND)
+                .saturating_add(stat.st_mtime_nsec as i64),
+            xattrs: xattrs
+                .into_iter()
+                .filter(|(name, _)| is_the_sandboxs(name))
+                .map(inward)
+                .collect(),
         }
     }
 
     fn owner(self, meta: &Meta) -> Result<(Option<Uid>, Option<Gid>)> {
-        Ok((Some(Uid::from_raw(self.outward(meta.uid)?)), Some(Gid::from_raw(self.outward(meta.gid)?))))
+        Ok((
+            Some(Uid::from_raw(self.outward(meta.uid)?)),
+            Some(Gid::from_raw(self.outward(meta.gid)?)),
+        ))
     }
 
-    fn set_xattrs(self, meta: &Meta, set: impl Fn(&[u8], &[u8]) -> Result<(), Errno>) -> Result<()> {
+    fn set_xattrs(
+        self,
+        meta: &Meta,
+        set: impl Fn(&[u8], &[u8]) -> Result<(), Errno>,
+    ) -> Result<()> {
         meta.xattrs.iter().try_for_each(|(name, value)| {
             let mut value = value.clone();
             for id in ids_in(name, &mut value) {
@@ -77,7 +92,8 @@ impl Ids {
                 value[3] = 3;
                 value.extend(self.0.to_le_bytes());
             } else if name == CAPABILITIES || !is_the_sandboxs(name) {
-                let message = format!("a snapshot cannot hold the attribute {}", name.escape_ascii());
+                let message =
+                    format!("a snapshot cannot hold the attribute {}", name.escape_ascii());
                 return Err(Error::new(ErrorCode::Corrupt, message));
             }
             set(name, &value).during(format_args!("the attribute {}", name.escape_ascii()))
@@ -104,12 +120,20 @@ impl Ids {
     }
 
     /// For a link or a FIFO that the caller has just made, where nobody else can reach it.
-    pub fn apply_at(self, folder: BorrowedFd, name: &[u8], meta: &Meta, is_link: bool) -> Result<()> {
+    pub fn apply_at(
+        self,
+        folder: BorrowedFd,
+        name: &[u8],
+        meta: &Meta,
+        is_link: bool,
+    ) -> Result<()> {
         let (owner, group) = self.owner(meta)?;
         chownat(folder, name, owner, group, AtFlags::SYMLINK_NOFOLLOW).typed()?;
         if !is_link {
             let path = path_at(folder, name);
-            self.set_xattrs(meta, |name, value| lsetxattr(&*path, name, value, XattrFlags::empty()))?;
+            self.set_xattrs(meta, |name, value| {
+                lsetxattr(&*path, name, value, XattrFlags::empty())
+            })?;
             chmodat(folder, name, Mode::from_raw_mode(meta.mode), AtFlags::empty()).typed()?;
         }
         utimensat(folder, name, &times(meta), AtFlags::SYMLINK_NOFOLLOW).typed()
@@ -121,13 +145,18 @@ impl Ids {
 fn ids_in<'a>(name: &[u8], value: &'a mut [u8]) -> impl Iterator<Item = &'a mut [u8; 4]> + use<'a> {
     const NAMED_USER_AND_GROUP: [u8; 2] = [0x02, 0x08];
     let entries = value.get_mut(4..).filter(|_| name.starts_with(ACCESS_LISTS)).unwrap_or_default();
-    let named = entries.chunks_exact_mut(8).filter(|entry| NAMED_USER_AND_GROUP.contains(&entry[0]));
+    let named =
+        entries.chunks_exact_mut(8).filter(|entry| NAMED_USER_AND_GROUP.contains(&entry[0]));
     named.filter_map(|entry| entry.last_chunk_mut())
 }
 
 fn times(meta: &Meta) -> Timestamps {
-    let (tv_sec, tv_nsec) = (meta.modified_ns.div_euclid(SECOND), meta.modified_ns.rem_euclid(SECOND));
-    Timestamps { last_access: Timespec { tv_sec, tv_nsec }, last_modification: Timespec { tv_sec, tv_nsec } }
+    let (tv_sec, tv_nsec) =
+        (meta.modified_ns.div_euclid(SECOND), meta.modified_ns.rem_euclid(SECOND));
+    Timestamps {
+        last_access: Timespec { tv_sec, tv_nsec },
+        last_modification: Timespec { tv_sec, tv_nsec },
+    }
 }
 
 fn path_at(folder: BorrowedFd, name: &[u8]) -> Vec<u8> {

@@ -68,7 +68,10 @@ impl Scope {
 
     fn forces_below(&self, folder: &RawPath) -> bool {
         let start = folder.join(b"");
-        self.forced.range(&start..).next().is_some_and(|next| next.as_bytes().starts_with(start.as_bytes()))
+        self.forced
+            .range(&start..)
+            .next()
+            .is_some_and(|next| next.as_bytes().starts_with(start.as_bytes()))
     }
 
     /// The names in `folder` that lead to forced files.
@@ -96,7 +99,14 @@ impl Difference {
 
 impl<'a> Diff<'a> {
     pub fn new(old: &'a View, new: &'a View, scope: &'a Scope, stop: Stop<'a>) -> Self {
-        Self { views: [old, new], scope, stop, started: false, path: Vec::new(), levels: Vec::new() }
+        Self {
+            views: [old, new],
+            scope,
+            stop,
+            started: false,
+            path: Vec::new(),
+            levels: Vec::new(),
+        }
     }
 
     /// Passes over the content of the folder that was just yielded, at `depth`.
@@ -148,7 +158,9 @@ impl<'a> Diff<'a> {
         let is_folder = folders.iter().any(Option::is_some);
         let standing = match (&old, &new) {
             (None, None) => return Ok(None),
-            _ if depth > 0 && scope.exclusions.reason(&path, is_folder).is_some() => Standing::Excluded,
+            _ if depth > 0 && scope.exclusions.reason(&path, is_folder).is_some() => {
+                Standing::Excluded
+            }
             _ if !is_asked_for => Standing::OnTheWay,
             (Some(old), Some(new)) if folders.iter().all(Option::is_some) => {
                 let retimed = Meta { modified_ns: old.meta.modified_ns, ..new.meta.clone() };
@@ -166,7 +178,8 @@ impl<'a> Diff<'a> {
     fn enter(&mut self, path: &RawPath, [old, new]: [Folder; 2], is_asked_for: bool) -> Result<()> {
         let [old_view, new_view] = self.views;
         let sides = [(old.clone(), old_view.stored(&old)?), (new.clone(), new_view.stored(&new)?)];
-        let stored = sides.iter().flat_map(|(_, entries)| entries.iter().map(|entry| entry.name.clone()));
+        let stored =
+            sides.iter().flat_map(|(_, entries)| entries.iter().map(|entry| entry.name.clone()));
         let mut names: Vec<_> = stored.chain(self.scope.forced_names(path)).collect();
         // Over one folder of the image, only names that a snapshot stores can differ.
         if old.image != new.image {
@@ -176,7 +189,12 @@ impl<'a> Diff<'a> {
         names.sort();
         names.dedup();
         self.path = path.as_bytes().to_vec();
-        self.levels.push(Level { sides, names: names.into_iter(), path_length: self.path.len(), is_asked_for });
+        self.levels.push(Level {
+            sides,
+            names: names.into_iter(),
+            path_length: self.path.len(),
+            is_asked_for,
+        });
         Ok(())
     }
 

@@ -62,7 +62,9 @@ impl Image {
                 Body::File(FileData::Image { path, size: stat.st_size as u64, shared_inode })
             }
             FileType::Directory => Body::Folder(Folder { tree: None, image: Some(path) }),
-            FileType::Symlink => Body::Symlink(readlinkat(&handle, name, Vec::new()).typed()?.into_bytes()),
+            FileType::Symlink => {
+                Body::Symlink(readlinkat(&handle, name, Vec::new()).typed()?.into_bytes())
+            }
             FileType::Fifo => Body::Fifo,
             _ => return Ok(None),
         };
@@ -86,7 +88,9 @@ impl Image {
             let Some(handle) = self.folder(&folder)? else { continue };
             for entry in entries(handle.as_fd())? {
                 match statat(&handle, &*entry.name, AtFlags::SYMLINK_NOFOLLOW) {
-                    Ok(stat) if FileType::from_raw_mode(stat.st_mode).is_dir() => pending.push(folder.join(entry.name)),
+                    Ok(stat) if FileType::from_raw_mode(stat.st_mode).is_dir() => {
+                        pending.push(folder.join(entry.name))
+                    }
                     Ok(stat) if stat.st_nlink > 1 => linked.push(folder.join(entry.name)),
                     _ => {}
                 }

@@ -5,16 +5,27 @@
 //!
 //! This runs as root on trees that sandboxes made, so no link on disk is ever followed.
 
+mod apply;
+pub mod archive;
 mod attributes;
+pub mod browse;
+mod capture;
 mod diff;
 mod exclusions;
 mod image;
+mod layers;
+mod parallel;
+mod patch;
 mod place;
 mod view;
 
+pub use apply::Restore;
+pub use capture::{Captured, KnownFiles, Overlay, capture};
 pub use diff::{Diff, Difference, Scope, Standing};
 pub use exclusions::Exclusions;
 pub use image::Image;
+pub use layers::{Layers, Stack};
+pub use patch::{write_patch, write_patch_excluding};
 pub use view::{Body, FileData, Folder, Node, Reader, View};
 
 /// Asked now and then during long work. True cancels it.

@@ -35,7 +35,11 @@ impl Place {
     }
 
     pub fn path(&self) -> RawPath {
-        if self.stretch.is_empty() { self.anchor.path.clone() } else { self.anchor.path.join(&self.stretch) }
+        if self.stretch.is_empty() {
+            self.anchor.path.clone()
+        } else {
+            self.anchor.path.join(&self.stretch)
+        }
     }
 
     pub fn open(&self, flags: OFlags) -> Result<OwnedFd, Errno> {
@@ -54,7 +58,9 @@ impl Place {
         }
         let family = Arc::clone(&self.anchor.family);
         if Arc::strong_count(&family) > MAX_ANCHORS {
-            let message = format!("over {MAX_ANCHORS} branches of the tree have paths past {LONGEST_STRETCH} bytes");
+            let message = format!(
+                "over {MAX_ANCHORS} branches of the tree have paths past {LONGEST_STRETCH} bytes"
+            );
             return Err(Error::new(ErrorCode::LimitExceeded, message));
         }
         let anchor = Anchor { handle: self.open(FOLDER).typed()?, path: self.path(), family };

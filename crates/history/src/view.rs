@@ -37,7 +37,11 @@ pub enum Body {
 pub enum FileData {
     Stored(Content),
     /// `shared_inode` is the same for all the hard links of one file.
-    Image { path: RawPath, size: u64, shared_inode: Option<u64> },
+    Image {
+        path: RawPath,
+        size: u64,
+        shared_inode: Option<u64>,
+    },
 }
 
 /// The entries of `tree`, over those of the image's folder `image`. Equal folders hold equal trees.
@@ -130,7 +134,12 @@ impl View {
     }
 
     /// [`Self::child`], for a caller that holds [`Self::stored`] already.
-    pub(crate) fn child_among(&self, folder: &Folder, stored: &[Entry], name: &[u8]) -> Result<Option<Node>> {
+    pub(crate) fn child_among(
+        &self,
+        folder: &Folder,
+        stored: &[Entry],
+        name: &[u8],
+    ) -> Result<Option<Node>> {
         match (stored.binary_search_by(|entry| (*entry.name).cmp(name)), &folder.image) {
             (Ok(index), _) => Ok(folder.node_of(&stored[index])),
             (Err(_), Some(image)) => self.image.child(image, name),
@@ -145,7 +154,8 @@ impl View {
         names.extend(stored.iter().map(|entry| entry.name.clone()));
         names.sort();
         names.dedup();
-        let child = |name: Vec<u8>| Ok(self.child_among(folder, &stored, &name)?.map(|node| (name, node)));
+        let child =
+            |name: Vec<u8>| Ok(self.child_among(folder, &stored, &name)?.map(|node| (name, node)));
         names.into_iter().map(child).filter_map(Result::transpose).collect()
     }
 
@@ -155,9 +165,11 @@ impl View {
 
     /// What is at an absolute path. No link is followed, and `..` is a name that nothing has.
     pub fn lookup(&self, path: &RawPath) -> Result<Option<Node>> {
-        path.names().try_fold(Some(self.root()?), |node, name| match node.as_ref().and_then(Node::folder) {
-            Some(folder) if name != b".." => self.child(folder, name),
-            _ => Ok(None),
+        path.names().try_fold(Some(self.root()?), |node, name| {
+            match node.as_ref().and_then(Node::folder) {
+                Some(folder) if name != b".." => self.child(folder, name),
+                _ => Ok(None),
+            }
         })
     }
 

@@ -62,7 +62,7 @@ pub fn examine(data_dir: &Path) -> Vec<Check> {
 fn try_sandbox(scratch: &Path, findings: &mut Findings) -> Result<()> {
     let jail = Jail::open(&scratch.canonicalize()?, CgroupChoice::Auto)?;
     let layer = jail.current_host_layer()?;
-    let root = jail.mount_root(Path::new("plain"), &layer, None)?;
+    let root = jail.mount_root(Path::new("plain"), &[], &layer, None)?;
     let wanted = Limits { memory: Some(1 << 28), cpus: Some(1.0), processes: Some(64), disk: None };
     let limits = jail.cgroups.enforceable(wanted);
     drop(jail.launch("trial", &root, Vec::new(), &limits)?);
@@ -111,7 +111,7 @@ fn try_sandbox(scratch: &Path, findings: &mut Findings) -> Result<()> {
             findings.lacking(name, Verdict::Limited, detail, remedy);
         }
     }
-    match jail.mount_root(Path::new("limited"), &layer, Some(MIN_DISK_BYTES)) {
+    match jail.mount_root(Path::new("limited"), &[], &layer, Some(MIN_DISK_BYTES)) {
         Ok(_) => findings.fine("disk limit", "loop devices and mkfs.ext4 work"),
         Err(error) => {
             let remedy = "install e2fsprogs and load the loop module";

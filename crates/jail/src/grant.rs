@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags, fstat};
-use rustix::mount::MountAttrFlags;
+use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen};
 use sandbank_api::{Context, Error, ErrorCode, Grant, RawPath, Result};
 use sandbank_folder::proc_path;
 use sandbank_guest::USER_ID;
@@ -30,6 +30,18 @@ pub struct GrantRule {
 pub struct OpenGrant {
     pub(crate) tree: OwnedFd,
     pub(crate) path: RawPath,
+}
+
+impl OpenGrant {
+    /// An empty, read-only folder in a grant's place, so that writes meant for the host fail.
+    pub fn placeholder(grant: &Grant) -> Result<Self> {
+        let context = fsopen("tmpfs", FsOpenFlags::FSOPEN_CLOEXEC).typed()?;
+        fsconfig_create(&context).typed()?;
+        let tree =
+            fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::MOUNT_ATTR_RDONLY)
+                .typed()?;
+        Ok(Self { tree, path: inner_path(&grant.path)? })
+    }
 }
 
 impl Jail {

@@ -35,7 +35,7 @@ pub use ids::FIRST_HOST_ID;
 use image::HostImage;
 use launcher::Launcher;
 use mounts::MountNamespace;
-pub use root::RootFs;
+pub use root::{LAYERS, RootFs};
 
 /// The program re-runs itself as the launcher and as `sudo`. Call this first in `main`; if it
 /// returns a code, the process was one of those and should exit with it.
@@ -88,6 +88,11 @@ impl Jail {
     /// The name of the generated layer that shows the host as it is now.
     pub fn current_host_layer(&self) -> Result<String> {
         self.host_image.current_layer()
+    }
+
+    /// What [`Self::current_host_layer`] would be called, without making it.
+    pub fn host_layer_name(&self) -> String {
+        image::current_name()
     }
 
     /// Removes the generated layers that neither a sandbox nor the next one needs.

@@ -24,6 +24,9 @@ use crate::{Jail, disk, make_private_folder, remove_path};
 ///   unwritten data on the whole of the host's filesystem.
 const OPTIONS: &str = "redirect_dir=on,index=on,metacopy=off,xino=auto,volatile";
 
+/// Below the data folder: the layers that snapshots are unpacked to.
+pub const LAYERS: &str = "layers";
+
 /// How long the mount of an earlier server may take to go.
 const RELEASE_WAIT: Duration = Duration::from_secs(30);
 
@@ -37,14 +40,23 @@ pub struct RootFs {
 
 impl Jail {
     /// Mounts the root filesystem kept in `folder` (relative to the data folder), making it first
-    /// if it is new. With `disk`, the changes live on a filesystem of that size.
-    pub fn mount_root(&self, folder: &Path, host_layer: &str, disk: Option<u64>) -> Result<RootFs> {
+    /// if it is new. It stands on `layers`, top first, over the image. With `disk`, the changes live
+    /// on a filesystem of that size.
+    pub fn mount_root(
+        &self,
+        folder: &Path,
+        layers: &[String],
+        host_layer: &str,
+        disk: Option<u64>,
+    ) -> Result<RootFs> {
         let root = RootFs {
             mounts: Arc::clone(&self.mounts),
             folder: folder.to_owned(),
             has_own_disk: disk.is_some(),
         };
-        let lowers = format!("{}:{HOST_USR}", layer_folder(host_layer).display());
+        let lowers =
+            layers.iter().map(|name| format!("{LAYERS}/{name}:")).chain([image_layers(host_layer)]);
+        let lowers: String = lowers.collect();
         self.mounts.inside(|| {
             make_private_folder(&root.merged())?;
             if let Some(size) = disk {
@@ -54,6 +66,29 @@ impl Jail {
         })?;
         Ok(root)
     }
+
+    /// The `/` of the bare image, read-only, and what tells it from that of another host.
+    pub fn open_image(&self, host_layer: &str) -> Result<(OwnedFd, String)> {
+        let options =
+            format!("lowerdir={},redirect_dir=follow,xino=auto", image_layers(host_layer));
+        let options = CString::new(options).typed()?;
+        let top = self.mounts.inside(|| {
+            let point = layer_folder(host_layer).with_extension("view");
+            make_private_folder(&point)?;
+            mount("sandbank", &point, "overlay", MountFlags::RDONLY | MountFlags::NODEV, &*options)
+                .typed()?;
+            let top = fs::File::open(point.join("fs"));
+            // The handle keeps the mount.
+            unmount(&point, UnmountFlags::DETACH).typed()?;
+            fs::remove_dir(point)?;
+            Ok(top?.into())
+        });
+        Ok((top.during("cannot open the image")?, self.host_image.fingerprint(host_layer)?))
+    }
+}
+
+fn image_layers(host_layer: &str) -> String {
+    format!("{}:{HOST_USR}", layer_folder(host_layer).display())
 }
 
 impl RootFs {
@@ -97,6 +132,18 @@ impl RootFs {
                 Err(errno) => return Err(errno).during("cannot mount the root filesystem"),
             }
         }
+    }
+
+    /// The overlay's top, its upper folder and its work folder. No mount of the sandbox's shows there.
+    pub fn open_folders(&self) -> Result<[OwnedFd; 3]> {
+        self.mounts.inside(|| {
+            let open = |path| fs::File::open(path).map(OwnedFd::from);
+            Ok([
+                open(self.merged())?,
+                open(self.storage().join("upper"))?,
+                open(self.storage().join("work"))?,
+            ])
+        })
     }
 
     /// A detached mount of the sandbox's `/`.

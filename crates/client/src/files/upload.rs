@@ -58,7 +58,7 @@ impl Sandbox {
             (options.if_version.clone(), options.checksum.clone());
         request.mode = options.mode;
         if metadata.is_file() && !options.append {
-            request.mode = options.mode.or(Some(metadata.mode() & 0o777));
+            request.new_file_mode = Some(metadata.mode() & 0o777);
             let seconds_ns = metadata.mtime().saturating_mul(1_000_000_000);
             request.modified_ns = Some(seconds_ns.saturating_add(metadata.mtime_nsec()));
         }

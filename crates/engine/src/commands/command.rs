@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use futures_util::StreamExt;
 use parking_lot::Mutex;
 use rustix::process::Signal;
-use sandbank_api::{CommandInfo, Error, Exit, Result, TerminalSize};
+use sandbank_api::{CommandInfo, Error, Exit, Result, TerminalSize, Tracking};
 use sandbank_jail::CommandCgroup;
 
 use super::output::{OutputLog, OutputReader};
@@ -18,7 +18,8 @@ const END_OF_INPUT: &[u8] = b"\x04";
 pub struct Command {
     pub id: String,
     info: CommandInfo,
-    exit: OnceLock<Exit>,
+    /// How it ended and, if it was tracked, the snapshots around it.
+    end: OnceLock<(Exit, Option<Box<Tracking>>)>,
     pub(super) ended: Cancel,
     pub(super) log: OutputLog,
     pub(super) cgroup: CommandCgroup,
@@ -32,7 +33,7 @@ impl Command {
         Arc::new(Self {
             id: info.id.clone(),
             info,
-            exit: OnceLock::new(),
+            end: OnceLock::new(),
             ended: Cancel::new(),
             log: OutputLog::default(),
             cgroup,
@@ -41,14 +42,19 @@ impl Command {
         })
     }
 
-    pub(super) fn note_exit(&self, exit: Exit) {
-        self.exit.get_or_init(|| exit);
+    pub(super) fn note_exit(&self, exit: Exit, tracking: Option<Box<Tracking>>) {
+        self.end.get_or_init(|| (exit, tracking));
         self.input.lock().take();
         self.ended.cancel();
     }
 
     pub fn info(&self) -> CommandInfo {
-        CommandInfo { exit: self.exit.get().copied(), ..self.info.clone() }
+        match self.end.get().cloned() {
+            Some((exit, tracking)) => {
+                CommandInfo { exit: Some(exit), tracking, ..self.info.clone() }
+            }
+            None => self.info.clone(),
+        }
     }
 
     pub async fn wait(&self) -> CommandInfo {
@@ -61,8 +67,7 @@ impl Command {
         self.log.attach(offset)
     }
 
-    /// Signals the command and all its children. `SIGKILL`, the default, waits until they are gone.
-    pub async fn signal(self: &Arc<Self>, number: Option<i32>) -> Result<CommandInfo> {
+    pub(super) async fn signal(self: &Arc<Self>, number: Option<i32>) -> Result<CommandInfo> {
         let signal = number.map_or(Some(Signal::KILL), Signal::from_named_raw);
         let signal = signal.ok_or_else(|| Error::invalid("a signal is a number from 1 to 31"))?;
         let command = Arc::clone(self);

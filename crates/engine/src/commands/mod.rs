@@ -12,8 +12,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use sandbank_api::limits::{MAX_FINISHED_COMMANDS, MAX_FINISHED_OUTPUT_BYTES};
 use sandbank_api::{
-    CommandInfo, DEFAULT_USER, Error, ErrorCode, Result, StartCommand, WORKSPACE, now_ms,
-    random_hex,
+    CommandInfo, DEFAULT_USER, Error, ErrorCode, Result, StartCommand, TakeSnapshot, Tracking,
+    WORKSPACE, random_hex,
 };
 use sandbank_guest::protocol::{Program, Request, Spawn, Spawned};
 use tokio::sync::oneshot;
@@ -23,6 +23,7 @@ pub use output::{Output, OutputItem, OutputReader};
 use pipe::Pipes;
 use supervise::Supervision;
 
+use crate::history::Occasion;
 use crate::settings::{MAX_ARGUMENT_BYTES, check_environment, check_timeout};
 use crate::{Cancel, Sandbox, blocking};
 
@@ -78,6 +79,17 @@ impl Sandbox {
             let message = format!("the sandbox already runs {MAX_RUNNING} commands");
             return Err(Error::new(ErrorCode::LimitExceeded, message));
         }
+        self.require_running()?;
+        let tracking = match request.track {
+            true => {
+                let before = self
+                    .take_snapshot(TakeSnapshot::default(), Occasion::Tracking, cancel)
+                    .await?
+                    .info;
+                Some(Box::new(Tracking { before, after: None, error: None }))
+            }
+            false => None,
+        };
         let mut env = self.record.lock().env.clone();
         env.extend(request.env);
         let mut info = CommandInfo {
@@ -88,9 +100,9 @@ impl Sandbox {
             user: request.user.unwrap_or_else(|| DEFAULT_USER.into()),
             cwd: cwd.absolute(),
             pty: request.pty.is_some(),
-            started_at_ms: now_ms(),
+            started_at_ms: self.log_time(),
             exit: None,
-            tracking: None,
+            tracking,
         };
 
         let live = self.live().await?;
@@ -101,9 +113,8 @@ impl Sandbox {
         let ((cgroup, placement, descriptors), memory_kills) = prepared.await.map_err(|error| {
             if live.ending.is_cancelled() { live.link.interruption() } else { error }
         })?;
-        if cancel.is_cancelled() {
-            return Err(Error::cancelled());
-        }
+        let pass = live.pass_gate(cancel).await?;
+        self.require_running()?;
         let (user, cwd) = (info.user.clone(), info.cwd.clone());
         let spawn =
             Spawn { program, user, cwd, env, stdin: request.stdin, pty: request.pty, placement };
@@ -118,20 +129,30 @@ impl Sandbox {
             Ok(started) => started,
             Err(error) => return blocking(move || cgroup.kill()).await.and(Err(error)),
         };
+        drop(pass);
         info.pid = pid;
 
         let command = Command::new(info, cgroup, pipes.input);
         let reader = command.output(0)?;
         self.commands.0.lock().by_id.insert(command.id.clone(), Arc::clone(&command));
-        let supervision =
-            Supervision { command: Arc::clone(&command), live, exited, timeout, memory_kills };
-        let sandbox = Arc::downgrade(self);
-        tokio::spawn(supervision.run(pipes.outputs, move |command| {
-            if let Some(sandbox) = sandbox.upgrade() {
-                sandbox.commands.note_finished(command);
-            }
-        }));
+        let sandbox = Arc::clone(self);
+        let supervision = Supervision {
+            sandbox,
+            command: Arc::clone(&command),
+            live,
+            exited,
+            timeout,
+            memory_kills,
+        };
+        tokio::spawn(supervision.run(pipes.outputs));
         Ok((command, reader))
+    }
+
+    /// Signals a command and all its children. `SIGKILL`, the default, waits until they are gone.
+    pub async fn signal_command(&self, id: &str, number: Option<i32>) -> Result<CommandInfo> {
+        let command = self.command(id)?;
+        self.require_running()?;
+        command.signal(number).await
     }
 
     pub fn command(&self, id: &str) -> Result<Arc<Command>> {

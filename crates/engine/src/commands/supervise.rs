@@ -5,14 +5,15 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use rustix::process::Signal;
-use sandbank_api::{Error, Exit, Result};
+use sandbank_api::{Error, Exit, Result, TakeSnapshot};
 use sandbank_guest::protocol::ExitStatus;
 use tokio::sync::oneshot;
 
 use super::pipe::Pipe;
 use super::{Command, Output};
-use crate::blocking;
+use crate::history::Occasion;
 use crate::live::Live;
+use crate::{Sandbox, blocking};
 
 /// How long after a command's exit its children may still add to its output. Waiting for them all
 /// would hang on `server &`; not waiting would lose the end of `command > >(tee log)`.
@@ -21,6 +22,7 @@ const GRACE: Duration = Duration::from_millis(200);
 const PIPE_BYTES: usize = 1024 * 1024;
 
 pub struct Supervision {
+    pub sandbox: Arc<Sandbox>,
     pub command: Arc<Command>,
     pub live: Arc<Live>,
     pub exited: oneshot::Receiver<ExitStatus>,
@@ -30,17 +32,21 @@ pub struct Supervision {
 }
 
 impl Supervision {
-    pub async fn run(
-        mut self,
-        outputs: Vec<(Output, Pipe)>,
-        on_finished: impl FnOnce(Arc<Command>),
-    ) {
-        let (command, live) = (Arc::clone(&self.command), Arc::clone(&self.live));
+    pub async fn run(mut self, outputs: Vec<(Output, Pipe)>) {
+        let (sandbox, command, live) =
+            (Arc::clone(&self.sandbox), Arc::clone(&self.command), Arc::clone(&self.live));
+        let write_down = || {
+            let (sandbox, info) = (Arc::clone(&sandbox), command.info());
+            tokio::task::spawn_blocking(move || sandbox.note_command(info))
+        };
+        let started_in_log = write_down();
         let pumps = join_all(outputs.iter().map(|(output, pipe)| pump(&command, *output, pipe)));
         let (ended, pumped) =
             tokio::join!(self.await_exit(), live.ending.run_until_cancelled(pumps));
         command.log.close(pumped.map_or_else(|| Err(interruption(&live)), |_| ended));
-        on_finished(Arc::clone(&command));
+        sandbox.commands.note_finished(Arc::clone(&command));
+        let _ = started_in_log.await;
+        write_down();
 
         // Children that live on would die of SIGPIPE if nothing read their output.
         join_all(outputs.iter().map(|(_, pipe)| async { while !pipe.read().await.is_empty() {} }))
@@ -77,7 +83,19 @@ impl Supervision {
                 .is_ok_and(|now| now > self.memory_kills)
         };
         let exit = Exit { code, signal, timed_out, out_of_memory };
-        self.command.note_exit(exit);
+        let mut tracking = self.command.info().tracking;
+        if let Some(tracking) = &mut tracking {
+            let cancel = &self.sandbox.shared.stopping;
+            match self
+                .sandbox
+                .take_snapshot(TakeSnapshot::default(), Occasion::Tracking, cancel)
+                .await
+            {
+                Ok(after) => tracking.after = Some(after.info),
+                Err(error) => tracking.error = Some(error),
+            }
+        }
+        self.command.note_exit(exit, tracking);
         status.map(|_| exit).map_err(|_| interruption(&self.live))
     }
 }

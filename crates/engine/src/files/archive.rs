@@ -64,6 +64,7 @@ impl Sandbox {
     ) -> Result<TransferReport> {
         let live = self.live().await?;
         let mut stream = GuestStream::open(&live, Request::Import(request)).await?;
+        let mut pass = None;
         let pump = async {
             loop {
                 // The guest hangs up when it fails, which must not wait for a quiet sender.
@@ -75,6 +76,10 @@ impl Sandbox {
                 let is_last = piece.is_none();
                 if piece.as_ref().is_some_and(Bytes::is_empty) {
                     continue;
+                }
+                // Until it has the last piece, the guest works only in its hidden folder.
+                if is_last {
+                    pass = Some(live.pass_gate(cancel).await?);
                 }
                 if !stream.send_piece(piece.unwrap_or_default()).await || is_last {
                     stream.hung_up().await;

@@ -78,9 +78,7 @@ impl Sandbox {
         cancel: &Cancel,
     ) -> Result<T> {
         let live = self.live().await?;
-        if cancel.is_cancelled() {
-            return Err(Error::cancelled());
-        }
+        let _pass = live.pass_gate(cancel).await?;
         live.link.call(request).await
     }
 }

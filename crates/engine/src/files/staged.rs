@@ -109,9 +109,7 @@ impl Staged {
             })
             .await?;
         }
-        if cancel.is_cancelled() {
-            return Err(Error::cancelled());
-        }
+        let _pass = self.live.pass_gate(cancel).await?;
         let request = Request::Write(self.request.clone());
         Ok(self.live.link.send(request, &[], &[file.as_fd()], None).await?.reply().await?.body)
     }

@@ -26,7 +26,7 @@ impl Sandbox {
         while start.len() <= INLINE_BYTES {
             match unless_cancelled(cancel, async { source.next().await.transpose() }).await? {
                 Some(chunk) => start.extend_from_slice(&chunk),
-                None => return self.write_small(request, &start).await,
+                None => return self.write_small(request, &start, cancel).await,
             }
         }
         let mut staged = Staged::begin(self.live().await?, request).await?;
@@ -39,12 +39,18 @@ impl Sandbox {
         }
     }
 
-    async fn write_small(self: &Arc<Self>, request: WriteFile, content: &[u8]) -> Result<FileInfo> {
+    async fn write_small(
+        self: &Arc<Self>,
+        request: WriteFile,
+        content: &[u8],
+        cancel: &Cancel,
+    ) -> Result<FileInfo> {
         check_size(&request, content.len() as u64)?;
         if let Some(checksum) = &request.checksum {
             Checksum::parse(checksum)?.verify(content)?;
         }
         let live = self.live().await?;
+        let _pass = live.pass_gate(cancel).await?;
         Ok(live.link.send(Request::Write(request), content, &[], None).await?.reply().await?.body)
     }
 
@@ -84,6 +90,7 @@ impl Sandbox {
 pub fn check_request(request: &WriteFile) -> Result<()> {
     request.path.check()?;
     check_mode(request.mode)?;
+    check_mode(request.new_file_mode)?;
     request.checksum.as_deref().map(Checksum::parse).transpose()?;
     if request.append && request.overwrite != Overwrite::InPlace {
         return Err(Error::invalid("append works only with overwrite=in_place"));

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use rustix::fs::{
     Access, AtFlags, CWD, FallocateFlags, Mode, OFlags, Stat, Timespec, Timestamps, UTIME_NOW,
-    UTIME_OMIT, accessat, fallocate, fchmod, fstat, ftruncate, futimens, utimensat,
+    UTIME_OMIT, accessat, fallocate, fchmod, fstat, fstatvfs, ftruncate, futimens, utimensat,
 };
 use rustix::io::Errno;
 use sandbank_api::{Context, Error, ErrorCode, FileInfo, Overwrite, Result, WriteFile};
@@ -101,6 +101,9 @@ fn create(request: &WriteFile, content: &Content, place: &Place) -> Result<Optio
     let Some(parents) = Parents::make(place).typed()? else { return Ok(None) };
     let folder = parents.deepest();
     let file = content.unnamed_for(folder)?;
+    if let Some(mode) = request.new_file_mode {
+        fchmod(&file, Mode::from_raw_mode(mode)).typed()?;
+    }
     set_attributes(&file, request)?;
     let unnamed = fstat(&file).typed()?;
     // Held until the version is read, or the reply could carry the next writer's.
@@ -123,8 +126,8 @@ fn create(request: &WriteFile, content: &Content, place: &Place) -> Result<Optio
 fn overwrite(request: &WriteFile, content: &Content, found: &Found, before: &Stat) -> Result<Stat> {
     let append = if request.append { OFlags::APPEND } else { OFlags::empty() };
     let file = File::from(found.open(OFlags::WRONLY | append)?);
-    if request.mode.is_some() || request.modified_ns.is_some() {
-        // Only an owner may set these, and the kernel must say so before the content changes.
+    if request.mode.is_some() {
+        // Only an owner may set it, and the kernel must say so before the content changes.
         fchmod(&file, Mode::from_raw_mode(before.st_mode)).typed()?;
     }
     let size = content.size()?;
@@ -152,11 +155,22 @@ fn reserve(file: &File, before: &Stat, offset: u64, size: u64) -> Result<()> {
     if size == 0 || (offset + size <= old_size && has_no_holes) {
         return Ok(());
     }
+    // Asked first, because a reservation that fails has already changed the file's version.
+    let (space, held) =
+        (fstatvfs(file).typed()?, (before.st_blocks as u64 * 512).saturating_sub(offset));
+    if space.f_blocks > 0
+        && size.saturating_sub(held) > space.f_bfree.saturating_mul(space.f_frsize)
+    {
+        return Err(Errno::NOSPC).typed();
+    }
     match fallocate(file, FallocateFlags::KEEP_SIZE, offset, size) {
         Ok(()) | Err(Errno::OPNOTSUPP) => Ok(()),
         Err(errno) => {
             // A failed reservation keeps the blocks that it did get. Cutting at the size frees them.
-            let _ = fstat(file).and_then(|now| ftruncate(file, now.st_size as u64));
+            // That could cut off what a command is appending, so an append leaves them for later use.
+            if offset == 0 {
+                let _ = fstat(file).and_then(|now| ftruncate(file, now.st_size as u64));
+            }
             let _ =
                 with_file_powers(|| futimens(file, &modification_time(Some(modified_ns(before)))));
             Err(errno).typed()
@@ -169,7 +183,8 @@ pub fn set_attributes(file: &File, request: &WriteFile) -> Result<()> {
         fchmod(file, Mode::from_raw_mode(mode)).typed()?;
     }
     if request.modified_ns.is_some() {
-        futimens(file, &modification_time(request.modified_ns)).typed()?;
+        // The time is the content's, so whoever may write that may give it.
+        with_file_powers(|| futimens(file, &modification_time(request.modified_ns)))?.typed()?;
     }
     Ok(())
 }

@@ -3,6 +3,7 @@
 //! Each command has a cgroup inside its sandbox's. The guest is in neither, so it is never limited
 //! or killed for what commands do.
 
+mod freezer;
 mod layout;
 mod members;
 mod settings;

@@ -23,7 +23,8 @@ use builder::Builder;
 
 /// Where the host's `/usr` is mounted in the server's namespace, below the data folder.
 pub const HOST_USR: &str = "host-usr";
-const LAYERS: &str = "images";
+const IMAGES: &str = "images";
+const FINGERPRINT_FILE: &str = "fingerprint";
 const LAYER_PREFIX: &str = "host-";
 
 /// Links into `/usr` on most systems. Where one is a folder instead, it is copied.
@@ -63,7 +64,7 @@ pub struct HostImage {
 
 /// A generated layer's folder, below the data folder.
 pub fn layer_folder(name: &str) -> PathBuf {
-    Path::new(LAYERS).join(name)
+    Path::new(IMAGES).join(name)
 }
 
 impl HostImage {
@@ -77,7 +78,7 @@ impl HostImage {
                 format!("the data folder cannot be under /{shown}, which sandboxes can see");
             return Err(Error::invalid(message));
         }
-        make_private_folder(&data_dir.join(LAYERS))?;
+        make_private_folder(&data_dir.join(IMAGES))?;
         make_private_folder(&data_dir.join(HOST_USR))?;
         let ids = launcher.user_namespace(ids::shifted_map(), ids::shifted_map())?;
         let usr_is_mapped = mounts.inside(|| {
@@ -94,7 +95,7 @@ impl HostImage {
             Ok(is_mapped)
         });
         let usr_is_mapped = usr_is_mapped.during("cannot mount the host's /usr")?;
-        Ok(Self { layers: data_dir.join(LAYERS), building: Mutex::new(()), usr_is_mapped })
+        Ok(Self { layers: data_dir.join(IMAGES), building: Mutex::new(()), usr_is_mapped })
     }
 
     /// Generates a new layer if the host has changed. Old ones stay as they are, since an overlay
@@ -109,9 +110,14 @@ impl HostImage {
             make_private_folder(&unfinished)?;
             generate(&Builder::new(unfinished.join("fs"))?)
                 .during("cannot build the host image")?;
+            fs::write(unfinished.join(FINGERPRINT_FILE), fingerprint_now())?;
             fs::rename(unfinished, folder)?;
         }
         Ok(name)
+    }
+
+    pub fn fingerprint(&self, layer: &str) -> Result<String> {
+        Ok(fs::read_to_string(self.layers.join(layer).join(FINGERPRINT_FILE))?)
     }
 
     pub fn prune(&self, in_use: &[&str]) -> Result<()> {
@@ -127,7 +133,7 @@ impl HostImage {
     }
 }
 
-fn current_name() -> String {
+pub fn current_name() -> String {
     // A layer is not flushed to disk, so one from before a restart of the machine is not reused.
     let mut hasher = blake3::Hasher::new();
     hasher.update(boot_id().as_bytes());
@@ -137,6 +143,23 @@ fn current_name() -> String {
         }
     }
     format!("{LAYER_PREFIX}{}", &hasher.finalize().to_hex()[..16])
+}
+
+/// Equal on hosts with the same system, libraries and programs, whenever those were installed.
+fn fingerprint_now() -> String {
+    let mut hasher = blake3::Hasher::new();
+    hasher.update(std::env::consts::ARCH.as_bytes());
+    for file in ["/etc/os-release", "/etc/ld.so.cache"] {
+        hasher.update(&fs::read(file).unwrap_or_default());
+    }
+    let programs =
+        ["/usr/bin", "/usr/local/bin"].into_iter().flat_map(fs::read_dir).flatten().flatten();
+    let mut programs: Vec<_> = programs
+        .map(|entry| (entry.path(), entry.metadata().map_or(0, |found| found.len())))
+        .collect();
+    programs.sort();
+    hasher.update(format!("{programs:?}").as_bytes());
+    hasher.finalize().to_hex()[..32].to_owned()
 }
 
 fn generate(layer: &Builder) -> Result<()> {

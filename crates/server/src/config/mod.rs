@@ -3,16 +3,17 @@
 mod reader;
 mod values;
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use sandbank_api::local::default_data_dir;
 use sandbank_api::{Context, Limits, Result};
-use sandbank_engine::{CgroupChoice, GrantRule, Settings};
+use sandbank_engine::{CgroupChoice, GrantRule, Secrets, Settings};
 use serde::Deserialize;
 
 use crate::ServeOptions;
-use values::{Cgroups, Size, Span};
+use values::{Cgroups, Scalar, Size, Span};
 
 /// In the data folder; read when no other file is named.
 const DEFAULT_FILE: &str = "config.toml";
@@ -32,6 +33,17 @@ pub struct Config {
     idle_exit: Option<Span>,
     max_sandboxes: Option<usize>,
     cgroups: Option<Cgroups>,
+    store: Option<String>,
+    store_options: BTreeMap<String, Scalar>,
+    history: History,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct History {
+    keep_automatic: Option<usize>,
+    automatic_max_age: Option<Span>,
+    layer_cache: Option<Size>,
 }
 
 #[derive(Deserialize)]
@@ -70,6 +82,7 @@ impl Config {
             }
         };
         config.listen = options.listen.clone().or(config.listen);
+        config.store = options.store.clone().or(config.store);
         config.data_dir = options.data_dir.clone().or(config.data_dir);
         Ok(config)
     }
@@ -86,6 +99,9 @@ impl Config {
                 (Ok(rest), Some(home)) => home.join(rest),
                 _ => folder.join(&*path),
             };
+        }
+        if let Some(path) = config.store.as_mut().filter(|store| !store.contains("://")) {
+            *path = folder.join(&*path).display().to_string();
         }
         Ok(config)
     }
@@ -118,6 +134,22 @@ impl Config {
             upload_expiry: self.upload_expiry.map_or(standard.upload_expiry, |span| span.0),
             max_sandboxes: self.max_sandboxes.unwrap_or(standard.max_sandboxes),
             cgroups: self.cgroups.map_or(CgroupChoice::Auto, |choice| choice.0),
+            store: self.store.clone(),
+            store_options: Secrets(
+                self.store_options
+                    .iter()
+                    .map(|(name, value)| (name.clone(), value.text()))
+                    .collect(),
+            ),
+            keep_automatic: self.history.keep_automatic.unwrap_or(standard.keep_automatic),
+            automatic_max_age: self
+                .history
+                .automatic_max_age
+                .map_or(standard.automatic_max_age, |span| span.0),
+            layer_cache_bytes: self
+                .history
+                .layer_cache
+                .map_or(standard.layer_cache_bytes, |size| size.0),
             ..standard
         }
     }

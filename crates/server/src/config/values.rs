@@ -71,3 +71,22 @@ impl TryFrom<String> for Cgroups {
         }
     }
 }
+
+/// A value that is handed on as text, however it was written.
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected text, a whole number, true or false")]
+pub enum Scalar {
+    Text(String),
+    Number(i64),
+    Switch(bool),
+}
+
+impl Scalar {
+    pub fn text(&self) -> String {
+        match self {
+            Self::Text(text) => text.clone(),
+            Self::Number(number) => number.to_string(),
+            Self::Switch(switch) => switch.to_string(),
+        }
+    }
+}

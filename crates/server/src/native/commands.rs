@@ -14,7 +14,7 @@ use utoipa::IntoParams;
 use utoipa_axum::routes;
 
 use super::Routes;
-use super::extract::{Document, InSandbox, Incoming, OnCommand, Query, Tracked};
+use super::extract::{Document, Id, InSandbox, Incoming, OnCommand, Query, Tracked};
 use super::reply::{BYTES, Failure, Reply, streamed};
 
 pub fn routes() -> Routes {
@@ -124,11 +124,12 @@ async fn send_stdin(
 /// Signals a command and all its children.
 #[utoipa::path(post, path = "/commands/{command}/signal", request_body = SignalCommand, responses((status = OK, body = CommandInfo)))]
 async fn signal_command(
-    OnCommand(command): OnCommand,
+    InSandbox(sandbox): InSandbox,
+    Id(id): Id,
     tracked: Tracked,
     Document(request): Document<SignalCommand>,
 ) -> Reply<CommandInfo> {
-    tracked.run(|_| async move { command.signal(request.signal).await }).await
+    tracked.run(|_| async move { sandbox.signal_command(&id, request.signal).await }).await
 }
 
 /// Sets the size of a command's terminal.

@@ -13,7 +13,7 @@ use utoipa_axum::routes;
 
 use super::Routes;
 use super::extract::{Document, InSandbox, Query, Tracked};
-use super::reply::{Failure, LINES, Reply, json_lines, streamed};
+use super::reply::{Failure, LINES, Reply, json_lines, listing, streamed};
 
 pub fn routes() -> Routes {
     Routes::new()
@@ -39,17 +39,7 @@ async fn list(
     InSandbox(sandbox): InSandbox,
     Query(request): Query<ListFolder>,
 ) -> Result<Response, Failure> {
-    let lines = unfold(Some(sandbox.list(request).await?), async |batches| {
-        let mut batches = batches?;
-        Some(match batches.next().await {
-            Some(Ok(entries)) => {
-                (json_lines(entries.into_iter().map(ListLine::Entry)), Some(batches))
-            }
-            Some(Err(error)) => (json_lines([ListLine::Error(error)]), None),
-            None => (json_lines([ListLine::End {}]), None),
-        })
-    });
-    Ok(streamed(LINES, lines))
+    Ok(listing(sandbox.list(request).await?))
 }
 
 /// Streams changes, one line of JSON for each.

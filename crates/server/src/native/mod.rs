@@ -3,10 +3,12 @@
 mod commands;
 mod extract;
 mod files;
+mod history;
 mod openapi;
 mod operations;
 mod reply;
 mod sandboxes;
+mod snapshots;
 mod transfers;
 mod uploads;
 
@@ -26,8 +28,11 @@ pub fn router() -> Router<Arc<Engine>> {
         .merge(transfers::routes())
         .merge(uploads::routes())
         .merge(commands::routes());
-    let routes =
-        sandboxes::routes().merge(operations::routes()).nest("/sandboxes/{sandbox}", in_sandbox);
+    let routes = sandboxes::routes()
+        .merge(operations::routes())
+        .merge(history::routes())
+        .merge(snapshots::routes())
+        .nest("/sandboxes/{sandbox}", in_sandbox);
     let (router, description) = Routes::new().nest("/api/v1", routes).split_for_parts();
     let description = Arc::new(openapi::complete(description));
     router.route("/api/v1/openapi.json", get(async move || Json((*description).clone())))

@@ -39,7 +39,9 @@ fn complete_route(path: &str, method: &str, route: &mut Value) {
     for name in path.split('/').filter_map(|part| part.strip_prefix('{')?.strip_suffix('}')) {
         parameters.push(json!({ "name": name, "in": "path", "required": true, "schema": text }));
     }
-    if (method != "get" && !path.contains("/operations/")) || path.ends_with("/tar") {
+    if (method != "get" && !path.contains("/operations/"))
+        || ["/tar", "/diff", "/patch"].iter().any(|end| path.ends_with(end))
+    {
         parameters.push(json!({
             "name": header::OPERATION,
             "in": "header",

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
-use sandbank_api::{CreateSandbox, SandboxInfo, SetTimeout};
+use sandbank_api::{CreateSandbox, SandboxInfo, SandboxState, SetTimeout};
 use sandbank_engine::Engine;
 use utoipa_axum::routes;
 
@@ -17,6 +17,9 @@ pub fn routes() -> Routes {
         .routes(routes!(create_sandbox, list_sandboxes))
         .routes(routes!(get_sandbox, delete_sandbox))
         .routes(routes!(set_timeout))
+        .routes(routes!(pause))
+        .routes(routes!(stop))
+        .routes(routes!(resume))
 }
 
 /// Makes a sandbox and starts it.
@@ -59,4 +62,28 @@ async fn set_timeout(
     Document(request): Document<SetTimeout>,
 ) -> Reply<SandboxInfo> {
     tracked.run(|_| async move { sandbox.set_timeout(request.timeout).await }).await
+}
+
+/// Freezes a sandbox's processes, and keeps them for as long as the server runs.
+#[utoipa::path(post, path = "/sandboxes/{sandbox}/pause", responses((status = OK, body = SandboxInfo)))]
+async fn pause(InSandbox(sandbox): InSandbox, tracked: Tracked) -> Reply<SandboxInfo> {
+    tracked
+        .run(|cancel| async move { sandbox.set_state(SandboxState::Paused, &cancel).await })
+        .await
+}
+
+/// Ends a sandbox's processes. Its files stay within reach.
+#[utoipa::path(post, path = "/sandboxes/{sandbox}/stop", responses((status = OK, body = SandboxInfo)))]
+async fn stop(InSandbox(sandbox): InSandbox, tracked: Tracked) -> Reply<SandboxInfo> {
+    tracked
+        .run(|cancel| async move { sandbox.set_state(SandboxState::Stopped, &cancel).await })
+        .await
+}
+
+/// Lets a paused or stopped sandbox run again.
+#[utoipa::path(post, path = "/sandboxes/{sandbox}/resume", responses((status = OK, body = SandboxInfo)))]
+async fn resume(InSandbox(sandbox): InSandbox, tracked: Tracked) -> Reply<SandboxInfo> {
+    tracked
+        .run(|cancel| async move { sandbox.set_state(SandboxState::Running, &cancel).await })
+        .await
 }

@@ -1,18 +1,15 @@
 //! The file calls that move content in one request.
 
-use axum::http::HeaderValue;
-use axum::http::header::CONTENT_LENGTH;
 use axum::response::Response;
 use sandbank_api::limits::MAX_BATCH_BYTES;
 use sandbank_api::{
-    Compression, Error, ExportTar, FileInfo, ImportTar, ReadFile, TransferReport, WriteBatch,
-    WriteFile, header,
+    ExportTar, FileInfo, ImportTar, ReadFile, TransferReport, WriteBatch, WriteFile,
 };
 use utoipa_axum::routes;
 
 use super::Routes;
 use super::extract::{Document, InSandbox, Incoming, Query, Tracked};
-use super::reply::{BYTES, Failure, Reply, streamed};
+use super::reply::{BYTES, Failure, Reply, archive, file};
 
 /// Room for a full batch in base64, with its paths and options.
 const MAX_BATCH_JSON_BYTES: usize = 2 * MAX_BATCH_BYTES;
@@ -39,19 +36,7 @@ async fn read(
     InSandbox(sandbox): InSandbox,
     Query(request): Query<ReadFile>,
 ) -> Result<Response, Failure> {
-    let content = sandbox.read(request).await?;
-    let version = HeaderValue::try_from(content.version)
-        .map_err(|_| Error::internal("a malformed version"))?;
-    let mut response = streamed(BYTES, content.bytes);
-    let headers = response.headers_mut();
-    headers.insert(header::FILE_VERSION, version);
-    headers.insert(header::FILE_MODE, content.mode.into());
-    headers.insert(header::FILE_MODIFIED, content.modified_ns.into());
-    if let Some((size, length)) = content.size.zip(content.length) {
-        headers.insert(header::FILE_SIZE, size.into());
-        headers.insert(CONTENT_LENGTH, length.into());
-    }
-    Ok(response)
+    file(sandbox.read(request).await?)
 }
 
 /// Writes the body to a file, once all of it has arrived.
@@ -85,12 +70,7 @@ async fn export_tar(
     Query(request): Query<ExportTar>,
     tracked: Tracked,
 ) -> Result<Response, Failure> {
-    let media_type = match request.compression {
-        Compression::None => "application/x-tar",
-        Compression::Gzip => "application/gzip",
-        Compression::Zstd => "application/zstd",
-    };
-    Ok(streamed(media_type, sandbox.export_tar(request, tracked.begin()?).await?))
+    Ok(archive(request.compression, sandbox.export_tar(request, tracked.begin()?).await?))
 }
 
 /// Unpacks the body into a folder: all of it, or nothing.

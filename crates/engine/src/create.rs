@@ -1,0 +1,143 @@
+//! New sandboxes: from the image, from a snapshot, or as a fork of another.
+
+use std::sync::Arc;
+
+use sandbank_api::{
+    CreateSandbox, Error, ErrorCode, ForkSandbox, Result, SandboxInfo, SandboxState, TakeSnapshot,
+    now_ms, random_hex,
+};
+use sandbank_jail::MAX_GRANTS;
+use sandbank_store::Snapshot;
+
+use crate::engine::{HOST_IMAGE, Shared, log_failure};
+use crate::history::Occasion;
+use crate::lifecycle::Lifecycle;
+use crate::settings::{
+    check_environment, check_limits, check_timeout, safety_limits, with_defaults,
+};
+use crate::state::Record;
+use crate::{Cancel, Engine, Sandbox, blocking};
+
+impl Engine {
+    pub async fn create(&self, request: CreateSandbox, cancel: &Cancel) -> Result<SandboxInfo> {
+        self.create_near(request, None, cancel).await
+    }
+
+    /// The fork runs, whatever the state of the original, and has none of its processes.
+    pub async fn fork(
+        &self,
+        id: &str,
+        request: ForkSandbox,
+        cancel: &Cancel,
+    ) -> Result<SandboxInfo> {
+        check_timeout(request.timeout)?;
+        let original = self.sandbox(id)?;
+        let snapshot = match request.snapshot {
+            Some(snapshot) => snapshot,
+            None => {
+                original
+                    .take_snapshot(TakeSnapshot::default(), Occasion::Passing, cancel)
+                    .await?
+                    .info
+                    .id
+            }
+        };
+        let record = original.record.lock().clone();
+        let mut like = CreateSandbox::default();
+        (like.image, like.snapshot, like.timeout) =
+            (Some(record.image), Some(snapshot), request.timeout);
+        (like.env, like.grants, like.limits) = (record.env, record.grants, record.limits);
+        like.metadata = record.metadata.into_iter().chain(request.metadata).collect();
+        self.create_near(like, record.base.as_ref().map(Snapshot::from), cancel).await
+    }
+
+    async fn create_near(
+        &self,
+        request: CreateSandbox,
+        relative: Option<Snapshot>,
+        cancel: &Cancel,
+    ) -> Result<SandboxInfo> {
+        let (shared, timeout) = (Arc::clone(&self.shared), check_timeout(request.timeout)?);
+        let record = blocking(move || new_record(&shared, request)).await?;
+        let mut lifecycle = Lifecycle::default();
+        (lifecycle.relative, lifecycle.is_new) = (relative, true);
+        let sandbox = Sandbox::new(Arc::clone(&self.shared), record, lifecycle);
+        self.admit(&sandbox)?;
+        let started = async {
+            sandbox.update(|_| {}).await?;
+            sandbox.start(cancel).await?;
+            // Counted from here, since a start from a large snapshot takes a while.
+            if let Some(timeout) = timeout.or(self.shared.settings.default_timeout) {
+                sandbox.set_timeout(Some(timeout.as_secs_f64())).await?;
+            }
+            if cancel.is_cancelled() { Err(Error::cancelled()) } else { Ok(sandbox.info()) }
+        };
+        let started = started.await;
+        if started.is_err() {
+            self.sandboxes.write().remove(&sandbox.id);
+            log_failure(&sandbox, sandbox.destroy().await);
+        } else {
+            tracing::info!(sandbox = sandbox.id, "created a sandbox");
+        }
+        started
+    }
+
+    fn admit(&self, sandbox: &Arc<Sandbox>) -> Result<()> {
+        let (mut sandboxes, most) = (self.sandboxes.write(), self.shared.settings.max_sandboxes);
+        if sandboxes.len() >= most {
+            let message =
+                format!("the server has its {most} sandboxes; delete some, or raise max_sandboxes");
+            return Err(Error::new(ErrorCode::LimitExceeded, message));
+        }
+        sandboxes.insert(sandbox.id.clone(), Arc::clone(sandbox));
+        Ok(())
+    }
+}
+
+fn new_record(shared: &Shared, request: CreateSandbox) -> Result<Record> {
+    if request.grants.len() > MAX_GRANTS {
+        return Err(Error::new(
+            ErrorCode::LimitExceeded,
+            format!("a sandbox can have {MAX_GRANTS} grants"),
+        ));
+    }
+    check_environment(&request.env)?;
+    check_limits(&request.limits)?;
+    // A limit that someone asked for must hold or be refused; only our own may be left out.
+    let asked_for = with_defaults(request.limits, shared.settings.default_limits);
+    let limits = with_defaults(asked_for, shared.jail.cgroups().enforceable(safety_limits()));
+    let base = request.snapshot.map(|snapshot| shared.history.find(&snapshot)).transpose()?;
+    let mut images = request.image.iter().chain(base.as_ref().map(|base| &base.info.image));
+    if let Some(image) = images.find(|image| *image != HOST_IMAGE) {
+        let message =
+            format!("the image {image:?} is not supported; the only image is {HOST_IMAGE:?}");
+        return Err(Error::new(ErrorCode::Unsupported, message));
+    }
+    let (host_layer, mut warnings) = (shared.jail.current_host_layer()?, Vec::new());
+    if let Some(Snapshot { info, .. }) = &base
+        && info.image_fingerprint != shared.history.image(&shared.jail, &host_layer)?.fingerprint
+    {
+        tracing::warn!(snapshot = info.id, "a snapshot is from a host with other software");
+        warnings.push(format!(
+            "{} was taken on a host with other software, so programs in it may not work the same",
+            info.id
+        ));
+    }
+    Ok(Record {
+        id: format!("sb{}", random_hex(8)),
+        state: SandboxState::Running,
+        image: HOST_IMAGE.into(),
+        host_layer,
+        head: base.as_ref().map(|base| base.info.id.clone()),
+        base: base.map(Into::into),
+        layers: Vec::new(),
+        restoring: None,
+        warnings,
+        env: request.env,
+        metadata: request.metadata,
+        grants: request.grants,
+        limits,
+        created_at_ms: now_ms(),
+        expires_at_ms: None,
+    })
+}

@@ -1,0 +1,96 @@
+//! Snapshots of sandboxes, and the store that keeps them.
+
+mod outlet;
+mod session;
+mod snapshots;
+mod upkeep;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use sandbank_api::{Error, ErrorCode, Result};
+use sandbank_history::{Image, Layers, View};
+use sandbank_jail::{FIRST_HOST_ID, Jail, LAYERS, make_private_folder};
+use sandbank_store::{Snapshot, Store, is_snapshot_id};
+
+pub use session::{Memory, Occasion};
+
+use crate::Settings;
+
+const MAX_NAME_BYTES: usize = 255;
+
+pub struct History {
+    pub store: Store,
+    pub layers: Arc<Layers>,
+    /// By the name of the generated layer.
+    images: Mutex<HashMap<String, OpenImage>>,
+}
+
+#[derive(Clone)]
+pub struct OpenImage {
+    /// The image with no snapshot over it.
+    pub bare: View,
+    pub fingerprint: String,
+}
+
+impl History {
+    pub fn open(settings: &Settings) -> Result<Self> {
+        let [layers, cache, own_store] =
+            [LAYERS, "store-cache", "store"].map(|name| settings.data_dir.join(name));
+        make_private_folder(&layers)?;
+        let store = match &settings.store {
+            Some(url) => make_private_folder(&cache)
+                .and_then(|()| Store::open(url, &settings.store_options.0, &cache)),
+            None => make_private_folder(&own_store).and_then(|()| Store::open_folder(&own_store)),
+        };
+        let store = store.map_err(|error| error.during("cannot open the store"))?;
+        Ok(Self {
+            store,
+            layers: Layers::open(&layers, settings.layer_cache_bytes)?,
+            images: Mutex::default(),
+        })
+    }
+
+    pub fn image(&self, jail: &Jail, host_layer: &str) -> Result<OpenImage> {
+        let mut images = self.images.lock();
+        if let Some(image) = images.get(host_layer) {
+            return Ok(image.clone());
+        }
+        let (top, fingerprint) = jail.open_image(host_layer)?;
+        let bare = View::new(self.store.clone(), Arc::new(Image::new(top, FIRST_HOST_ID)), None);
+        Ok(images.entry(host_layer.to_owned()).or_insert(OpenImage { bare, fingerprint }).clone())
+    }
+
+    /// The snapshot with this id, or the newest with this name.
+    pub fn find(&self, id_or_name: &str) -> Result<Snapshot> {
+        if is_snapshot_id(id_or_name) {
+            return self.store.snapshot(id_or_name);
+        }
+        let named = |snapshot: &Snapshot| snapshot.info.name.as_deref() == Some(id_or_name);
+        self.store.snapshots()?.into_iter().rfind(named).ok_or_else(|| {
+            Error::new(
+                ErrorCode::NotFound,
+                format!("there is no snapshot with the id or name {id_or_name:?}"),
+            )
+        })
+    }
+}
+
+impl OpenImage {
+    pub fn under(&self, snapshot: &Snapshot) -> View {
+        self.bare.with_root(Some(snapshot.root.clone()))
+    }
+}
+
+fn check_name(name: Option<&str>) -> Result<()> {
+    let fault = match name {
+        Some(name) if name.is_empty() || name.len() > MAX_NAME_BYTES => "must have 1 to 255 bytes",
+        Some(name) if name.contains(char::is_control) => "cannot hold a control character",
+        Some(name) if is_snapshot_id(name) || name == "." || name == ".." => {
+            "cannot look like an id, or be . or .."
+        }
+        _ => return Ok(()),
+    };
+    Err(Error::invalid(format!("a snapshot's name {fault}")))
+}

@@ -1,0 +1,301 @@
+//! Snapshots and restores of one sandbox. They take turns, and hold the sandbox still.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use sandbank_api::{
+    Error, ErrorCode, LogEvent, RawPath, RestoreReport, RestoreSnapshot, Result, SandboxState,
+    SnapshotInfo, TakeSnapshot, now_ms,
+};
+use sandbank_history::{Captured, Exclusions, KnownFiles, Overlay, Restore, Scope, capture};
+use sandbank_store::{Snapshot, Writer, new_snapshot_id};
+use tokio::runtime::Handle;
+use tokio::sync::{OwnedMutexGuard, OwnedRwLockWriteGuard};
+
+use super::{OpenImage, check_name};
+use crate::live::Live;
+use crate::state::Record;
+use crate::{Cancel, Sandbox, blocking, unless_cancelled};
+
+/// An automatic snapshot serves again while nothing changes, but not so long that it might expire.
+const REUSE_WITHIN: Duration = Duration::from_secs(600);
+
+/// What the last snapshot learnt, which spares the next from reading unchanged files.
+#[derive(Default)]
+pub struct Memory {
+    known: KnownFiles,
+    last: Option<Snapshot>,
+}
+
+/// Why a snapshot is taken.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Occasion {
+    Asked,
+    /// Around a tracked command.
+    Tracking,
+    /// For a fork, a diff or a restore. It becomes no later snapshot's parent.
+    Passing,
+}
+
+/// Used on a blocking thread.
+struct Session {
+    sandbox: Arc<Sandbox>,
+    memory: OwnedMutexGuard<Memory>,
+    record: Record,
+    overlay: Overlay,
+    image: OpenImage,
+    cancel: Cancel,
+}
+
+/// While this lives, neither a process nor an API call changes the sandbox's files.
+struct Stillness {
+    to_thaw: Option<Arc<Live>>,
+    _gate: OwnedRwLockWriteGuard<()>,
+}
+
+impl Drop for Stillness {
+    fn drop(&mut self) {
+        if let Some(live) = &self.to_thaw {
+            live.cgroup.thaw();
+        }
+    }
+}
+
+impl Sandbox {
+    /// Durable when it returns.
+    pub async fn snapshot(
+        self: &Arc<Self>,
+        request: TakeSnapshot,
+        cancel: &Cancel,
+    ) -> Result<SnapshotInfo> {
+        check_name(request.name.as_deref())?;
+        Ok(self.take_snapshot(request, Occasion::Asked, cancel).await?.info)
+    }
+
+    pub(crate) async fn take_snapshot(
+        self: &Arc<Self>,
+        request: TakeSnapshot,
+        occasion: Occasion,
+        cancel: &Cancel,
+    ) -> Result<Snapshot> {
+        let taken = self.in_session(cancel, move |session| {
+            let exclusions = Exclusions::new(&[&request.exclude], session.mounts())?;
+            let writer = session.writer()?;
+            // The sandbox runs on while the store makes the snapshot durable.
+            let captured =
+                session.hold_still().and_then(|_still| session.capture(&exclusions, &writer))?;
+            session.commit(writer, captured, request, occasion)
+        });
+        taken.await.map_err(|error| error.during("cannot take a snapshot"))
+    }
+
+    pub async fn restore(
+        self: &Arc<Self>,
+        mut request: RestoreSnapshot,
+        cancel: &Cancel,
+    ) -> Result<RestoreReport> {
+        for path in request.paths.iter_mut().flatten() {
+            *path = plain_path(path)?;
+        }
+        let restored = self.in_session(cancel, move |session| session.restore(request)).await;
+        restored.map_err(|error| error.during("cannot restore"))
+    }
+
+    /// Finishes a restore that the last server was killed in, or else tells the sandbox's user.
+    pub(crate) async fn finish_interrupted_restore(self: &Arc<Self>) {
+        let Some(request) = self.record.lock().restoring.clone() else { return };
+        let snapshot = request.snapshot.clone();
+        let Err(error) = self.restore(request, &self.shared.stopping).await else { return };
+        let warning = format!(
+            "a restore to {snapshot} was interrupted, and may be only partly done: {error}"
+        );
+        tracing::error!(sandbox = self.id, warning);
+        let noted = self.update(|record| {
+            record.restoring = None;
+            record.warnings.push(warning);
+        });
+        // Unrecorded, it is tried again at the next start.
+        let _ = noted.await;
+    }
+
+    async fn in_session<T: Send + 'static>(
+        self: &Arc<Self>,
+        cancel: &Cancel,
+        work: impl FnOnce(&mut Session) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let memory =
+            unless_cancelled(cancel, async { Ok(Arc::clone(&self.memory).lock_owned().await) })
+                .await?;
+        let root = self.root(cancel).await?;
+        let (sandbox, cancel) = (Arc::clone(self), cancel.clone());
+        let outcome = blocking(move || {
+            let (record, shared) = (sandbox.record.lock().clone(), &sandbox.shared);
+            let image = shared.history.image(&shared.jail, &record.host_layer)?;
+            let [merged, upper, work_folder] = root.open_folders()?;
+            let overlay = Overlay { merged, upper, work: work_folder };
+            work(&mut Session { sandbox, memory, record, overlay, image, cancel })
+        });
+        outcome.await.map_err(|error| {
+            if self.deleting.is_cancelled() { crate::sandbox::gone(&self.id) } else { error }
+        })
+    }
+}
+
+/// Absolute, and free of `..`, which a snapshot cannot resolve without following links.
+pub(super) fn plain_path(path: &RawPath) -> Result<RawPath> {
+    path.check()?;
+    if path.names().any(|name| name == b"..") {
+        return Err(Error::new(
+            ErrorCode::InvalidPath,
+            format!("{path} has .. in it; give the path itself"),
+        ));
+    }
+    Ok(path.absolute())
+}
+
+impl Session {
+    fn stop(&self) -> impl Fn() -> bool + Sync + use<> {
+        let (cancel, deleting) = (self.cancel.clone(), self.sandbox.deleting.clone());
+        move || cancel.is_cancelled() || deleting.is_cancelled()
+    }
+
+    fn mounts(&self) -> Vec<RawPath> {
+        self.record.grants.iter().map(|grant| grant.path.absolute()).collect()
+    }
+
+    fn update(&self, change: impl FnOnce(&mut Record)) -> Result<()> {
+        Handle::current().block_on(self.sandbox.update(change))
+    }
+
+    /// Got before the sandbox is held still, since the store may make it wait.
+    fn writer(&mut self) -> Result<Writer> {
+        let writer = self.image.bare.store.writer(&self.stop())?;
+        if let Some(last) = &self.memory.last
+            && !writer.vouches_for(last)?
+        {
+            *self.memory = Memory::default();
+        }
+        match self.record.base.as_ref().map(Snapshot::from) {
+            Some(base) if !writer.vouches_for(&base)? => Err(Error::new(
+                ErrorCode::Corrupt,
+                format!(
+                    "the store has lost data of {}, which this sandbox started from; its files can still be downloaded",
+                    base.info.id
+                ),
+            )),
+            _ => Ok(writer),
+        }
+    }
+
+    fn hold_still(&self) -> Result<Stillness> {
+        let gate = Handle::current().block_on(self.sandbox.close_gate(&self.cancel))?;
+        let is_running = self.sandbox.record.lock().state == SandboxState::Running;
+        let to_thaw = self.sandbox.current_guest().filter(|_| is_running);
+        let still = Stillness { to_thaw, _gate: gate };
+        still.to_thaw.iter().try_for_each(|live| live.cgroup.freeze())?;
+        Ok(still)
+    }
+
+    fn capture(&self, exclusions: &Exclusions, writer: &Writer) -> Result<Captured> {
+        let base = self
+            .image
+            .bare
+            .with_root(self.record.base.as_ref().map(|base| Snapshot::from(base).root));
+        capture(&self.overlay, &base, &self.memory.known, exclusions, writer, &self.stop())
+    }
+
+    fn commit(
+        &mut self,
+        writer: Writer,
+        captured: Captured,
+        request: TakeSnapshot,
+        occasion: Occasion,
+    ) -> Result<Snapshot> {
+        let Captured { root, report, known } = captured;
+        let info = SnapshotInfo {
+            id: new_snapshot_id(),
+            name: request.name,
+            parent: self.record.head.clone(),
+            sandbox: Some(self.record.id.clone()),
+            automatic: occasion != Occasion::Asked,
+            image: self.record.image.clone(),
+            image_fingerprint: self.image.fingerprint.clone(),
+            created_at_ms: now_ms(),
+            exclude: request.exclude,
+            skipped: report.skipped,
+            skipped_count: report.skipped_count,
+            stored_bytes: 0,
+        };
+        let serves_again = |last: &Snapshot| {
+            (info.automatic
+                && last.info.automatic
+                && last.root == root
+                && last.info.skipped == info.skipped)
+                && info.created_at_ms.abs_diff(last.info.created_at_ms)
+                    < REUSE_WITHIN.as_millis() as u64
+                && self.image.bare.store.snapshot(&last.info.id).is_ok()
+        };
+        if self.stop()() {
+            return Err(Error::cancelled());
+        }
+        let snapshot = match self.memory.last.clone().filter(serves_again) {
+            Some(last) => last,
+            None => writer.commit(Snapshot { info, root })?,
+        };
+        *self.memory = Memory { known, last: Some(snapshot.clone()) };
+        if occasion == Occasion::Asked {
+            self.sandbox
+                .note(&snapshot.info.id, LogEvent::Snapshot { snapshot: snapshot.info.clone() });
+        }
+        // The snapshot stands whether or not this is recorded; the next would only miss its parent.
+        if occasion != Occasion::Passing
+            && let Err(error) = self.update(|record| record.head = Some(snapshot.info.id.clone()))
+        {
+            tracing::warn!(sandbox = self.record.id, %error, "cannot record a snapshot");
+        }
+        Ok(snapshot)
+    }
+
+    fn restore(&mut self, request: RestoreSnapshot) -> Result<RestoreReport> {
+        let wanted = self.sandbox.shared.history.find(&request.snapshot)?;
+        let request_by_id = {
+            let mut by_id = request.clone();
+            by_id.snapshot = wanted.info.id.clone();
+            by_id
+        };
+        let writer = self.writer()?;
+        let _still = self.hold_still()?;
+        let captured = self.capture(&Exclusions::new(&[], self.mounts())?, &writer)?;
+        let before = self.commit(writer, captured, TakeSnapshot::default(), Occasion::Passing)?;
+
+        let scope = Scope::new(
+            request.paths.clone(),
+            Exclusions::new(&[&wanted.info.exclude], self.mounts())?,
+        );
+        let (now, then, stop) = (self.image.under(&before), self.image.under(&wanted), self.stop());
+        let ready = Restore::prepare(&self.overlay, &now, &then, scope, &stop)?;
+        if stop() {
+            return Err(Error::cancelled());
+        }
+        // So that a server that is killed from here on finishes the restore when it starts again.
+        self.update(|record| record.restoring = Some(request_by_id))?;
+        let changed = ready.commit();
+        let is_whole = changed.is_ok() && request.paths.is_none();
+        let recorded = self.update(|record| {
+            record.restoring = None;
+            record.head = if is_whole { Some(wanted.info.id.clone()) } else { record.head.take() };
+        });
+        let (snapshot, paths) = (wanted.info.id, request.paths);
+        self.sandbox.note(
+            &new_snapshot_id(),
+            LogEvent::Restore { snapshot, paths, before: before.info.id.clone() },
+        );
+        let changed = changed.and_then(|changed| recorded.map(|()| changed)).map_err(|error| {
+            error.after_changing(format_args!(
+                "files have changed, and {} holds them as they were",
+                before.info.id
+            ))
+        })?;
+        Ok(RestoreReport { before: before.info, changed })
+    }
+}

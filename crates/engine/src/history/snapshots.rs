@@ -1,0 +1,199 @@
+//! What can be done with snapshots while no sandbox runs.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use sandbank_api::{
+    Change, Compare, Error, ExportSnapshot, FileInfo, ImportSnapshot, ListFolder, ListSnapshots,
+    ReadFile, Result, SnapshotInfo, StatFile, TakeSnapshot, WORKSPACE, now_ms,
+};
+use sandbank_history::{Diff, Exclusions, Scope, View, archive, browse, write_patch_excluding};
+use sandbank_store::{Snapshot, new_snapshot_id};
+
+use super::outlet::{Inlet, on_own_thread, outflow};
+use super::session::plain_path;
+use super::{Occasion, OpenImage, check_name};
+use crate::engine::{HOST_IMAGE, Shared};
+use crate::{Cancel, Engine, FileContent, Operation, Outflow, Source, blocking};
+
+impl Shared {
+    fn current_image(&self) -> Result<OpenImage> {
+        self.history.image(&self.jail, &self.jail.current_host_layer()?)
+    }
+
+    fn view(&self, id_or_name: &str) -> Result<(Snapshot, View)> {
+        let snapshot = self.history.find(id_or_name)?;
+        let view = self.current_image()?.under(&snapshot);
+        Ok((snapshot, view))
+    }
+
+    /// Both sides of a comparison whose `to` is set, and what neither may be asked about.
+    fn sides(&self, request: &Compare) -> Result<(View, View, Exclusions)> {
+        let (from, old) = self.view(&request.from)?;
+        let to = self.history.find(request.to.as_deref().unwrap_or_default())?;
+        let exclusions = Exclusions::new(&[&from.info.exclude, &to.info.exclude], Vec::new())?;
+        let new = old.with_root(Some(to.root));
+        Ok((old, new, exclusions))
+    }
+}
+
+impl Engine {
+    pub(super) async fn with_shared<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Shared) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let shared = Arc::clone(&self.shared);
+        blocking(move || work(&shared)).await
+    }
+
+    /// Oldest first.
+    pub async fn list_snapshots(&self, request: ListSnapshots) -> Result<Vec<SnapshotInfo>> {
+        let all = self.with_shared(|shared| shared.history.store.snapshots()).await?;
+        let is_wanted = |info: &SnapshotInfo| {
+            (request.all || !info.automatic)
+                && (request.sandbox.is_none() || info.sandbox == request.sandbox)
+        };
+        Ok(all.into_iter().map(|snapshot| snapshot.info).filter(is_wanted).collect())
+    }
+
+    pub async fn snapshot_info(&self, snapshot: String) -> Result<SnapshotInfo> {
+        self.with_shared(move |shared| Ok(shared.history.find(&snapshot)?.info)).await
+    }
+
+    /// Its data goes at the next collection of garbage, unless a sandbox stands on it.
+    pub async fn delete_snapshot(&self, snapshot: String) -> Result<()> {
+        self.with_shared(move |shared| {
+            shared.history.store.remove_snapshot(&shared.history.find(&snapshot)?.info.id)
+        })
+        .await
+    }
+
+    /// The id of the comparison's newer side. For a sandbox, that takes a snapshot.
+    pub async fn newer_side(&self, request: &Compare, cancel: &Cancel) -> Result<String> {
+        request.root.as_ref().map(plain_path).transpose()?;
+        match (&request.to, &request.sandbox) {
+            (Some(to), None) => Ok(to.clone()),
+            (None, Some(sandbox)) => {
+                let sandbox = self.sandbox(sandbox)?;
+                self.snapshot_info(request.from.clone()).await?;
+                Ok(sandbox
+                    .take_snapshot(TakeSnapshot::default(), Occasion::Passing, cancel)
+                    .await?
+                    .info
+                    .id)
+            }
+            _ => Err(Error::invalid("compare with either another snapshot or a sandbox")),
+        }
+    }
+
+    /// The changes, in batches. `request.to` must come from [`Self::newer_side`].
+    pub async fn diff(&self, request: Compare) -> Result<Outflow<Vec<Change>>> {
+        let shared = Arc::clone(&self.shared);
+        outflow(shared.stopping.clone(), move |outlet| {
+            let (old, new, exclusions) = shared.sides(&request)?;
+            let scope = Scope::new(request.root.map(|root| vec![root.absolute()]), exclusions);
+            outlet.batches(|emit| {
+                Diff::new(&old, &new, &scope, &|| outlet.is_stopped())
+                    .try_for_each(|difference| difference?.change().map_or(Ok(()), &mut *emit))
+            })
+        })
+        .await
+    }
+
+    /// As [`Self::diff`], as a patch.
+    pub async fn patch(&self, request: Compare) -> Result<Outflow<Bytes>> {
+        let shared = Arc::clone(&self.shared);
+        outflow(shared.stopping.clone(), move |outlet| {
+            let (old, new, exclusions) = shared.sides(&request)?;
+            let root = request.root.map_or(WORKSPACE.into(), |root| root.absolute());
+            outlet.bytes(|into| {
+                write_patch_excluding(&old, &new, &root, exclusions, into, &|| outlet.is_stopped())
+            })
+        })
+        .await
+    }
+
+    pub async fn stat_in_snapshot(&self, snapshot: String, request: StatFile) -> Result<FileInfo> {
+        self.with_shared(move |shared| browse::stat(&shared.view(&snapshot)?.1, &request)).await
+    }
+
+    pub async fn list_in_snapshot(
+        &self,
+        snapshot: String,
+        request: ListFolder,
+    ) -> Result<Outflow<Vec<FileInfo>>> {
+        let shared = Arc::clone(&self.shared);
+        outflow(shared.stopping.clone(), move |outlet| {
+            outlet.batches(|emit| browse::list(&shared.view(&snapshot)?.1, &request, emit))
+        })
+        .await
+    }
+
+    pub async fn read_in_snapshot(
+        &self,
+        snapshot: String,
+        request: ReadFile,
+    ) -> Result<FileContent> {
+        let (offset, wanted) = (request.offset, request.length.unwrap_or(u64::MAX));
+        let opened =
+            self.with_shared(move |shared| browse::open(&shared.view(&snapshot)?.1, &request));
+        let (FileInfo { size, mode, modified_ns, version, .. }, mut reader) = opened.await?;
+        let bytes = outflow(self.shared.stopping.clone(), move |outlet| {
+            outlet.bytes(|into| Ok(std::io::copy(&mut reader, into).map(drop)?))
+        });
+        let length = Some(size.saturating_sub(offset).min(wanted));
+        Ok(FileContent {
+            size: Some(size),
+            length,
+            mode,
+            modified_ns,
+            version,
+            bytes: bytes.await?,
+        })
+    }
+
+    /// The tar. `operation` ends, with the report, once all of it has been made.
+    pub async fn export_snapshot(
+        &self,
+        snapshot: String,
+        request: ExportSnapshot,
+        operation: Operation,
+    ) -> Result<Outflow<Bytes>> {
+        let shared = Arc::clone(&self.shared);
+        outflow(operation.cancel.clone(), move |outlet| {
+            let report = shared.view(&snapshot).and_then(|(snapshot, view)| {
+                outlet.bytes(|into| {
+                    archive::export(&snapshot, &view, &request, into, &|| outlet.is_stopped())
+                })
+            });
+            operation.finish(report.as_ref());
+            report.map(drop)
+        })
+        .await
+    }
+
+    pub async fn import_snapshot(
+        &self,
+        request: ImportSnapshot,
+        source: impl Source + 'static,
+        cancel: Cancel,
+    ) -> Result<SnapshotInfo> {
+        check_name(request.name.as_deref())?;
+        let shared = Arc::clone(&self.shared);
+        on_own_thread(move || {
+            let OpenImage { bare, fingerprint } = shared.current_image()?;
+            let info = SnapshotInfo {
+                id: new_snapshot_id(),
+                name: request.name,
+                image: HOST_IMAGE.into(),
+                image_fingerprint: fingerprint,
+                created_at_ms: now_ms(),
+                ..SnapshotInfo::default()
+            };
+            let mut source = Inlet::new(source, cancel.clone());
+            Ok(archive::import(&bare.store, &bare, info, &mut source, &|| cancel.is_cancelled())?
+                .info)
+        })?
+        .await
+    }
+}

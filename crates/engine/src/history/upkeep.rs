@@ -1,0 +1,86 @@
+//! Keeps the store sound and small.
+
+use std::collections::HashMap;
+use std::fs;
+use std::time::Duration;
+
+use sandbank_api::{ErrorCode, GcReport, Result, VerifyReport, now_ms};
+
+use crate::engine::Shared;
+use crate::{Cancel, Engine};
+
+/// In the data folder. Its time says when retention last ran, across the lives of private servers.
+const MARK_FILE: &str = "last-retention";
+const RETENTION_INTERVAL: Duration = Duration::from_secs(3600);
+
+impl Engine {
+    /// Removes the automatic snapshots that are past their retention, then all data that no
+    /// snapshot or sandbox needs.
+    pub async fn collect_garbage(&self, cancel: Cancel) -> Result<GcReport> {
+        self.with_shared(move |shared| {
+            let snapshots_removed = shared.apply_retention()?;
+            shared.history.layers.trim()?;
+            let collected = shared.history.store.gc(&|| cancel.is_cancelled()).map_err(|error| {
+                match snapshots_removed {
+                    0 => error,
+                    count => {
+                        error.after_changing(format_args!("{count} expired snapshots were removed"))
+                    }
+                }
+            });
+            Ok(GcReport { snapshots_removed, ..collected? })
+        })
+        .await
+    }
+
+    /// Reads the whole store.
+    pub async fn verify(&self, cancel: Cancel) -> Result<VerifyReport> {
+        self.with_shared(move |shared| shared.history.store.verify(&|| cancel.is_cancelled())).await
+    }
+
+    /// Once an hour, collects garbage if any snapshot has expired.
+    pub(crate) async fn retain_if_due(&self, cancel: Cancel) -> Result<()> {
+        self.with_shared(move |shared| {
+            let mark = shared.settings.data_dir.join(MARK_FILE);
+            let age =
+                fs::metadata(&mark).and_then(|mark| mark.modified()).map(|time| time.elapsed());
+            if matches!(age, Ok(Ok(age)) if age < RETENTION_INTERVAL) {
+                return Ok(());
+            }
+            fs::write(&mark, now_ms().to_string())?;
+            if age.is_ok() && shared.apply_retention()? > 0 {
+                let report = shared.history.store.gc(&|| cancel.is_cancelled())?;
+                tracing::info!(bytes_freed = report.bytes_freed, "collected garbage");
+            }
+            Ok(())
+        })
+        .await
+    }
+}
+
+impl Shared {
+    fn apply_retention(&self) -> Result<u64> {
+        let (store, settings) = (&self.history.store, &self.settings);
+        let oldest_kept = now_ms().saturating_sub(settings.automatic_max_age.as_millis() as u64);
+        let (mut newer_by_sandbox, mut removed) = (HashMap::new(), 0);
+        for info in store
+            .snapshots()?
+            .into_iter()
+            .rev()
+            .map(|snapshot| snapshot.info)
+            .filter(|info| info.automatic)
+        {
+            let newer = newer_by_sandbox.entry(info.sandbox).or_insert(0);
+            if *newer >= settings.keep_automatic || info.created_at_ms < oldest_kept {
+                match store.remove_snapshot(&info.id) {
+                    Ok(()) => removed += 1,
+                    // Another server was quicker.
+                    Err(error) if error.code == ErrorCode::NotFound => {}
+                    Err(error) => return Err(error),
+                }
+            }
+            *newer += 1;
+        }
+        Ok(removed)
+    }
+}

@@ -1,0 +1,265 @@
+//! Mounting, starting, pausing, stopping and deleting a sandbox.
+//!
+//! Locks are taken in this order: the snapshots' memory, the gate, the lifecycle.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use sandbank_api::{Error, ErrorCode, Result, SandboxInfo, SandboxState};
+use sandbank_history::Stack;
+use sandbank_jail::{OpenGrant, RootFs, remove_path};
+use sandbank_store::Snapshot;
+use tokio::sync::OwnedRwLockWriteGuard;
+
+use crate::engine::Shared;
+use crate::live::Live;
+use crate::sandbox::gone;
+use crate::state::Record;
+use crate::stream::MAX_STREAMS;
+use crate::{Cancel, Sandbox, blocking, joined, unless_cancelled};
+
+/// How long commits that are under way may keep a snapshot, a pause or a stop waiting.
+const GATE_WAIT: Duration = Duration::from_secs(120);
+
+#[derive(Default)]
+pub struct Lifecycle {
+    root: Option<Arc<RootFs>>,
+    /// The layers that the root stands on.
+    pub stack: Option<Stack>,
+    /// A snapshot that is likely to be close to the one that the sandbox starts from.
+    pub relative: Option<Snapshot>,
+    /// It has not started yet, so a grant that fails is the caller's to hear of.
+    pub is_new: bool,
+    pub deleted: bool,
+}
+
+fn stopping() -> Error {
+    Error::new(ErrorCode::Unavailable, "the server is stopping")
+}
+
+impl Sandbox {
+    /// Below the data folder.
+    fn folder(&self) -> PathBuf {
+        ["sandboxes", &self.id].iter().collect()
+    }
+
+    pub(crate) fn current_guest(&self) -> Option<Arc<Live>> {
+        self.live.lock().clone().filter(|live| !live.ending.is_cancelled())
+    }
+
+    pub(crate) fn has_processes(&self) -> bool {
+        self.current_guest().is_some_and(|live| live.cgroup.has_processes())
+    }
+
+    /// The root filesystem, mounted first if it is not.
+    pub(crate) async fn root(&self, cancel: &Cancel) -> Result<Arc<RootFs>> {
+        self.mount(&mut *self.lifecycle.lock().await, cancel).await
+    }
+
+    async fn mount(&self, lifecycle: &mut Lifecycle, cancel: &Cancel) -> Result<Arc<RootFs>> {
+        if lifecycle.deleted {
+            return Err(gone(&self.id));
+        } else if self.shared.stopping.is_cancelled() {
+            return Err(stopping());
+        } else if let Some(root) = &lifecycle.root {
+            return Ok(Arc::clone(root));
+        }
+        let (shared, mut record) = (Arc::clone(&self.shared), self.record.lock().clone());
+        let (folder, relative, cancel) = (self.folder(), lifecycle.relative.take(), cancel.clone());
+        let (root, stack, record) = blocking(move || {
+            let mut stack = None;
+            if let Some(base) =
+                record.base.as_ref().filter(|_| record.layers.is_empty()).map(Snapshot::from)
+            {
+                let built =
+                    stack.insert(stack_under(&shared, &record, &base, relative.as_ref(), &cancel)?);
+                record.layers = built.names.clone();
+                shared.state.save(&record)?;
+            }
+            let root = shared.jail.mount_root(
+                &folder,
+                &record.layers,
+                &record.host_layer,
+                record.limits.disk,
+            );
+            Ok((root, stack, record))
+        })
+        .await?;
+        *self.record.lock() = record;
+        lifecycle.stack = stack.or(lifecycle.stack.take());
+        Ok(Arc::clone(lifecycle.root.insert(Arc::new(root?))))
+    }
+
+    /// The guest, started first if there is none.
+    pub(crate) async fn live(self: &Arc<Self>) -> Result<Arc<Live>> {
+        if let Some(live) = self.current_guest() {
+            return Ok(live);
+        }
+        // On a task of its own, so that a caller who goes away cannot leave it half done.
+        let sandbox = Arc::clone(self);
+        joined(tokio::spawn(async move { sandbox.start(&sandbox.shared.stopping).await })).await
+    }
+
+    pub(crate) async fn start(&self, cancel: &Cancel) -> Result<Arc<Live>> {
+        let mut lifecycle = self.lifecycle.lock().await;
+        let root = self.mount(&mut lifecycle, cancel).await?;
+        if let Some(live) = self.current_guest() {
+            return Ok(live);
+        }
+        self.end_guest(Error::cancelled()).await;
+        let (shared, record) = (Arc::clone(&self.shared), self.record.lock().clone());
+        let (gate, is_new) = (Arc::clone(&self.gate), std::mem::take(&mut lifecycle.is_new));
+        let (live, missing_grants) = blocking(move || {
+            let mut missing_grants = Vec::new();
+            let grants = record.grants.iter().map(|grant| {
+                match shared.jail.open_grant(grant, &shared.settings.grant_rules) {
+                    // The sandbox's own files must stay within reach.
+                    Err(error) if !is_new => {
+                        missing_grants
+                            .push(format!("{} is empty and read-only: {error}", grant.path));
+                        OpenGrant::placeholder(grant)
+                    }
+                    opened => opened,
+                }
+            });
+            let grants = grants.collect::<Result<_>>()?;
+            let (guest, cgroup) = shared.jail.launch(&record.id, &root, grants, &record.limits)?;
+            Ok((Arc::new(Live::new(guest, cgroup, gate)?), missing_grants))
+        })
+        .await?;
+        *self.missing_grants.lock() = missing_grants;
+        *self.live.lock() = Some(Arc::clone(&live));
+        Ok(live)
+    }
+
+    async fn end_guest(&self, reason: Error) {
+        let live = self.live.lock().take();
+        if let Some(live) = live {
+            live.end(reason).await;
+            self.uploads.clear().await;
+        }
+    }
+
+    /// Waits for the commits that are under way, and keeps new ones and new commands waiting.
+    pub(crate) async fn close_gate(&self, cancel: &Cancel) -> Result<OwnedRwLockWriteGuard<()>> {
+        let closed = tokio::time::timeout(GATE_WAIT, Arc::clone(&self.gate).write_owned());
+        let busy =
+            |_| Error::new(ErrorCode::Busy, "a write to the sandbox is taking too long; try again");
+        unless_cancelled(cancel, async { closed.await.map_err(busy) }).await
+    }
+
+    pub(crate) fn require_running(&self) -> Result<()> {
+        let state = match self.record.lock().state {
+            SandboxState::Running => return Ok(()),
+            SandboxState::Paused => "paused",
+            SandboxState::Stopped => "stopped",
+        };
+        Err(Error::new(
+            ErrorCode::NotRunning,
+            format!("the sandbox {} is {state}; resume it first", self.id),
+        ))
+    }
+
+    /// Pauses, stops or resumes. To pause a stopped sandbox does nothing.
+    pub async fn set_state(
+        self: &Arc<Self>,
+        wanted: SandboxState,
+        cancel: &Cancel,
+    ) -> Result<SandboxInfo> {
+        let _no_snapshot = unless_cancelled(cancel, async { Ok(self.memory.lock().await) }).await?;
+        let _gate = self.close_gate(cancel).await?;
+        let (current, guest) = (self.record.lock().state, self.current_guest());
+        match (current, wanted) {
+            _ if current == wanted => {}
+            (SandboxState::Stopped, SandboxState::Paused) => {}
+            (_, SandboxState::Paused) => {
+                let cgroup = guest.as_ref().map(|live| Arc::clone(&live.cgroup));
+                blocking(move || cgroup.map_or(Ok(()), |cgroup| cgroup.freeze())).await?;
+                let recorded = self.update(|record| record.state = wanted).await;
+                recorded.inspect_err(|_| guest.iter().for_each(|live| live.cgroup.thaw()))?;
+            }
+            (_, SandboxState::Running) => {
+                let live = self.live().await?;
+                self.update(|record| record.state = wanted).await?;
+                live.cgroup.thaw();
+            }
+            (_, SandboxState::Stopped) => {
+                self.update(|record| record.state = wanted).await?;
+                let _lifecycle = self.lifecycle.lock().await;
+                self.end_guest(Error::new(ErrorCode::NotRunning, "the sandbox was stopped")).await;
+            }
+        }
+        Ok(self.info())
+    }
+
+    /// A stopped sandbox has a guest only while file calls need one.
+    pub(crate) async fn end_spare_guest(&self) {
+        let Ok(_lifecycle) = self.lifecycle.try_lock() else { return };
+        let is_stopped = self.record.lock().state == SandboxState::Stopped;
+        let is_unused = |live: &mut Arc<Live>| {
+            Arc::strong_count(live) == 1 && live.streams.available_permits() == MAX_STREAMS
+        };
+        let spare = self.live.lock().take_if(|live| is_stopped && is_unused(live));
+        if let Some(live) = spare {
+            live.end(Error::cancelled()).await;
+        }
+    }
+
+    /// Ends the processes and unmounts the files, for the server's stop.
+    pub(crate) async fn shut_down(&self) {
+        let _no_snapshot = self.memory.lock().await;
+        let mut lifecycle = self.lifecycle.lock().await;
+        self.end_guest(stopping()).await;
+        let root = lifecycle.root.take();
+        let _ = tokio::task::spawn_blocking(move || drop(root)).await;
+    }
+
+    pub(crate) async fn destroy(&self) -> Result<()> {
+        self.deleting.cancel();
+        let mut memory = self.memory.lock().await;
+        let mut lifecycle = self.lifecycle.lock().await;
+        lifecycle.deleted = true;
+        self.end_guest(gone(&self.id)).await;
+        let (shared, id, has_base) =
+            (Arc::clone(&self.shared), self.id.clone(), self.record.lock().base.is_some());
+        let held = (lifecycle.root.take(), lifecycle.stack.take(), std::mem::take(&mut *memory));
+        let folder = shared.settings.data_dir.join(self.folder());
+        let removed = blocking(move || {
+            // On a full disk the mark may fail, and deleting is then how the user makes room.
+            let _ = shared.state.mark_deleted(&id);
+            drop(held);
+            remove_path(&folder)?;
+            tracing::info!(sandbox = id, "deleted a sandbox");
+            let released = if has_base { shared.history.store.release(&id) } else { Ok(()) };
+            // The marked row stays if the store is away, and the next start tries again.
+            let cleared =
+                released.and_then(|()| shared.state.forget(&id)).and(shared.history.layers.trim());
+            if let Err(error) = cleared {
+                tracing::warn!(sandbox = id, %error, "cannot clear up after a sandbox");
+            }
+            Ok(())
+        });
+        removed.await.map_err(|error| {
+            error
+                .after_changing("the sandbox is gone, and a restart of the server removes the rest")
+        })
+    }
+}
+
+/// Keeps `base` in the store for as long as the sandbox exists, and gives the layers that show it.
+fn stack_under(
+    shared: &Shared,
+    record: &Record,
+    base: &Snapshot,
+    relative: Option<&Snapshot>,
+    cancel: &Cancel,
+) -> Result<Stack> {
+    let history = &shared.history;
+    history.store.hold(&record.id, base)?;
+    let bare = history.image(&shared.jail, &record.host_layer)?.bare;
+    let stack = history
+        .layers
+        .stack_for(base, (&record.host_layer, &bare), relative, &|| cancel.is_cancelled());
+    stack.map_err(|error| error.during(format_args!("cannot start from {}", base.info.id)))
+}

@@ -1,0 +1,98 @@
+//! Stores the files that may have changed since they were last read.
+
+use std::collections::{HashMap, HashSet};
+use std::fs::File;
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Arc;
+use std::time::UNIX_EPOCH;
+
+use parking_lot::Mutex;
+use rustix::fs::{OFlags, fstat};
+use sandbank_api::{Context, Result};
+use sandbank_folder::read_xattrs;
+use sandbank_store::{Content, Meta, Writer};
+
+use super::scan::{Inode, Item, Stamp, Upper};
+use crate::attributes::Ids;
+use crate::place::Place;
+use crate::{Stop, check_stop, parallel};
+
+/// Until Linux 6.13, two changes within a tick of the clock get the same change time.
+const CLOCK_TICK_NS: i128 = 20_000_000;
+
+/// What the files of an upper folder held at a capture, by inode.
+#[derive(Default)]
+pub struct KnownFiles(pub(super) HashMap<u64, Arc<KnownFile>>);
+
+pub(super) struct KnownFile {
+    pub meta: Meta,
+    pub content: Content,
+    /// `None` if the file could change without its stamp showing it.
+    stamp: Option<Stamp>,
+}
+
+pub fn read(
+    upper: &Upper,
+    ids: Ids,
+    known: &KnownFiles,
+    writer: &Writer,
+    stop: Stop,
+) -> Result<KnownFiles> {
+    let mut files = HashMap::with_capacity(known.0.len());
+    let (mut unread, mut queued) = (Vec::new(), HashSet::new());
+    for folder in &upper.folders {
+        for (name, item) in &folder.entries {
+            let Item::File(inode) = item else { continue };
+            match known.0.get(&inode.number).filter(|file| file.stamp == Some(inode.stamp)) {
+                Some(file) => drop(files.insert(inode.number, Arc::clone(file))),
+                None if inode.has_other_names && !queued.insert(inode.number) => {}
+                None => unread.push((&folder.place, name, inode)),
+            }
+        }
+    }
+    let settled_before =
+        UNIX_EPOCH.elapsed().map_or(0, |now| now.as_nanos() as i128 - CLOCK_TICK_NS);
+    let read_one = |place: &Place, inode: &Inode| {
+        check_stop(stop)?;
+        let file =
+            File::from(place.open(OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOATIME).typed()?);
+        let stat = fstat(&file).typed()?;
+        let stamp = Stamp::of(&stat);
+        let is_settled = stamp.changed_ns < settled_before && !may_have_writer(&file);
+        let meta = ids.meta(&stat, read_xattrs(file.as_fd())?);
+        let content = writer.put_file(&file, stamp.size, stop)?;
+        Ok((
+            inode.number,
+            Arc::new(KnownFile { meta, content, stamp: is_settled.then_some(stamp) }),
+        ))
+    };
+    let files = Mutex::new(files);
+    parallel::in_batches(
+        &unread,
+        |(.., inode)| inode.stamp.size,
+        |batch| {
+            let read = batch.iter().map(|(folder, name, inode)| {
+                let place = folder.child(name);
+                read_one(&place, inode)
+                    .map_err(|error: sandbank_api::Error| error.during(place.path()))
+            });
+            let read = read.collect::<Result<Vec<_>>>()?;
+            files.lock().extend(read);
+            Ok(())
+        },
+    )?;
+    Ok(KnownFiles(files.into_inner()))
+}
+
+/// Only the first store through a shared mapping moves a file's times, so a file that is mapped
+/// now must be read again next time. A mapping keeps its file open for writing, and the kernel
+/// grants a read lease only on a file that nobody has open so. The lease ends with the descriptor.
+fn may_have_writer(file: &File) -> bool {
+    const F_SETSIG: libc::c_int = 10;
+    // SAFETY: both calls take plain numbers. Should something on the host break the lease, the
+    // kernel then sends a signal that is ignored by default, not the fatal SIGIO.
+    unsafe {
+        libc::fcntl(file.as_raw_fd(), F_SETSIG, libc::SIGURG) != 0
+            || libc::fcntl(file.as_raw_fd(), libc::F_SETLEASE, libc::F_RDLCK) != 0
+    }
+}

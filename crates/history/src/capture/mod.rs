@@ -1,0 +1,61 @@
+//! Turns a sandbox's files into a snapshot's tree. Nothing may change them meanwhile.
+//!
+//! The overlay's upper folder says what has changed since the sandbox started, so only that is
+//! walked, and laid over the snapshot that it started from. The one thing that the upper folder
+//! leaves out, the other names of a changed file, is put there first.
+
+mod assemble;
+mod contents;
+mod links;
+mod scan;
+
+use std::os::fd::OwnedFd;
+
+use sandbank_api::{Result, TransferReport};
+use sandbank_store::{Root, Writer};
+
+pub use contents::KnownFiles;
+
+use crate::{Exclusions, Stop, View};
+
+/// The folder of an overlay that is the sandbox's `/`.
+pub(crate) const ROOT_NAME: &[u8] = b"fs";
+
+/// The folders of a sandbox's overlay.
+pub struct Overlay {
+    pub merged: OwnedFd,
+    pub upper: OwnedFd,
+    pub work: OwnedFd,
+}
+
+pub struct Captured {
+    pub root: Root,
+    /// What was left out.
+    pub report: TransferReport,
+    /// For the next capture, once this one has been committed.
+    pub known: KnownFiles,
+}
+
+/// `base` is what the overlay's lower layers show. The files in `known` are not read again, so the
+/// writer must vouch for the snapshot that they came from, and for `base`.
+pub fn capture(
+    overlay: &Overlay,
+    base: &View,
+    known: &KnownFiles,
+    exclusions: &Exclusions,
+    writer: &Writer,
+    stop: Stop,
+) -> Result<Captured> {
+    let look = || scan::Upper::scan(overlay, base, exclusions, stop);
+    let mut upper = look()?;
+    if links::copy_up_other_names(overlay, base, &upper, stop)? {
+        upper = look()?;
+    }
+    let files = contents::read(&upper, base.image.ids, known, writer, stop)?;
+    let links = writer.put_links(&links::groups(base, &upper, exclusions)?)?;
+    let (meta, tree) = assemble::trees(base, &upper, &files, writer, stop)?;
+    let mut report = TransferReport::default();
+    upper.skipped.sort();
+    upper.skipped.into_iter().for_each(|(path, reason)| report.skip(path, reason));
+    Ok(Captured { root: Root { meta, tree, links }, report, known: files })
+}

@@ -1,0 +1,294 @@
+//! The cache of read-only layers from which sandboxes start.
+//!
+//! A layer holds the difference between two snapshots, and lies over the layers of the first. So a
+//! fork costs what changed since the last one. A layer never changes, and stays while a sandbox or
+//! another layer stands on it.
+
+use std::collections::{HashMap, HashSet};
+use std::fs::{self, File};
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use parking_lot::{Condvar, Mutex};
+use sandbank_api::{Context, ErrorCode, Result, now_ms, random_hex};
+use sandbank_folder::remove_tree;
+use sandbank_store::Snapshot;
+use serde::{Deserialize, Serialize};
+
+use crate::apply::{Plan, Purpose, build};
+use crate::capture::ROOT_NAME;
+use crate::{Scope, Stop, View};
+
+const RECORD_FILE: &str = "layer.json";
+const RECORD_VERSION: u32 = 1;
+/// Each layer slows the look-up of a missing name, so a stack is flattened past this.
+const MAX_DEPTH: usize = 24;
+/// How far back a snapshot's parents are searched for one that has a layer.
+const MAX_ANCESTORS: usize = 32;
+
+pub struct Layers {
+    folder: PathBuf,
+    max_bytes: u64,
+    state: Mutex<State>,
+    built: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    layers: HashMap<String, Layer>,
+    /// How many stacks hold each layer. It need not be in `layers`, if its record was lost.
+    pins: HashMap<String, usize>,
+    building: HashSet<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Layer {
+    version: u32,
+    below: Option<String>,
+    image: String,
+    snapshot: String,
+    sandbox: Option<String>,
+    bytes: u64,
+    used_at_ms: u64,
+}
+
+/// Layers that stay for as long as this does.
+pub struct Stack {
+    /// The top one first.
+    pub names: Vec<String>,
+    cache: Arc<Layers>,
+}
+
+impl Layers {
+    /// Layers that are not in use are removed, oldest first, while all together pass `max_bytes`.
+    pub fn open(folder: &Path, max_bytes: u64) -> Result<Arc<Self>> {
+        let mut state = State::default();
+        for entry in fs::read_dir(folder)? {
+            let entry = entry?;
+            let record = fs::read(entry.path().join(RECORD_FILE)).unwrap_or_default();
+            let layer = serde_json::from_slice::<Layer>(&record)
+                .ok()
+                .filter(|layer| layer.version == RECORD_VERSION);
+            state.layers.extend(entry.file_name().into_string().ok().zip(layer));
+        }
+        Ok(Arc::new(Self {
+            folder: folder.to_owned(),
+            max_bytes,
+            state: Mutex::new(state),
+            built: Condvar::new(),
+        }))
+    }
+
+    pub fn pin(self: &Arc<Self>, names: Vec<String>) -> Stack {
+        self.state.lock().pin(self, names)
+    }
+
+    /// Removes what a crash left, and the layers over any image but `image`. Call it once, after
+    /// pinning the stacks of all sandboxes.
+    pub fn clear_up(&self, image: &str) -> Result<()> {
+        let mut state = self.state.lock();
+        let State { layers, pins, .. } = &mut *state;
+        layers.retain(|name, layer| layer.image == image || pins.contains_key(name));
+        for entry in fs::read_dir(&self.folder)? {
+            let name = entry?.file_name().to_string_lossy().into_owned();
+            if !layers.contains_key(&name) && !pins.contains_key(&name) {
+                self.remove(&name)?;
+            }
+        }
+        drop(state);
+        self.trim()
+    }
+
+    /// The layers that show `snapshot` over `image`, built if need be. `bare` is the view of that
+    /// image, and `relative` a snapshot that is likely to be close and to have layers.
+    pub fn stack_for(
+        self: &Arc<Self>,
+        snapshot: &Snapshot,
+        (image, bare): (&str, &View),
+        relative: Option<&Snapshot>,
+        stop: Stop,
+    ) -> Result<Stack> {
+        let name = name_of(snapshot, image);
+        let mut state = self.state.lock();
+        self.built.wait_while(&mut state, |state| state.building.contains(&name));
+        if let Some(stack) = state.stack(self, &name) {
+            return Ok(stack);
+        }
+        state.building.insert(name.clone());
+        drop(state);
+
+        let footing = self.footing(snapshot, (image, bare), relative);
+        let build = |footing| self.build(&name, snapshot, (image, bare), footing, stop);
+        let built = match build(footing.as_ref()) {
+            // The other snapshot's trees may have been collected meanwhile.
+            Err(error) if footing.is_some() && error.code == ErrorCode::Corrupt => build(None),
+            built => built,
+        };
+        let mut state = self.state.lock();
+        state.building.remove(&name);
+        self.built.notify_all();
+        let layer = built?;
+        let below = footing
+            .iter()
+            .filter(|_| layer.below.is_some())
+            .flat_map(|(stack, _)| stack.names.clone());
+        let stack = state.pin(self, [name.clone()].into_iter().chain(below).collect());
+        state.layers.insert(name, layer);
+        drop(state);
+        self.trim()?;
+        Ok(stack)
+    }
+
+    /// The stack to build on, and the snapshot that it shows.
+    fn footing(
+        self: &Arc<Self>,
+        snapshot: &Snapshot,
+        (image, bare): (&str, &View),
+        relative: Option<&Snapshot>,
+    ) -> Option<(Stack, Snapshot)> {
+        let fetch = |id: &String| bare.store.snapshot(id).ok();
+        let cached = |snapshot: Snapshot| {
+            Some((self.state.lock().stack(self, &name_of(&snapshot, image))?, snapshot))
+        };
+        let sibling = {
+            let state = self.state.lock();
+            let siblings = state
+                .layers
+                .values()
+                .filter(|layer| layer.sandbox.is_some() && layer.sandbox == snapshot.info.sandbox);
+            siblings.max_by_key(|layer| layer.used_at_ms).map(|layer| layer.snapshot.clone())
+        };
+        let mut parent = snapshot.info.parent.clone();
+        let ancestors = std::iter::from_fn(|| {
+            let ancestor = fetch(&parent.take()?)?;
+            parent = ancestor.info.parent.clone();
+            Some(ancestor)
+        });
+        let near = sibling
+            .iter()
+            .filter_map(fetch)
+            .chain(ancestors.take(MAX_ANCESTORS))
+            .chain(relative.cloned());
+        let (stack, shown) = near.into_iter().find_map(cached)?;
+        if stack.names.len() < MAX_DEPTH {
+            return Some((stack, shown));
+        }
+        // Flattening copies all that is above the layer kept, so keep one that outweighs it.
+        let records: Vec<_> = stack
+            .names
+            .iter()
+            .filter_map(|name| self.state.lock().layers.get(name).cloned())
+            .collect();
+        let outweighs = |index: &usize| {
+            records[*index].bytes >= records[..*index].iter().map(|layer| layer.bytes).sum()
+        };
+        let kept =
+            (MAX_DEPTH / 3..records.len()).filter(outweighs).chain(records.len().checked_sub(1));
+        kept.filter_map(|index| fetch(&records[index].snapshot)).find_map(cached)
+    }
+
+    fn build(
+        &self,
+        name: &str,
+        snapshot: &Snapshot,
+        (image, bare): (&str, &View),
+        footing: Option<&(Stack, Snapshot)>,
+        stop: Stop,
+    ) -> Result<Layer> {
+        let old = bare.with_root(footing.map(|(_, shown)| shown.root.clone()));
+        let new = bare.with_root(Some(snapshot.root.clone()));
+        let plan = Plan::new(&old, &new, Scope::default(), stop)?;
+        let unfinished = format!("new-{}", random_hex(8));
+        let folder = self.folder.join(&unfinished);
+        let fill = || {
+            let root = folder.join(String::from_utf8_lossy(ROOT_NAME).as_ref());
+            fs::create_dir_all(&root)?;
+            let layer = Layer {
+                version: RECORD_VERSION,
+                below: footing.and_then(|(stack, _)| stack.names.first().cloned()),
+                image: image.to_owned(),
+                snapshot: snapshot.info.id.clone(),
+                sandbox: snapshot.info.sandbox.clone(),
+                bytes: build(&plan, &new, File::open(root)?.into(), Purpose::Layer, stop)?,
+                used_at_ms: now_ms(),
+            };
+            fs::write(
+                folder.join(RECORD_FILE),
+                serde_json::to_vec(&layer).map_err(std::io::Error::from)?,
+            )?;
+            fs::rename(&folder, self.folder.join(name))?;
+            Ok(layer)
+        };
+        fill().inspect_err(|_| drop(self.remove(&unfinished)))
+    }
+
+    /// Brings the cache within its bound, as far as layers in use allow.
+    pub fn trim(&self) -> Result<()> {
+        loop {
+            let mut state = self.state.lock();
+            if state.layers.values().map(|layer| layer.bytes).sum::<u64>() <= self.max_bytes {
+                return Ok(());
+            }
+            let carrying: HashSet<_> =
+                state.layers.values().filter_map(|layer| layer.below.as_ref()).collect();
+            let free = state
+                .layers
+                .iter()
+                .filter(|(name, _)| !state.pins.contains_key(*name) && !carrying.contains(name));
+            let Some(oldest) =
+                free.min_by_key(|(_, layer)| layer.used_at_ms).map(|(name, _)| name.clone())
+            else {
+                return Ok(());
+            };
+            // Without its record first, so that half a layer can never pass for a whole one.
+            fs::remove_file(self.folder.join(&oldest).join(RECORD_FILE))?;
+            state.layers.remove(&oldest);
+            let doomed = format!("old-{}", random_hex(8));
+            fs::rename(self.folder.join(oldest), self.folder.join(&doomed))?;
+            drop(state);
+            self.remove(&doomed)?;
+        }
+    }
+
+    fn remove(&self, name: &str) -> Result<()> {
+        remove_tree(File::open(&self.folder)?.as_fd(), name.as_bytes())
+            .during("cannot remove a layer")
+    }
+}
+
+impl State {
+    fn pin(&mut self, cache: &Arc<Layers>, names: Vec<String>) -> Stack {
+        names.iter().for_each(|name| *self.pins.entry(name.clone()).or_default() += 1);
+        Stack { names, cache: Arc::clone(cache) }
+    }
+
+    fn stack(&mut self, cache: &Arc<Layers>, top: &str) -> Option<Stack> {
+        let (mut names, mut next) = (Vec::new(), Some(top.to_owned()));
+        while let Some(name) = next.filter(|_| names.len() <= MAX_DEPTH) {
+            next = self.layers.get(&name)?.below.clone();
+            names.push(name);
+        }
+        self.layers.get_mut(top)?.used_at_ms = now_ms();
+        Some(self.pin(cache, names))
+    }
+}
+
+impl Drop for Stack {
+    fn drop(&mut self) {
+        let mut state = self.cache.state.lock();
+        for name in &self.names {
+            if state.pins.get_mut(name).is_some_and(|pins| std::mem::replace(pins, *pins - 1) == 1)
+            {
+                state.pins.remove(name);
+            }
+        }
+    }
+}
+
+/// Snapshots with the same files share their layer.
+fn name_of(snapshot: &Snapshot, image: &str) -> String {
+    let root = &snapshot.root;
+    let identity = format!("{image} {} {} {:?}", root.tree, root.links, root.meta);
+    blake3::hash(identity.as_bytes()).to_hex()[..32].to_owned()
+}

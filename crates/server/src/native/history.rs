@@ -1,0 +1,102 @@
+//! A sandbox's history: snapshots, restores, forks, and what changed.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use axum::response::Response;
+use sandbank_api::{
+    ChangeLine, Compare, ForkSandbox, LogEntry, RestoreReport, RestoreSnapshot, SandboxInfo,
+    SnapshotInfo, TakeSnapshot,
+};
+use sandbank_engine::Engine;
+use utoipa_axum::routes;
+
+use super::Routes;
+use super::extract::{Document, Id, InSandbox, Query, Tracked};
+use super::reply::{Failure, LINES, Reply, batches_as_lines, streamed};
+
+const PATCH: &str = "text/x-diff";
+
+pub fn routes() -> Routes {
+    Routes::new()
+        .routes(routes!(take_snapshot))
+        .routes(routes!(restore))
+        .routes(routes!(fork))
+        .routes(routes!(log))
+        .routes(routes!(diff))
+        .routes(routes!(patch))
+}
+
+/// Takes a snapshot of a sandbox's files. It is durable when this answers.
+#[utoipa::path(post, path = "/sandboxes/{sandbox}/snapshots", request_body = TakeSnapshot, responses((status = OK, body = SnapshotInfo)))]
+async fn take_snapshot(
+    InSandbox(sandbox): InSandbox,
+    tracked: Tracked,
+    Document(request): Document<TakeSnapshot>,
+) -> Reply<SnapshotInfo> {
+    tracked.run(|cancel| async move { sandbox.snapshot(request, &cancel).await }).await
+}
+
+/// Puts a sandbox's files, or some of them, back as a snapshot has them.
+#[utoipa::path(post, path = "/sandboxes/{sandbox}/restore", request_body = RestoreSnapshot, responses((status = OK, body = RestoreReport)))]
+async fn restore(
+    InSandbox(sandbox): InSandbox,
+    tracked: Tracked,
+    Document(request): Document<RestoreSnapshot>,
+) -> Reply<RestoreReport> {
+    tracked.run(|cancel| async move { sandbox.restore(request, &cancel).await }).await
+}
+
+/// Makes a new sandbox with this one's files and settings.
+#[utoipa::path(post, path = "/sandboxes/{sandbox}/fork", request_body = ForkSandbox, responses((status = OK, body = SandboxInfo)))]
+async fn fork(
+    State(engine): State<Arc<Engine>>,
+    Id(id): Id,
+    tracked: Tracked,
+    Document(request): Document<ForkSandbox>,
+) -> Reply<SandboxInfo> {
+    tracked.run(|cancel| async move { engine.fork(&id, request, &cancel).await }).await
+}
+
+/// Lists a sandbox's commands, snapshots and restores, oldest first.
+#[utoipa::path(get, path = "/sandboxes/{sandbox}/log", responses((status = OK, body = Vec<LogEntry>)))]
+async fn log(InSandbox(sandbox): InSandbox) -> Reply<Vec<LogEntry>> {
+    Ok(Json(sandbox.log().await?))
+}
+
+/// Streams the paths that differ between two states, one line of JSON for each.
+#[utoipa::path(get, path = "/diff", params(Compare), responses((status = OK, body = ChangeLine, content_type = LINES)))]
+async fn diff(
+    State(engine): State<Arc<Engine>>,
+    Query(request): Query<Compare>,
+    tracked: Tracked,
+) -> Result<Response, Failure> {
+    let changes = engine.diff(with_newer_side(&engine, request, tracked).await?).await?;
+    Ok(batches_as_lines(changes, ChangeLine::Change, |failure| {
+        failure.map_or(ChangeLine::End {}, ChangeLine::Error)
+    }))
+}
+
+/// Streams the difference between two states as a patch that `git apply` accepts.
+#[utoipa::path(get, path = "/patch", params(Compare), responses((status = OK, content_type = PATCH)))]
+async fn patch(
+    State(engine): State<Arc<Engine>>,
+    Query(request): Query<Compare>,
+    tracked: Tracked,
+) -> Result<Response, Failure> {
+    Ok(streamed(PATCH, engine.patch(with_newer_side(&engine, request, tracked).await?).await?))
+}
+
+/// The operation is the snapshot that a comparison with "now" takes.
+async fn with_newer_side(
+    engine: &Arc<Engine>,
+    mut request: Compare,
+    tracked: Tracked,
+) -> Result<Compare, Failure> {
+    let (engine, asked) = (Arc::clone(engine), request.clone());
+    let Json(newer) =
+        tracked.run(|cancel| async move { engine.newer_side(&asked, &cancel).await }).await?;
+    request.to = Some(newer);
+    Ok(request)
+}
