@@ -32,6 +32,7 @@ def growth(
     *,
     limit_mib: float,
     fill: Callable[[Sandbox], object] | None = None,
+    client: bool = True,
 ) -> Iterator[Row]:
     """`call` runs in another process, so it must pickle. `fill` first gives it files to read."""
     if bench.peers_only:
@@ -42,9 +43,10 @@ def growth(
         if fill:
             fill(box)
     spawn = multiprocessing.get_context("spawn")
-    with serve(folder) as server, ProcessPoolExecutor(1, mp_context=spawn) as client:
-        client_mib, server_mib = client.submit(_measure, server, box.id, call).result()
-    yield below(f"{name}: client grows by", client_mib, limit=limit_mib, unit="MiB")
+    with serve(folder) as server, ProcessPoolExecutor(1, mp_context=spawn) as pool:
+        client_mib, server_mib = pool.submit(_measure, server, box.id, call).result()
+    if client:
+        yield below(f"{name}: client grows by", client_mib, limit=limit_mib, unit="MiB")
     yield below(f"{name}: server grows by", server_mib, limit=limit_mib, unit="MiB")
 
 

@@ -11,6 +11,7 @@ from bench import REPOSITORY, WORK, BenchError
 
 DEBIAN_PACKAGES = {
     "bwrap": "bubblewrap",
+    "find": "findutils",
     "nginx": "nginx-light",
     "nsenter": "util-linux",
     "unshare": "util-linux",

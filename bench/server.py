@@ -27,10 +27,10 @@ class Server:
     api_key: str
 
     # The imports wait until here, so that the peers can run where sandbank is not installed.
-    def create(self) -> Sandbox:
+    def create(self, snapshot: str | None = None) -> Sandbox:
         from sandbank import Sandbox
 
-        return Sandbox.create(url=self.url, api_key=self.api_key)
+        return Sandbox.create(snapshot=snapshot, url=self.url, api_key=self.api_key)
 
     def connect(self, sandbox_id: str) -> Sandbox:
         from sandbank import Sandbox
@@ -39,15 +39,16 @@ class Server:
 
 
 @contextmanager
-def serve(folder: Path) -> Iterator[Server]:
+def serve(folder: Path, store: Path | None = None) -> Iterator[Server]:
     """Runs the command that was installed with this Python's package, with its data in `folder`."""
     program = Path(sysconfig.get_path("scripts")) / "sandbank"
     if not program.exists():
         raise BenchError(f"there is no {program}; install sandbank, or leave out --installed")
     api_key, log_path = secrets.token_hex(24), folder / "server.log"
+    options = ["--data-dir", str(folder / "data"), *(["--store", store.as_uri()] if store else [])]
     with log_path.open("wb") as log:
         process = subprocess.Popen(
-            [program, "serve", "--listen", "127.0.0.1:0", "--data-dir", folder / "data"],
+            [program, "serve", "--listen", "127.0.0.1:0", *options],
             env={**os.environ, "SANDBANK_API_KEY": api_key},
             stdout=subprocess.PIPE,
             stderr=log,

@@ -74,7 +74,7 @@ def test_options_reach_the_command(cli):
 
 
 def test_keep_leaves_the_sandbox(cli):
-    sandbox = cli("run", "--keep", "--", "touch", "made").stderr.split()[-1].decode()
+    sandbox = cli("run", "--keep", "--no-track", "--", "touch", "made").stderr.split()[-1].decode()
     assert [file["name"] for file in cli.json("ls", sandbox)] == ["made"]
     cli("rm", sandbox)
 

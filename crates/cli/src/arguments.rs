@@ -7,7 +7,8 @@ use std::path::{self, Path, PathBuf};
 
 use clap::Args;
 use sandbank_api::{
-    Context, CreateSandbox, Error, Grant, Limits, RawPath, Result, WORKSPACE, parse_size,
+    Compression, Context, CreateSandbox, Error, Grant, Limits, RawPath, Result, WORKSPACE,
+    parse_size,
 };
 
 /// What a new sandbox is made of.
@@ -17,6 +18,9 @@ pub struct SandboxArguments {
     /// The image [default: host]
     #[arg(long, value_name = "NAME")]
     image: Option<String>,
+    /// Start with this snapshot's files
+    #[arg(long)]
+    snapshot: Option<String>,
     /// The limit on memory, like 2GiB
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     memory: Option<u64>,
@@ -36,9 +40,9 @@ pub struct SandboxArguments {
 
 impl SandboxArguments {
     pub fn request(self) -> Result<CreateSandbox> {
-        let Self { image, memory, cpus, processes, disk, grant } = self;
+        let Self { image, snapshot, memory, cpus, processes, disk, grant } = self;
         let mut request = CreateSandbox::default();
-        request.image = image;
+        (request.image, request.snapshot) = (image, snapshot);
         request.limits = Limits { memory, cpus, processes, disk };
         request.grants = grant.iter().map(|text| parse_grant(text)).collect::<Result<_>>()?;
         Ok(request)
@@ -91,6 +95,22 @@ pub fn parse_seconds(text: &str) -> Result<f64> {
     seconds
         .filter(|seconds| seconds.is_finite() && *seconds > 0.0)
         .ok_or_else(|| Error::invalid("give a time above zero, like 90, 90s or \"1h 30m\""))
+}
+
+/// How a tar is compressed.
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Format {
+    Gzip,
+    Zstd,
+}
+
+impl From<Format> for Compression {
+    fn from(format: Format) -> Self {
+        match format {
+            Format::Gzip => Self::Gzip,
+            Format::Zstd => Self::Zstd,
+        }
+    }
 }
 
 /// One end of a copy.

@@ -64,15 +64,22 @@ impl CommandArguments {
     }
 }
 
-/// Runs a command to its end, and gives the status to exit with. A signal kills it.
-pub fn run(sandbox: &Sandbox, request: &StartCommand) -> Result<u8> {
-    let mut started = false;
+pub struct Ended {
+    /// The status to exit with.
+    pub status: u8,
+    /// Absent if the program could not be started.
+    pub command: Option<Command>,
+}
+
+/// Runs a command to its end. A signal kills it.
+pub fn run(sandbox: &Sandbox, request: &StartCommand) -> Result<Ended> {
+    let mut started = None;
     let result = relay(sandbox, &mut started, |stdin, sink, control| {
         sandbox.run(request, stdin, sink, control)
     });
-    result.or_else(|error| {
+    let status = result.or_else(|error| {
         let status = match error.code {
-            _ if started => return Err(error),
+            _ if started.is_some() => return Err(error),
             ErrorCode::NotFound | ErrorCode::NotADirectory => NOT_FOUND,
             ErrorCode::PermissionDenied | ErrorCode::IsADirectory | ErrorCode::NotAFile => {
                 CANNOT_RUN
@@ -86,7 +93,8 @@ pub fn run(sandbox: &Sandbox, request: &StartCommand) -> Result<u8> {
         note(printable(&error.message));
         note("name a program that the sandbox can run; for shell syntax, use: sh -c '...'");
         Ok(status)
-    })
+    })?;
+    Ok(Ended { status, command: started })
 }
 
 fn can_enter(sandbox: &Sandbox, folder: &RawPath, user: &Option<String>) -> bool {
@@ -102,7 +110,7 @@ fn can_enter(sandbox: &Sandbox, folder: &RawPath, user: &Option<String>) -> bool
 
 /// Follows a command that is already running. A signal leaves it running.
 pub fn attach(sandbox: &Sandbox, id: &str) -> Result<u8> {
-    relay(sandbox, &mut false, |stdin, sink, control| {
+    relay(sandbox, &mut None, |stdin, sink, control| {
         sandbox.command(id).attach(0, stdin, sink, control)
     })
 }
@@ -111,7 +119,7 @@ type Sink<'a> = &'a mut dyn FnMut(Output) -> Result<()>;
 
 fn relay(
     sandbox: &Sandbox,
-    started: &mut bool,
+    started: &mut Option<Command>,
     follow: impl FnOnce(Stdin, Sink, &Control) -> Result<Exit>,
 ) -> Result<u8> {
     let on_terminal = Arc::new(OnceLock::<Command>::new());
@@ -128,7 +136,7 @@ fn relay(
     let mut sink = |output| {
         match output {
             Output::Started(info) => {
-                *started = true;
+                *started = Some(sandbox.command(&info.id));
                 if info.pty {
                     raw_mode = RawMode::enter();
                     on_terminal.get_or_init(|| sandbox.command(&info.id));

@@ -1,6 +1,6 @@
 //! Errors as people see them: the cause, then what to do next.
 
-use sandbank_api::{Error, ErrorCode};
+use sandbank_api::{Error, ErrorCode, Result};
 
 use crate::signals;
 use crate::stdio::{note, printable};
@@ -17,11 +17,30 @@ pub fn report(error: &Error) {
     }
 }
 
+/// Reports each failure and goes on. Gives the status to exit with.
+pub fn for_each(names: &[String], act: impl Fn(&str) -> Result<()>) -> Result<u8> {
+    let mut status = 0;
+    for name in names {
+        signals::check()?;
+        if let Err(error) = act(name) {
+            report(&error);
+            status = 1;
+        }
+    }
+    Ok(status)
+}
+
 /// `None` where the message itself says what to do.
 fn advice(error: &Error) -> Option<&'static str> {
     use ErrorCode::*;
     Some(match error.code {
         NotFound if error.message.contains("; ") => return None,
+        NotFound if error.message.contains("no snapshot") => {
+            "`sandbank snapshot --list --all` lists the snapshots"
+        }
+        SandboxGone if error.message.contains("snapshot") => {
+            "`sandbank ls` lists the sandboxes, and `sandbank snapshot --list --all` the snapshots"
+        }
         NotFound | NotADirectory | InvalidPath => {
             "check the path; for one in a sandbox, `sandbank ls ID:PATH` lists what is there"
         }
@@ -32,7 +51,8 @@ fn advice(error: &Error) -> Option<&'static str> {
         IsADirectory | NotAFile => "name a regular file; `sandbank cp --tar` streams a folder",
         Busy | Timeout => "try again; if it goes on, look at the server's log",
         VersionConflict => "look at the file again, then repeat the command",
-        SizeMismatch | ChecksumMismatch | Corrupt => "check the source, then send it again",
+        SizeMismatch | ChecksumMismatch => "check the source, then send it again",
+        Corrupt => "check the source; `sandbank verify` checks the store of snapshots",
         NoSpace => "free some space, or make the sandbox with a larger --disk",
         UnsafeArchive => "make the archive again, with all its paths inside one folder",
         SandboxGone => "`sandbank ls` lists the sandboxes; `sandbank create` makes one",

@@ -1,10 +1,14 @@
 //! The `sandbank` command.
 
 mod arguments;
+mod changes;
 mod commands;
+mod copy_back;
 mod execution;
 mod failure;
+mod holder;
 mod lease;
+mod output;
 mod progress;
 mod signals;
 mod stdio;
@@ -13,9 +17,12 @@ mod terminal;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use commands::{completions, cp, create, exec, ls, rm, run, shell, watch};
+use commands::{
+    completions, cp, create, diff, exec, export, fork, import, log, ls, restore, rm, run, shell,
+    snapshot, state, store, watch,
+};
 use sandbank_api::{Result, local};
-use sandbank_client::{Client, ClientOptions};
+use sandbank_client::{Client, ClientOptions, Sandbox};
 
 const ENVIRONMENT_HELP: &str = "\
 Environment:
@@ -34,14 +41,14 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Action {
-    /// Run a command in a new sandbox, then delete the sandbox
+    /// Run a command in a new sandbox, say what it changed, and delete the sandbox
     Run(run::Arguments),
     /// Serve the API
     #[cfg(target_os = "linux")]
     Serve(commands::serve::Arguments),
     /// Make a sandbox, and print its id
     Create(create::Arguments),
-    /// List the sandboxes, or the files at ID:PATH
+    /// List the sandboxes, or the files of a sandbox or a snapshot
     Ls(ls::Arguments),
     /// Delete sandboxes
     Rm(rm::Arguments),
@@ -49,10 +56,34 @@ enum Action {
     Exec(exec::Arguments),
     /// Open a shell in a sandbox
     Shell(shell::Arguments),
-    /// Copy a file or a folder into or out of a sandbox
+    /// Copy a file or a folder into or out of a sandbox, or out of a snapshot
     Cp(cp::Arguments),
     /// Print changes to files as they happen
     Watch(watch::Arguments),
+    /// Take a snapshot of a sandbox's files and print its id, or list or remove snapshots
+    Snapshot(snapshot::Arguments),
+    /// List a sandbox's commands, snapshots and restores
+    Log(log::Arguments),
+    /// Show what changed since a snapshot
+    Diff(diff::Arguments),
+    /// Put a sandbox's files, or some of them, back as a snapshot has them
+    Restore(restore::Arguments),
+    /// Make a copy of a sandbox, and print its id
+    Fork(fork::Arguments),
+    /// Freeze the processes of sandboxes
+    Pause(state::Arguments),
+    /// End the processes of sandboxes, and keep their files
+    Stop(state::Arguments),
+    /// Let paused or stopped sandboxes run again
+    Resume(state::Arguments),
+    /// Write a snapshot as a tar
+    Export(export::Arguments),
+    /// Make a snapshot of a tar, and print its id
+    Import(import::Arguments),
+    /// Remove old automatic snapshots, and data that no snapshot needs
+    Gc(store::Arguments),
+    /// Read and check the whole store; exits with 1 on damage
+    Verify(store::Arguments),
     /// Check whether this machine can run sandboxes
     #[cfg(target_os = "linux")]
     Doctor(commands::doctor::Arguments),
@@ -81,6 +112,18 @@ fn main() -> ExitCode {
         Action::Shell(arguments) => shell::main(arguments),
         Action::Cp(arguments) => cp::main(arguments),
         Action::Watch(arguments) => watch::main(arguments),
+        Action::Snapshot(arguments) => snapshot::main(arguments),
+        Action::Log(arguments) => log::main(arguments),
+        Action::Diff(arguments) => diff::main(arguments),
+        Action::Restore(arguments) => restore::main(arguments),
+        Action::Fork(arguments) => fork::main(arguments),
+        Action::Pause(arguments) => state::main(arguments, Sandbox::pause),
+        Action::Stop(arguments) => state::main(arguments, Sandbox::stop),
+        Action::Resume(arguments) => state::main(arguments, Sandbox::resume),
+        Action::Export(arguments) => export::main(arguments),
+        Action::Import(arguments) => import::main(arguments),
+        Action::Gc(arguments) => store::gc(arguments),
+        Action::Verify(arguments) => store::verify(arguments),
         #[cfg(target_os = "linux")]
         Action::Doctor(arguments) => commands::doctor::main(arguments),
         Action::Completions(arguments) => completions::main(arguments),

@@ -17,6 +17,10 @@ pub const STDOUT: Outlet = Outlet(rustix::stdio::stdout());
 pub const STDERR: Outlet = Outlet(rustix::stdio::stderr());
 
 impl Outlet {
+    pub fn is_terminal(self) -> bool {
+        rustix::termios::isatty(self.0)
+    }
+
     pub fn send(self, mut bytes: &[u8]) -> Result<()> {
         while !bytes.is_empty() {
             signals::check()?;
@@ -92,6 +96,14 @@ pub fn note(message: impl Display) {
 /// Text from a sandbox or a server, made safe for a terminal.
 pub fn printable(text: &str) -> String {
     RawPath::from(text).to_string()
+}
+
+pub fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+pub fn size(bytes: u64) -> String {
+    indicatif::BinaryBytes(bytes).to_string()
 }
 
 /// A time as RFC 3339, in UTC. Times that it cannot spell are shown as seconds since the epoch.

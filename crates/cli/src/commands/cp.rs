@@ -1,25 +1,27 @@
 //! `sandbank cp`
 
 use std::ffi::{OsStr, OsString};
-use std::fs::{self, File, Permissions};
+use std::fs::File;
+use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use sandbank_api::{
-    Compression, Context, Error, ErrorCode, ExportTar, FileKind, ImportTar, Overwrite, RawPath,
-    ReadFile, Result, StatFile, TransferReport, WriteFile,
+    Compression, Context, Error, ErrorCode, ExportSnapshot, ExportTar, FileKind, ImportTar,
+    Overwrite, RawPath, ReadFile, Result, StatFile, TransferReport, WriteFile,
 };
-use sandbank_client::{Control, DownloadOptions, Sandbox, UploadOptions};
+use sandbank_client::{Control, DownloadOptions, Files, Sandbox, UploadOptions};
 
-use crate::arguments::{Location, local_name, raw};
+use crate::arguments::{Format, Location, local_name, raw};
+use crate::holder::Holder;
+use crate::output::write_whole;
 use crate::progress::{tell_skipped, with_bar};
 use crate::signals;
 use crate::stdio::{STDOUT, Stdin};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A local path, ID:PATH, or - for standard input
+    /// A local path, ID:PATH, SNAPSHOT:PATH, or - for standard input
     source: OsString,
     /// A local path, ID:PATH, or - for standard output. It becomes the copy, except that a file
     /// goes inside a folder
@@ -54,12 +56,6 @@ pub struct Arguments {
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-enum Format {
-    Gzip,
-    Zstd,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
 enum How {
     /// Change the file itself, as a shell's > does
     #[value(alias = "in_place")]
@@ -77,17 +73,22 @@ fn parse_mode(text: &str) -> Result<u32> {
 }
 
 pub fn main(arguments: Arguments) -> Result<u8> {
-    let sandbox = |id: &str| Ok::<_, Error>(crate::client()?.sandbox(id));
+    let find = |id: &str| Holder::find(&crate::client()?, id);
     let local = |location| if let Location::Local(path) = location { Some(path) } else { None };
     let report = match (Location::parse(&arguments.source), Location::parse(&arguments.target)) {
         (Location::Remote { .. }, Location::Remote { .. }) => Err(Error::invalid(
             "both paths are in sandboxes; use `sandbank cp ID:PATH - | sandbank cp - ID:PATH`, or start a local path with ./",
         )),
-        (source, Location::Remote { id, path }) => with_bar(|control| {
-            arguments.copy_in(&sandbox(&id)?, local(source).as_deref(), path, control)
-        }),
+        (source, Location::Remote { id, path }) => match find(&id)? {
+            Holder::Sandbox(sandbox) => with_bar(|control| {
+                arguments.copy_in(&sandbox, local(source).as_deref(), path, control)
+            }),
+            Holder::Snapshot(_) => Err(Error::invalid(
+                "a snapshot never changes; `sandbank create --snapshot` makes a sandbox of it",
+            )),
+        },
         (Location::Remote { id, path }, target) => with_bar(|control| {
-            arguments.copy_out(&sandbox(&id)?, path, local(target).as_deref(), control)
+            arguments.copy_out(&find(&id)?, path, local(target).as_deref(), control)
         }),
         _ => Err(Error::invalid("neither path is in a sandbox; write one as ID:PATH")),
     }?;
@@ -95,10 +96,10 @@ pub fn main(arguments: Arguments) -> Result<u8> {
     Ok(0)
 }
 
-fn is_remote_folder(sandbox: &Sandbox, path: &RawPath, user: Option<String>) -> Result<bool> {
+fn is_remote_folder(files: &Files, path: &RawPath, user: Option<String>) -> Result<bool> {
     let mut request = StatFile::new(path.clone());
     (request.user, request.follow_symlinks) = (user, true);
-    match sandbox.stat(&request, &signals::control()) {
+    match files.stat(&request, &signals::control()) {
         Err(Error { code: ErrorCode::NotFound | ErrorCode::NotADirectory, .. }) => Ok(false),
         result => Ok(result?.kind == FileKind::Directory),
     }
@@ -174,7 +175,7 @@ impl Arguments {
     /// With no `local` path, copies to standard output.
     fn copy_out(
         &self,
-        sandbox: &Sandbox,
+        holder: &Holder,
         remote: RawPath,
         local: Option<&Path>,
         control: &Control,
@@ -191,60 +192,57 @@ impl Arguments {
             )));
         }
         if self.tar {
-            return self.export(sandbox, remote, local, control);
+            return self.export(holder, remote, local, control);
         }
         let Some(local) = local else {
             self.refuse_exclude()?;
             let mut request = ReadFile::new(remote);
             (request.user, request.if_version) = (self.user.clone(), self.if_version.clone());
-            return sandbox
+            return holder
+                .files()
                 .read_into(&request, &mut { STDOUT }, control)
                 .map(|_| TransferReport::default());
         };
         let mut local = local.to_owned();
         if (local.is_dir() || local.as_os_str().as_bytes().ends_with(b"/"))
-            && !is_remote_folder(sandbox, &remote, self.user.clone())?
+            && !is_remote_folder(holder.files(), &remote, self.user.clone())?
         {
             local.push(OsStr::from_bytes(remote.names().next_back().unwrap_or_default()));
         }
         let mut options = DownloadOptions::default();
         (options.access.user, options.exclude) = (self.user.clone(), self.exclude.clone());
         options.if_version = self.if_version.clone();
-        sandbox.download(&remote, &local, &options, control)
+        holder.files().download(&remote, &local, &options, control)
     }
 
     fn export(
         &self,
-        sandbox: &Sandbox,
+        holder: &Holder,
         remote: RawPath,
         local: Option<&Path>,
         control: &Control,
     ) -> Result<TransferReport> {
-        let mut request = ExportTar::new(remote);
-        (request.user, request.exclude) = (self.user.clone(), self.exclude.clone());
-        request.compression = match self.compress {
-            None => Compression::None,
-            Some(Format::Gzip) => Compression::Gzip,
-            Some(Format::Zstd) => Compression::Zstd,
+        let compression = self.compress.map_or(Compression::None, Into::into);
+        let export = |into: &mut dyn Write| match holder {
+            Holder::Sandbox(sandbox) => {
+                let mut request = ExportTar::new(remote);
+                (request.user, request.exclude) = (self.user.clone(), self.exclude.clone());
+                request.compression = compression;
+                sandbox.export_tar(&request, into, control)
+            }
+            Holder::Snapshot(_) if self.user.is_some() || !self.exclude.is_empty() => {
+                Err(Error::invalid("--tar takes no --user or --exclude for a snapshot"))
+            }
+            Holder::Snapshot(snapshot) => {
+                let mut request = ExportSnapshot::default();
+                (request.path, request.compression) = (Some(remote), compression);
+                snapshot.export(&request, into, control)
+            }
         };
-        let Some(local) = local else {
-            return sandbox.export_tar(&request, &mut { STDOUT }, control);
-        };
-        let name = raw(local.as_os_str());
-        if fs::metadata(local).is_ok_and(|metadata| !metadata.is_file()) {
-            return sandbox.export_tar(&request, &mut File::create(local).during(name)?, control);
+        match local {
+            Some(local) => write_whole(local, export),
+            None => export(&mut { STDOUT }),
         }
-        // Half an archive must never appear under the archive's name.
-        let local =
-            fs::canonicalize(local).or_else(|_| std::path::absolute(local)).during(&name)?;
-        let mut staged = tempfile::Builder::new()
-            .prefix(".sandbank-")
-            .permissions(Permissions::from_mode(0o666))
-            .tempfile_in(local.parent().unwrap_or(&local))
-            .during(&name)?;
-        let report = sandbox.export_tar(&request, staged.as_file_mut(), control)?;
-        staged.persist(&local).during(&name)?;
-        Ok(report)
     }
 
     fn refuse_exclude(&self) -> Result<()> {

@@ -1,11 +1,11 @@
 //! `sandbank create`
 
 use sandbank_api::{Error, Result};
-use sandbank_client::Control;
+use sandbank_client::{Control, Sandbox};
 
 use crate::arguments::{SandboxArguments, environment, parse_seconds};
 use crate::signals;
-use crate::stdio::{print_json, print_line};
+use crate::stdio::{note, print_json, print_line, printable};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -25,7 +25,7 @@ pub struct Arguments {
     sandbox: SandboxArguments,
 }
 
-fn parse_note(text: &str) -> Result<(String, String)> {
+pub fn parse_note(text: &str) -> Result<(String, String)> {
     let (key, value) =
         text.split_once('=').ok_or_else(|| Error::invalid("write it as KEY=VALUE"))?;
     Ok((key.to_owned(), value.to_owned()))
@@ -36,10 +36,20 @@ pub fn main(arguments: Arguments) -> Result<u8> {
     request.timeout = arguments.timeout;
     request.env = environment(&arguments.env)?;
     request.metadata = arguments.metadata.into_iter().collect();
-    let control = signals::control();
-    let sandbox = crate::client()?.create(&request, &control)?;
-    let told = match arguments.json {
-        true => sandbox.info(&control).and_then(|info| print_json(&info)),
+    tell(&crate::client()?.create(&request, &signals::control())?, arguments.json)
+}
+
+pub fn warn(sandbox: &Sandbox) {
+    for warning in sandbox.warnings() {
+        note(format_args!("warning: {}", printable(warning)));
+    }
+}
+
+/// Prints the id of a new sandbox.
+pub fn tell(sandbox: &Sandbox, json: bool) -> Result<u8> {
+    warn(sandbox);
+    let told = match json {
+        true => sandbox.info(&signals::control()).and_then(|info| print_json(&info)),
         false => print_line(sandbox.id()),
     };
     // Nobody would delete a sandbox whose id they never saw.

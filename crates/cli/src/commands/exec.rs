@@ -3,13 +3,13 @@
 use std::ffi::OsString;
 
 use clap::ArgGroup;
-use sandbank_api::{CommandInfo, Result};
+use sandbank_api::{CommandInfo, Result, WORKSPACE};
 
 use crate::execution::{self, CommandArguments};
-use crate::signals;
 use crate::stdio::{print_json, print_line, print_table, printable, timestamp};
+use crate::{changes, signals};
 
-const FOR_A_NEW_COMMAND: [&str; 2] = ["CommandArguments", "detach"];
+const FOR_A_NEW_COMMAND: [&str; 3] = ["CommandArguments", "detach", "track"];
 
 #[derive(clap::Args)]
 #[command(group = ArgGroup::new("what").required(true).args(["argv", "attach", "kill", "list"]))]
@@ -25,6 +25,9 @@ pub struct Arguments {
     /// Leave the command running in the background, and print its id
     #[arg(short, long)]
     detach: bool,
+    /// Take snapshots around the command, and say on standard error what it changed
+    #[arg(long)]
+    track: bool,
     /// Replay a command's output, and follow it to its end
     #[arg(long, value_name = "COMMAND_ID", conflicts_with_all = FOR_A_NEW_COMMAND)]
     attach: Option<String>,
@@ -55,22 +58,35 @@ pub fn main(mut arguments: Arguments) -> Result<u8> {
     } else if arguments.detach {
         arguments.command.no_tty = true;
         let mut request = arguments.command.request(&arguments.argv)?;
-        request.stdin = arguments.command.tty;
+        (request.stdin, request.track) = (arguments.command.tty, arguments.track);
         print_line(printable(&sandbox.start(&request, &control)?.id))?;
     } else {
-        return execution::run(&sandbox, &arguments.command.request(&arguments.argv)?);
+        let mut request = arguments.command.request(&arguments.argv)?;
+        request.track = arguments.track;
+        let ended = execution::run(&sandbox, &request)?;
+        if let Some(command) = ended.command.filter(|_| request.track) {
+            changes::tell(&command, &WORKSPACE.into())?;
+        }
+        return Ok(ended.status);
     }
     Ok(0)
 }
 
 fn row(command: &CommandInfo) -> [String; 5] {
-    let words: Vec<_> =
-        command.script.iter().chain(&command.argv).map(ToString::to_string).collect();
     [
         printable(&command.id),
-        command.exit.map_or("running".into(), |exit| format!("exited {}", exit.code)),
+        state(command),
         printable(&command.user),
         timestamp(command.started_at_ms as i64),
-        words.join(" "),
+        command_line(command),
     ]
+}
+
+pub fn state(command: &CommandInfo) -> String {
+    command.exit.map_or("running".into(), |exit| format!("exited {}", exit.code))
+}
+
+pub fn command_line(command: &CommandInfo) -> String {
+    let words = command.script.iter().chain(&command.argv);
+    words.map(ToString::to_string).collect::<Vec<_>>().join(" ")
 }

@@ -7,12 +7,13 @@ use sandbank_api::{
 };
 
 use crate::arguments::remote_path;
+use crate::holder::Holder;
 use crate::signals;
 use crate::stdio::{print_json, print_table, printable, timestamp};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// List the files here, not the sandboxes
+    /// List the files here, in a sandbox or a snapshot, not the sandboxes
     #[arg(value_name = "ID:PATH")]
     path: Option<OsString>,
     /// How many levels of folders to list [default: 1]
@@ -35,14 +36,14 @@ pub fn main(Arguments { path, depth, user, json }: Arguments) -> Result<u8> {
         return if json { print_json(&sandboxes) } else { print_table(&rows) }.map(|()| 0);
     };
     let (id, path) = remote_path(&path)?;
-    let sandbox = client.sandbox(&id);
+    let holder = Holder::find(&client, &id)?;
     let mut request = ListFolder::new(path.clone());
     (request.depth, request.user) = (depth, user.clone());
-    let files = match sandbox.list(&request, &control) {
+    let files = match holder.files().list(&request, &control) {
         Err(error) if error.code == ErrorCode::NotADirectory => {
             let mut request = StatFile::new(path.clone());
             request.user = user;
-            vec![sandbox.stat(&request, &control)?]
+            vec![holder.files().stat(&request, &control)?]
         }
         result => result?,
     };

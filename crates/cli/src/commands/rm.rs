@@ -18,13 +18,5 @@ pub fn main(arguments: Arguments) -> Result<u8> {
         return Err(Error::invalid(message));
     }
     let client = crate::client()?;
-    let mut status = 0;
-    for id in &arguments.ids {
-        signals::check()?;
-        if let Err(error) = client.sandbox(id).delete(&signals::control()) {
-            failure::report(&error);
-            status = 1;
-        }
-    }
-    Ok(status)
+    failure::for_each(&arguments.ids, |id| client.sandbox(id).delete(&signals::control()))
 }

@@ -1,21 +1,25 @@
 //! `sandbank run`
 
+use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use sandbank_api::{
-    Context, DEFAULT_USER, Error, ErrorCode, MakeFolder, RawPath, Result, StartCommand, WORKSPACE,
+    Compare, Context, DEFAULT_USER, Error, ErrorCode, MakeFolder, RawPath, Result, StartCommand,
+    TransferReport, WORKSPACE,
 };
-use sandbank_client::{Output, Sandbox, Stdin, UploadOptions};
+use sandbank_client::{Changes, Client, Output, Sandbox, Stdin, UploadOptions};
 
 use super::cp::remote_file_path;
+use super::create::warn;
 use crate::arguments::{SandboxArguments, local_name, raw, split_at_last_colon};
-use crate::execution::{self, CommandArguments};
+use crate::copy_back::{Origin, copy_back, resolve};
+use crate::execution::{self, CommandArguments, Ended, OWN_FAILURE};
 use crate::progress::{tell_skipped, with_bar};
-use crate::stdio::note;
-use crate::{lease, signals};
+use crate::stdio::{STDERR, STDOUT, note};
+use crate::{changes, failure, lease, signals};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -29,6 +33,16 @@ pub struct Arguments {
     /// Leave out of the copies what this .gitignore line matches
     #[arg(long, value_name = "PATTERN", requires = "copy")]
     exclude: Vec<String>,
+    /// Copy the command's changes back to each LOCAL, except to paths that changed there meanwhile
+    #[arg(long, requires = "copy")]
+    copy_back: bool,
+    /// Show the changes in the first REMOTE as a patch: on standard error, in FILE, or with - on
+    /// standard output
+    #[arg(long, value_name = "FILE", require_equals = true)]
+    patch: Option<Option<PathBuf>>,
+    /// Take no snapshots, and do not say what the command changed
+    #[arg(long, conflicts_with_all = ["copy_back", "patch"])]
+    no_track: bool,
     /// Keep the sandbox, and print its id on standard error
     #[arg(long)]
     keep: bool,
@@ -44,29 +58,115 @@ struct Copy {
     is_folder: bool,
 }
 
+/// A copy that is in the sandbox.
+struct Sent {
+    /// The copy itself.
+    target: RawPath,
+    /// The folder that it went into.
+    folder: RawPath,
+    report: TransferReport,
+}
+
 pub fn main(arguments: Arguments) -> Result<u8> {
     let copies = arguments.copy.iter().map(|text| Copy::parse(text)).collect::<Result<Vec<_>>>()?;
+    let origins = if arguments.copy_back { open_origins(&copies)? } else { Vec::new() };
+    if let Some(Some(file)) = &arguments.patch {
+        check_patch_file(file)?;
+    }
     let mut command = arguments.command.request(&arguments.argv)?;
+    command.track = !arguments.no_track;
     let request = arguments.sandbox.request()?;
     let mut options = UploadOptions::default();
     options.exclude = arguments.exclude;
-    let mut work = |sandbox: &Sandbox| {
-        for (index, copy) in copies.iter().enumerate() {
-            let folder = copy.send(sandbox, &options)?;
-            if index == 0 {
-                let relative = command.cwd.take_if(|cwd| !cwd.is_absolute());
-                command.cwd.get_or_insert(folder.join(relative.unwrap_or_default()).absolute());
-            }
-        }
-        execution::run(sandbox, &command)
-    };
     let client = crate::client()?;
+    let work = |sandbox: &Sandbox| {
+        warn(sandbox);
+        let sent: Vec<_> =
+            copies.iter().map(|copy| copy.send(sandbox, &options)).collect::<Result<_>>()?;
+        let root = sent.first().map_or(WORKSPACE.into(), |first| first.folder.clone());
+        if !sent.is_empty() {
+            let relative = command.cwd.take_if(|cwd| !cwd.is_absolute());
+            command.cwd.get_or_insert(root.join(relative.unwrap_or_default()).absolute());
+        }
+        let origins = origins.into_iter().zip(sent).map(|(mut origin, sent)| {
+            origin.keep_out(&sent.report);
+            (origin, sent.target)
+        });
+        let wanted = Wanted { root, patch: arguments.patch, origins: origins.collect() };
+        match execution::run(sandbox, &command)? {
+            Ended { status, command: Some(ran) } if command.track => {
+                let done = changes::tell(&ran, &wanted.root)?;
+                let delivered = wanted.deliver(&client, done.as_ref())?;
+                Ok(if status == 0 && !delivered { OWN_FAILURE } else { status })
+            }
+            ended => Ok(ended.status),
+        }
+    };
     if !arguments.keep {
         return lease::with_sandbox(&client, request, work);
     }
     let sandbox = client.create(&request, &signals::control())?;
     note(format_args!("keeping the sandbox {}", sandbox.id()));
     work(&sandbox)
+}
+
+fn open_origins(copies: &[Copy]) -> Result<Vec<Origin>> {
+    let mut remotes = HashSet::new();
+    let folders = copies.iter().filter(|copy| copy.is_folder);
+    if let Some(shared) =
+        folders.map(|copy| copy.remote.absolute()).find(|remote| !remotes.insert(remote.clone()))
+    {
+        return Err(Error::invalid(format!(
+            "--copy-back cannot tell apart two folders that both go to {shared}; give each a REMOTE of its own"
+        )));
+    }
+    copies.iter().map(|copy| Origin::open(&copy.local)).collect()
+}
+
+/// A slip in the name should not show only after a long command.
+fn check_patch_file(file: &Path) -> Result<()> {
+    let step = format!("--patch={}", RawPath::from(file));
+    if file.is_dir() || !std::path::absolute(file).during(&step)?.parent().is_some_and(Path::is_dir)
+    {
+        return Err(Error::invalid(format!("{step}: name a file in a folder that exists")));
+    }
+    Ok(())
+}
+
+/// What is to be done with the command's changes.
+struct Wanted {
+    root: RawPath,
+    patch: Option<Option<PathBuf>>,
+    origins: Vec<(Origin, RawPath)>,
+}
+
+impl Wanted {
+    /// Says whether all of it was done. It has said what was not.
+    fn deliver(&self, client: &Client, done: Option<&Changes>) -> Result<bool> {
+        let Some(done) = done else { return Ok(self.patch.is_none() && self.origins.is_empty()) };
+        // The patch comes first, or a link that was copied back could stand at its file's name.
+        let outcome = self.patch(client, done).map_err(|error| error.during("--patch"));
+        let outcome = outcome.and_then(|()| copy_back(client, &self.origins, done));
+        outcome.or_else(|error| match signals::check() {
+            Ok(()) => {
+                failure::report(&error);
+                Ok(false)
+            }
+            Err(_) => Err(error),
+        })
+    }
+
+    fn patch(&self, client: &Client, done: &Changes) -> Result<()> {
+        let Some(file) = &self.patch else { return Ok(()) };
+        let mut request = Compare::default();
+        (request.from, request.to) = (done.before.id.clone(), Some(done.after.id.clone()));
+        request.root = Some(resolve(&client.snapshot(&done.before.id), &done.before, &self.root)?);
+        match file {
+            None => changes::print_patch(client, &request, STDERR),
+            Some(file) if file == Path::new("-") => changes::print_patch(client, &request, STDOUT),
+            Some(file) => changes::save_patch(client, &request, file),
+        }
+    }
 }
 
 impl Copy {
@@ -82,8 +182,7 @@ impl Copy {
         Ok(Self { local, remote, is_folder })
     }
 
-    /// Gives the folder that the copy went into.
-    fn send(&self, sandbox: &Sandbox, options: &UploadOptions) -> Result<RawPath> {
+    fn send(&self, sandbox: &Sandbox, options: &UploadOptions) -> Result<Sent> {
         let target = match self.is_folder {
             true => self.remote.absolute(),
             false => {
@@ -102,8 +201,9 @@ impl Copy {
             }
             result => result,
         };
-        tell_skipped(&report.map_err(|error| error.during(format_args!("--copy to {target}")))?);
-        Ok(folder)
+        let report = report.map_err(|error| error.during(format_args!("--copy to {target}")))?;
+        tell_skipped(&report);
+        Ok(Sent { target, folder, report })
     }
 }
 

@@ -15,5 +15,5 @@ pub struct Arguments {
 
 pub fn main(arguments: Arguments) -> Result<u8> {
     let request = arguments.command.request(&BEST_SHELL.map(Into::into))?;
-    execution::run(&crate::client()?.sandbox(&arguments.id), &request)
+    execution::run(&crate::client()?.sandbox(&arguments.id), &request).map(|ended| ended.status)
 }

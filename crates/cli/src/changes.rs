@@ -1,0 +1,153 @@
+//! What changed, as people see it: a short summary, or a patch.
+
+use std::collections::HashMap;
+use std::io::{self, Write};
+use std::path::Path;
+
+use sandbank_api::{Change, ChangeKind, Compare, Context, FileKind, RawPath, Result};
+use sandbank_client::{Changes, Client, Command};
+
+use crate::output::write_whole;
+use crate::stdio::{Outlet, note, printable};
+use crate::{failure, signals};
+
+const MAX_SUMMARY_LINES: usize = 20;
+
+pub fn line(change: &Change) -> String {
+    let kind = match change.kind {
+        ChangeKind::Added => "added",
+        ChangeKind::Modified => "changed",
+        ChangeKind::Removed => "removed",
+    };
+    let is_folder = change.file_kind == FileKind::Directory;
+    format!("{kind:7}  {}", if is_folder { change.path.join("") } else { change.path.clone() })
+}
+
+/// Fetches and summarizes what a tracked command changed. A failure is reported here, because it
+/// must not hide the command's own status.
+pub fn tell(command: &Command, focus: &RawPath) -> Result<Option<Changes>> {
+    let done = command.changes(&signals::control());
+    signals::check()?;
+    match &done {
+        Ok(done) => summarize(done, focus),
+        Err(error) => {
+            failure::report(&error.clone().during("cannot tell what the command changed"))
+        }
+    }
+    Ok(done.ok())
+}
+
+/// Says nothing if nothing changed. What is under `focus` comes first, and so is the last to be cut.
+fn summarize(done: &Changes, focus: &RawPath) {
+    if done.changes.is_empty() {
+        return;
+    }
+    let count = |kind| done.changes.iter().filter(|change| change.kind == kind).count();
+    let [added, changed, removed] =
+        [ChangeKind::Added, ChangeKind::Modified, ChangeKind::Removed].map(count);
+    let mut lines = vec![format!("{added} added, {changed} changed, {removed} removed")];
+    let mut folded = fold(&done.changes);
+    folded.sort_by_key(|(change, _)| !change.path.is_within(focus));
+    let (shown, cut) = folded.split_at(folded.len().min(MAX_SUMMARY_LINES));
+    lines.extend(shown.iter().map(|(change, inside)| match inside {
+        0 => line(change),
+        _ => format!("{} ({inside} inside)", line(change)),
+    }));
+    if !cut.is_empty() {
+        lines.push(format!("and {} more", cut.iter().map(|(_, inside)| 1 + inside).sum::<usize>()));
+    }
+    let (before, after) = (printable(&done.before.id), printable(&done.after.id));
+    lines.push(format!("in full: sandbank diff {before} {after}"));
+    note(lines.join("\n  "));
+}
+
+/// Leaves out what is in an added or removed folder, and counts it with that folder.
+fn fold(changes: &[Change]) -> Vec<(&Change, usize)> {
+    let mut folded: Vec<(&Change, usize)> = Vec::new();
+    let mut line_of_folder = HashMap::<&[u8], usize>::new();
+    for change in changes {
+        let path = change.path.as_bytes();
+        let parent = &path[..path.iter().rposition(|byte| *byte == b'/').unwrap_or(0)];
+        let line = line_of_folder.get(parent).copied().unwrap_or(folded.len());
+        match folded.get_mut(line) {
+            Some((_, inside)) => *inside += 1,
+            None => folded.push((change, 0)),
+        }
+        if change.file_kind == FileKind::Directory && change.kind != ChangeKind::Modified {
+            line_of_folder.insert(path, line);
+        }
+    }
+    folded
+}
+
+pub fn save_patch(client: &Client, request: &Compare, file: &Path) -> Result<()> {
+    write_whole(file, |into| client.patch(request, into, &signals::control()).map(drop))
+}
+
+/// Byte for byte, except to a terminal.
+pub fn print_patch(client: &Client, request: &Compare, mut outlet: Outlet) -> Result<()> {
+    if !outlet.is_terminal() {
+        return client.patch(request, &mut outlet, &signals::control()).map(drop);
+    }
+    let mut escaping = Escaping { into: outlet, pending: Vec::new() };
+    client.patch(request, &mut escaping, &signals::control())?;
+    escaping.flush().typed()
+}
+
+/// Shows control characters as escapes, but for tabs and line ends.
+struct Escaping<W> {
+    into: W,
+    /// The start of a character that the next write may finish.
+    pending: Vec<u8>,
+}
+
+impl<W: Write> Write for Escaping<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.pending.extend_from_slice(bytes);
+        let unfinished = self.pending.utf8_chunks().last().map_or(0, |chunk| chunk.invalid().len());
+        let rest = self.pending.split_off(self.pending.len() - unfinished);
+        self.flush()?;
+        self.pending = rest;
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        let mut text = String::new();
+        for piece in self.pending.split_inclusive(|byte| b"\n\t".contains(byte)) {
+            let spacing = piece.last().filter(|byte| b"\n\t".contains(byte));
+            text += &RawPath::from(&piece[..piece.len() - spacing.iter().len()]).to_string();
+            text.extend(spacing.map(|byte| char::from(*byte)));
+        }
+        self.pending.clear();
+        self.into.write_all(text.as_bytes())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn escaped(bytes: &[u8], piece: usize) -> String {
+        let mut escaping = Escaping { into: Vec::new(), pending: Vec::new() };
+        bytes.chunks(piece).for_each(|piece| escaping.write_all(piece).expect("memory"));
+        escaping.flush().expect("memory");
+        String::from_utf8(escaping.into).expect("text")
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: prop::test_runner::RngSeed::Fixed(1),
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn escaping_is_safe_however_the_bytes_arrive(text: String, noise: Vec<u8>, piece in 1..9usize) {
+            let bytes = [text.as_bytes(), &noise].concat();
+            let shown = escaped(&bytes, piece);
+            prop_assert!(!shown.replace(['\n', '\t'], "").contains(char::is_control));
+            prop_assert_eq!(shown, escaped(&bytes, usize::MAX));
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! Copies what a command changed back to where `--copy` took it from.
+//!
+//! A path is written only if the host has there what the snapshot from before the command has.
+//! That is decided for all paths before the first is written, and again as each is. The command
+//! chose every name and link, and the host may change too, so no link is ever followed.
+
+mod apply;
+mod host;
+mod plan;
+mod state;
+
+use std::collections::VecDeque;
+
+use sandbank_api::limits::MAX_LINKS_FOLLOWED;
+use sandbank_api::{Change, Error, ErrorCode, RawPath, Result, SnapshotInfo, StatFile};
+use sandbank_client::{Changes, Client, Snapshot};
+
+use crate::signals;
+use crate::stdio::{counted, note, printable};
+pub use host::Origin;
+
+/// The two snapshots around the command.
+struct Sides {
+    before: Snapshot,
+    after: Snapshot,
+}
+
+#[derive(Default)]
+struct Tally {
+    copied: u64,
+    refused: u64,
+}
+
+impl Tally {
+    /// Names a path that stays as it is. An error that would meet every other path is passed on.
+    fn refuse(&mut self, origin: &Origin, path: &RawPath, why: Error) -> Result<()> {
+        use ErrorCode::*;
+        if matches!(why.code, Cancelled | Unavailable | Timeout | Unauthorized) {
+            return Err(why);
+        }
+        self.refused += 1;
+        note(format_args!("refused {}: {}", origin.shown(path), printable(&why.message)));
+        Ok(())
+    }
+}
+
+fn conflict(reason: &str) -> Error {
+    Error::new(ErrorCode::VersionConflict, reason)
+}
+
+/// Takes each origin with the path that it was copied to. Says whether nothing was refused.
+pub fn copy_back(client: &Client, copies: &[(Origin, RawPath)], done: &Changes) -> Result<bool> {
+    let mut tally = Tally::default();
+    let after = printable(&done.after.id);
+    copy_all(client, copies, done, &mut tally).map_err(|error| {
+        error.during("--copy-back").after_changing(format_args!(
+            "{} copied back, and the snapshot {after} holds all of the command's files",
+            counted(tally.copied, "change")
+        ))
+    })?;
+    if tally.copied > 0 || tally.refused > 0 {
+        note(format_args!("copied back {}", counted(tally.copied, "change")));
+    }
+    if tally.refused > 0 {
+        note(format_args!(
+            "refused {}; the snapshot {after} holds the command's versions: sandbank cp {after}:PATH LOCAL",
+            counted(tally.refused, "path")
+        ));
+    }
+    Ok(tally.refused == 0)
+}
+
+fn copy_all(
+    client: &Client,
+    copies: &[(Origin, RawPath)],
+    done: &Changes,
+    tally: &mut Tally,
+) -> Result<()> {
+    let sides =
+        Sides { before: client.snapshot(&done.before.id), after: client.snapshot(&done.after.id) };
+    let targets = copies.iter().map(|(_, target)| resolve(&sides.before, &done.before, target));
+    let targets = targets.collect::<Result<Vec<_>>>()?;
+    let mut shares: Vec<Vec<(RawPath, &Change)>> = vec![Vec::new(); copies.len()];
+    for change in &done.changes {
+        let around = targets.iter().enumerate().filter(|(_, top)| change.path.is_within(top));
+        if let Some((index, target)) = around.max_by_key(|(_, target)| target.names().count()) {
+            let below = change.path.names().skip(target.names().count());
+            let path = below.fold(copies[index].0.start(), |path, name| path.join(name));
+            // The folder that was given is never replaced, removed or locked.
+            if !path.is_empty() {
+                shares[index].push((path, change));
+            }
+        }
+    }
+    let mut plans = Vec::new();
+    for ((origin, _), share) in copies.iter().zip(shares) {
+        plans.push((origin, plan::decide(origin, &sides, &share, tally)?));
+    }
+    plans.iter().try_for_each(|(origin, steps)| apply::apply(origin, &sides, steps, tally))
+}
+
+/// Spells `target` as a diff does: without links or `..`.
+pub fn resolve(snapshot: &Snapshot, info: &SnapshotInfo, target: &RawPath) -> Result<RawPath> {
+    let owned = |path: &RawPath| path.names().map(Vec::from).collect::<VecDeque<_>>();
+    let (mut left, mut walked, mut links) = (owned(target), Vec::<RawPath>::new(), 0);
+    while let Some(name) = left.pop_front() {
+        if name == b".." {
+            walked.pop();
+            continue;
+        }
+        let path = walked.last().unwrap_or(&"/".into()).join(name);
+        if let Some(skipped) = info.skipped.iter().find(|skipped| skipped.path == path) {
+            let reason = &skipped.reason;
+            return Err(Error::invalid(format!("snapshots leave out {path} ({reason})")));
+        }
+        match snapshot.stat(&StatFile::new(path.clone()), &signals::control())?.symlink_target {
+            None => walked.push(path),
+            Some(_) if links == MAX_LINKS_FOLLOWED => {
+                return Err(Error::invalid(format!("{target} leads through too many links")));
+            }
+            Some(link) => {
+                links += 1;
+                if link.is_absolute() {
+                    walked.clear();
+                }
+                left = owned(&link).into_iter().chain(left).collect();
+            }
+        }
+    }
+    Ok(walked.pop().unwrap_or("/".into()))
+}
