@@ -70,7 +70,10 @@ fn indexed_with_names_left(overlay: &Overlay) -> Result<HashSet<Stamp>> {
         index => index?,
     };
     let mut stamps = HashSet::new();
-    for name in names(index.as_fd())? {
+    // An entry is named by a file handle in hex. The overlay keeps its scratch files here too.
+    for name in
+        names(index.as_fd())?.into_iter().filter(|name| name.iter().all(u8::is_ascii_hexdigit))
+    {
         let xattrs = xattrs_at(index.as_fd(), &name)?;
         if !xattrs.iter().any(|(name, value)| (&name[..], &value[..]) == ALL_NAMES_COPIED) {
             stamps.insert(Stamp::of(&statat(&index, &*name, AtFlags::SYMLINK_NOFOLLOW).typed()?));
