@@ -121,11 +121,12 @@ impl Command {
         self.sandbox.client.fetch(&Call::new(control), Request::post(self.route("/resize"), &size)?)
     }
 
-    /// Signals the command and all its children. After a lost reply the signal may arrive twice.
+    /// Signals the command and all its children.
     pub fn signal(&self, signal: i32, control: &Control) -> Result<CommandInfo> {
         let request =
             Request::post(self.route("/signal"), &SignalCommand { signal: Some(signal) })?;
-        self.sandbox.client.fetch(&Call::new(control), request)
+        // As an operation, a kill may wait long for a tracked command's last snapshot.
+        self.sandbox.client.operate(&Call::new(control), request)
     }
 
     /// Returns when the command and all its children are gone.
