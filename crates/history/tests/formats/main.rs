@@ -1,0 +1,9 @@
+//! Patches, tars and browsing. These tests need root, git, GNU tar and python3.
+
+#![allow(clippy::unwrap_used, reason = "tests")]
+
+mod browse;
+mod export;
+mod import;
+mod patch;
+mod support;
