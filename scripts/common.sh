@@ -26,6 +26,18 @@ make_venv() {
     fi
 }
 
+# Installs MinIO, the S3 server that the tests of buckets start, unless it is there.
+install_minio() {
+    local tools=$CARGO_TARGET_DIR/tools
+    [[ -x $tools/bin/minio ]] && return
+    if ! command -v micromamba >/dev/null; then
+        echo "The tests of buckets need MinIO. Install micromamba (https://mamba.readthedocs.io)" \
+            "and run this again, or put a minio program at $tools/bin/minio." >&2
+        return 1
+    fi
+    micromamba create -qy -p "$tools" --override-channels -c conda-forge minio-server
+}
+
 PATH=$PATH:$HOME/.cargo/bin
 if ! command -v cargo >/dev/null; then
     echo "Building Sandbank needs Rust. Get it at https://rustup.rs" >&2
