@@ -62,7 +62,10 @@ pub fn import(
     };
     (info.skipped, info.skipped_count) = (report.skipped, report.skipped_count);
     for skipped in &mut info.skipped {
-        skipped.path = RawPath::from(top).join(&skipped.path).absolute();
+        skipped.path = match skipped.path.as_bytes() {
+            b"." => top.into(),
+            path => RawPath::from(top).join(path),
+        };
     }
     let root = Root { meta, tree, links: writer.put_links(&links)? };
     check_stop(stop)?;

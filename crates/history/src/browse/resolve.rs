@@ -48,7 +48,8 @@ pub fn resolve(view: &View, path: &RawPath, follow: Follow) -> Result<Found> {
             _ => behind.push((name, node)),
         }
     }
-    let real = behind.iter().fold(RawPath::from("/"), |path, (name, _)| path.join(name));
+    let names: Vec<_> = behind.iter().map(|(name, _)| &name[..]).collect();
+    let real = RawPath::from("/").join(names.join(&b'/'));
     let node = behind.pop().map_or(root, |(_, node)| node);
     if names_a_folder {
         as_folder(&node)?;

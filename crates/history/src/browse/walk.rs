@@ -4,21 +4,23 @@ use std::vec;
 
 use sandbank_api::RawPath;
 
+type Named<T> = (Vec<u8>, T);
+
 /// The caller says what each folder holds, and which folders are entered.
 pub struct Walk<T> {
     /// Of the item that was yielded last.
     path: Vec<u8>,
     /// For each open folder: the length of its path, and what is left of it.
-    levels: Vec<(usize, vec::IntoIter<(Vec<u8>, T)>)>,
+    levels: Vec<(usize, vec::IntoIter<Named<T>>)>,
 }
 
 impl<T> Walk<T> {
-    pub fn new(top: Vec<(Vec<u8>, T)>) -> Self {
+    pub fn new(top: Vec<Named<T>>) -> Self {
         Self { path: Vec::new(), levels: vec![(0, top.into_iter())] }
     }
 
     /// Makes `children` the content of the item that was yielded last.
-    pub fn enter(&mut self, children: Vec<(Vec<u8>, T)>) {
+    pub fn enter(&mut self, children: Vec<Named<T>>) {
         self.levels.push((self.path.len(), children.into_iter()));
     }
 

@@ -12,10 +12,10 @@ const MAX_FILE_BYTES: u64 = 64 << 20;
 const MAX_FILE_LINES: usize = 2_000_000;
 const OWNER_MAY_EXECUTE: u32 = 0o100;
 
-/// A file or a link as a patch carries it, or else why it cannot.
-type Carried = Result<Blob, &'static str>;
+/// What a patch carries, or else why it cannot.
+pub type Carried<T> = Result<T, &'static str>;
 
-pub fn blob(view: &View, node: &Node) -> Result<Carried> {
+pub fn blob(view: &View, node: &Node) -> Result<Carried<Blob>> {
     let file = match &node.body {
         Body::File(file) if file.size() > MAX_FILE_BYTES => return Ok(Err("a file over 64 MiB")),
         Body::File(file) => file,

@@ -17,7 +17,7 @@ use crate::browse::resolve::{Follow, as_folder, resolve};
 use crate::{
     Body, Diff, Difference, Exclusions, FileData, Node, Scope, Standing, Stop, View, check_stop,
 };
-use carried::{blob, git_mode, is_empty_folder, unseen_by_git};
+use carried::{Carried, blob, git_mode, is_empty_folder, unseen_by_git};
 use text::{Blob, SYMLINK, quote, write_change};
 
 /// Git refuses a patch of 1,023 MiB. This leaves room for one more file, and for comments.
@@ -78,6 +78,9 @@ fn real_folder(old: &View, new: &View, path: &RawPath) -> Result<RawPath> {
         _ => Err(error),
     })
 }
+
+/// The old and the new, where there is one.
+type Sides = (Option<Blob>, Option<Blob>);
 
 struct Patch<'a> {
     old: &'a View,
@@ -175,6 +178,9 @@ impl Patch<'_> {
     /// Git checks a new path before it removes the link on its way, and gives up if it finds a loop
     /// or another link there.
     fn misleads_git(&self, difference: &Difference, follow: Follow) -> Result<bool> {
+        if difference.path.as_bytes().len() > 2 * MAX_PATH_BYTES {
+            return Ok(false); // Nothing so deep is carried.
+        }
         match resolve(self.old, &difference.path, follow) {
             Ok(found) => Ok(matches!(found.node.body, Body::Symlink(_))),
             Err(error) => match error.code {
@@ -185,12 +191,7 @@ impl Patch<'_> {
         }
     }
 
-    fn blobs(
-        &self,
-        path: &[u8],
-        old: Option<&Node>,
-        new: Option<&Node>,
-    ) -> Result<Result<(Option<Blob>, Option<Blob>), &'static str>> {
+    fn blobs(&self, path: &[u8], old: Option<&Node>, new: Option<&Node>) -> Result<Carried<Sides>> {
         let is_link = [old, new].iter().flatten().any(|node| matches!(node.body, Body::Symlink(_)));
         if names::is_gits_own(path) {
             return Ok(Err("it is git's own"));

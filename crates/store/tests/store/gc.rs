@@ -1,0 +1,183 @@
+use std::fs::File;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::thread;
+use std::time::UNIX_EPOCH;
+
+use fastrand::Rng;
+use sandbank_api::ErrorCode::*;
+
+use crate::site::{Site, wait_until};
+use crate::support::*;
+
+on_both!(
+    only_garbage_goes_and_other_servers_follow,
+    a_hold_keeps_a_removed_snapshot,
+    a_writer_may_rely_on_garbage_that_gc_has_seen,
+    writers_holds_and_collections_run_side_by_side,
+    gc_may_be_interrupted_anywhere,
+    small_packs_are_merged,
+);
+
+fn only_garbage_goes_and_other_servers_follow(site: &Site) {
+    let (one, other) = (site.open(), site.open());
+    let (kept, lost) = (noise(1, 1 << 20), noise(2, 1 << 20));
+    let (old, new) = (save(&one, &[&kept, &lost]), save(&one, &[&kept]));
+    put_bytes(&one.writer(GO).unwrap(), &noise(3, 9 << 20)).unwrap();
+    one.remove_snapshot(&old.info.id).unwrap();
+    let before = site.pack_bytes();
+    let report = other.gc(GO).unwrap();
+    assert_eq!(
+        (report.bytes_kept, report.bytes_freed),
+        (site.pack_bytes(), before - site.pack_bytes())
+    );
+    assert!(report.bytes_kept < (1 << 20) + 4000);
+    assert_eq!(other.gc(GO).unwrap().bytes_freed, 0);
+    assert_holds(&one, &new, &[&kept]);
+    let again = save(&one, &[&lost]);
+    assert_holds(&other, &again, &[&lost]);
+    assert_sound(&one);
+}
+
+fn a_hold_keeps_a_removed_snapshot(site: &Site) {
+    let store = site.open();
+    let (held, unheld) = (save(&store, &[b"held"]), save(&store, &[b"unheld"]));
+    store.hold("first", &held).unwrap();
+    store.hold("first", &held).unwrap();
+    [&held, &unheld].iter().for_each(|it| store.remove_snapshot(&it.info.id).unwrap());
+    store.hold("second", &held).unwrap();
+    store.release("first").unwrap();
+    assert_fails(store.hold("second", &unheld), NotFound);
+    site.open().gc(GO).unwrap();
+    assert_holds(&site.open(), &held, &[b"held"]);
+    assert!(vouches(&store, &held));
+    store.release("second").unwrap();
+    store.release("second").unwrap();
+    store.gc(GO).unwrap();
+    assert_eq!(site.pack_bytes(), 0);
+}
+
+fn a_writer_may_rely_on_garbage_that_gc_has_seen(site: &Site) {
+    let (store, data) = (site.open(), noise(1, 1 << 20));
+    store.remove_snapshot(&save(&store, &[&data]).info.id).unwrap();
+    let writer = store.writer(GO).unwrap();
+    let content = put_bytes(&writer, &data).unwrap();
+    let snapshot = thread::scope(|scope| {
+        scope.spawn(|| site.open().gc(GO).unwrap());
+        wait_until("the sweep", || site.keys("leases").iter().any(|key| key.contains("sweep")));
+        // A slow writer holds up the sweep, but not other writers.
+        save(&store, &[b"meanwhile"]);
+        finish(writer, &[content]).unwrap()
+    });
+    assert!(snapshot.info.stored_bytes < 2000);
+    assert_holds(&site.open(), &snapshot, &[&data]);
+}
+
+fn writers_holds_and_collections_run_side_by_side(site: &Site) {
+    let stores = [site.open(), site.open()];
+    let (is_over, collections) = (AtomicBool::new(false), AtomicUsize::new(0));
+    let write = |seed: usize| {
+        let (store, mut rng) = (&stores[seed], Rng::with_seed(seed as u64));
+        for round in 0..500 {
+            if round >= 15 && collections.load(SeqCst) >= 10 {
+                break;
+            }
+            let files = [(); 2].map(|()| noise(rng.u64(0..6), 50_000));
+            let files = [&files[0][..], &files[1]];
+            let snapshot = save(store, &files);
+            let is_held = thread::scope(|scope| {
+                scope.spawn(|| stores[1 - seed].remove_snapshot(&snapshot.info.id).unwrap());
+                match store.hold(&format!("holder-{seed}"), &snapshot) {
+                    Err(error) if error.code == NotFound => false,
+                    other => other.map(|()| true).unwrap(),
+                }
+            });
+            let kept = if is_held { snapshot } else { save(store, &files) };
+            assert_holds(&stores[1 - seed], &kept, &files);
+            assert!(vouches(store, &kept));
+            let _ = store.remove_snapshot(&kept.info.id);
+        }
+    };
+    thread::scope(|scope| {
+        for store in &stores {
+            scope.spawn(|| {
+                while !is_over.load(SeqCst) {
+                    store.gc(GO).unwrap();
+                    collections.fetch_add(1, SeqCst);
+                    assert_sound(store);
+                }
+            });
+        }
+        let results = [0, 1].map(|seed| scope.spawn(move || write(seed))).map(|it| it.join());
+        is_over.store(true, SeqCst);
+        results.into_iter().for_each(|result| result.unwrap());
+    });
+    assert_sound(&site.open());
+}
+
+fn gc_may_be_interrupted_anywhere(site: &Site) {
+    let store = site.open();
+    let files = [1, 2, 3].map(|seed| noise(seed, 9000));
+    let files = files.each_ref().map(|file| &file[..]);
+    let mixed = files.map(|file| save(&store, &[file, &file[1..]]));
+    let kept = save(&store, &files);
+    mixed.iter().for_each(|snapshot| store.remove_snapshot(&snapshot.info.id).unwrap());
+    let packs = site.packs();
+    for steps in 0.. {
+        site.keys("packs").iter().for_each(|key| site.delete(key));
+        packs.iter().for_each(|(key, bytes)| site.put(key, bytes));
+        let asked = AtomicUsize::new(0);
+        let result = store.gc(&|| asked.fetch_add(1, SeqCst) >= steps);
+        assert_holds(&site.open(), &kept, &files);
+        assert!(store.gc(GO).unwrap().bytes_kept < 29_000);
+        if result.is_ok() {
+            return assert!(steps > 10);
+        }
+        assert_fails(result, Cancelled);
+    }
+}
+
+fn small_packs_are_merged(site: &Site) {
+    let store = site.open();
+    let snapshots = Vec::from_iter((0..20).map(|byte| save(&store, &[&[byte]])));
+    store.gc(GO).unwrap();
+    assert_eq!(site.keys("packs").len(), 1);
+    (0..20).for_each(|byte| assert_holds(&store, &snapshots[usize::from(byte)], &[&[byte]]));
+}
+
+#[test]
+fn what_a_crash_leaves_blocks_nobody_and_goes() {
+    let site = Site::folder();
+    let store = site.open();
+    for key in ["leases/sweep-1", "leases/collect-2", "leases/write-3"] {
+        site.put(key, b"");
+    }
+    site.put("tmp/.sandbank-tmp-old", b"old");
+    site.put("tmp/.sandbank-tmp-new", b"new");
+    File::open(site.path("tmp/.sandbank-tmp-old")).unwrap().set_modified(UNIX_EPOCH).unwrap();
+    save(&store, &[b"data"]);
+    assert_eq!(store.gc(GO).unwrap().bytes_freed, 3);
+    assert_eq!([site.keys("leases"), site.keys("tmp")].concat(), ["tmp/.sandbank-tmp-new"]);
+}
+
+#[test]
+fn a_writer_that_lost_its_lease_commits_nothing() {
+    let site = Site::folder();
+    let store = site.open();
+    let writer = store.writer(GO).unwrap();
+    site.delete(&site.keys("leases")[0]);
+    assert_fails(finish(writer, &[]), Unavailable);
+    assert_eq!(store.snapshots().unwrap(), []);
+}
+
+/// This takes the minute that a lease lasts.
+#[test]
+fn in_a_bucket_a_dead_lease_lapses_and_a_live_one_does_not() {
+    let site = Site::bucket();
+    let (store, other) = (site.open(), site.open());
+    let writer = store.writer(GO).unwrap();
+    site.put("leases/sweep-dead", b"");
+    drop(other.writer(GO).unwrap());
+    let leases = site.keys("leases");
+    assert!(leases.len() == 1 && leases[0].contains("write"), "{leases:?}");
+    finish(writer, &[]).unwrap();
+}
