@@ -11,9 +11,11 @@ pub mod frame;
 mod history;
 pub mod limits;
 pub mod local;
+mod mount;
 mod operation;
 mod path;
 mod sandbox;
+mod secret;
 mod watch;
 
 pub use archive::*;
@@ -21,9 +23,11 @@ pub use command::*;
 pub use error::*;
 pub use file::*;
 pub use history::*;
+pub use mount::*;
 pub use operation::*;
 pub use path::*;
 pub use sandbox::*;
+pub use secret::*;
 pub use watch::*;
 
 /// The version of this release.
@@ -47,6 +51,11 @@ pub mod header {
     pub const FILE_MODE: &str = "sandbank-file-mode";
     /// On a file's content: its modification time, in nanoseconds since the Unix epoch.
     pub const FILE_MODIFIED: &str = "sandbank-file-modified";
+}
+
+/// The default of a flag that is on unless a request says otherwise.
+fn yes() -> bool {
+    true
 }
 
 /// Returns `bytes` random bytes from the operating system, as lowercase hex.

@@ -45,6 +45,11 @@ pub const WATCH_REPLAY_EVENTS: usize = 65_536;
 /// How long a watch goes on recording with nobody listening.
 pub const WATCH_RETENTION: Duration = Duration::from_secs(300);
 
+/// Bucket mounts in one sandbox.
+pub const MAX_MOUNTS: usize = 100;
+/// How many of a mount's pending changes a reply names; the rest are only counted.
+pub const MAX_PENDING_LISTED: usize = 1000;
+
 /// The finished operations whose outcome the server remembers.
 pub const MAX_FINISHED_OPERATIONS: usize = 50_000;
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::RawPath;
+use crate::{Mount, RawPath};
 
 /// What a sandbox may use. In a request, an absent limit means the server's default.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -28,12 +28,8 @@ pub struct Grant {
     /// Must be inside a folder that the server's config allows.
     pub host_path: RawPath,
     pub path: RawPath,
-    #[serde(default = "yes")]
+    #[serde(default = "crate::yes")]
     pub read_only: bool,
-}
-
-fn yes() -> bool {
-    true
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
@@ -49,6 +45,7 @@ pub struct CreateSandbox {
     /// The caller's own notes, shown in listings.
     pub metadata: BTreeMap<String, String>,
     pub grants: Vec<Grant>,
+    pub mounts: Vec<Mount>,
     pub limits: Limits,
     /// Delete the sandbox after this many seconds. By default it is kept until deleted.
     pub timeout: Option<f64>,

@@ -75,7 +75,7 @@ impl<'a> Input<'a> {
         let sizes = match level {
             Content::HOLE => 0..=MAX_FILE_BYTES,
             Content::CHUNK => 1..=MAX_BLOB_BYTES as u64,
-            ..=MAX_LEVEL => 1..=MAX_FILE_BYTES,
+            _ if level <= MAX_LEVEL => 1..=MAX_FILE_BYTES,
             _ => return Err(corrupt(format!("it has content of level {level}"))),
         };
         if !sizes.contains(&size) {

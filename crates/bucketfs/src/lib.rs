@@ -1,0 +1,1 @@
+//! A bucket as a FUSE filesystem. It knows no sandboxes.
