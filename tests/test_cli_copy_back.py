@@ -112,6 +112,39 @@ def test_what_changed_on_the_host_is_refused_and_kept_in_a_snapshot(cli, copy_ba
     assert cli.text("cp", f"{snapshot}:edited", "-") == "box"
 
 
+def test_a_path_is_checked_again_as_it_is_written(server, proxy, project, tmp_path):
+    shell(project, "echo old | tee being-fetched clean later")
+    cli = Cli(server.env | {"SANDBANK_URL": proxy.url}, tmp_path)
+    script = "echo from the box | tee being-fetched clean later new"
+    # The plan reads the three old versions. The next read is the first to be written.
+    *planning, writing = [proxy.hold(b"/content", reply_bytes=0) for _ in range(4)]
+    for trap in planning:
+        trap.release()
+    with cli.start("run", "--copy=project", "--copy-back", "sh", "-ec", script) as process:
+        writing.wait()
+        assert len(list(project.glob(".sandbank-*"))) == 1
+        shell(project, "echo OLD | tee being-fetched later new")
+        writing.release()
+        told = process.communicate(timeout=PATIENCE)[1].decode()
+    assert process.returncode == 125
+    assert re.findall(r"refused project/(.*?): ", told) == ["being-fetched", "later", "new"]
+    assert {path.name: path.read_text() for path in project.iterdir()} == {
+        **dict.fromkeys(["being-fetched", "later", "new"], "OLD\n"),
+        "clean": "from the box\n",
+    }
+
+
+def test_many_changes_are_listed_and_not_asked_about_one_by_one(server, proxy, project, tmp_path):
+    shell(project, "mkdir -p gone/in; touch $(seq 20) $(seq -f gone/in/%g 20)")
+    script = "rm -r gone; echo box | tee $(seq 30); mkdir -p new/in; touch $(seq -f new/in/%g 20)"
+    expected = shutil.copytree(project, tmp_path / "expected")
+    shell(expected, script)
+    cli = Cli(server.env | {"SANDBANK_URL": proxy.url}, tmp_path)
+    cli("run", "--copy=project", "--copy-back", "sh", "-ec", script)
+    assert tree(project) == tree(expected)
+    assert 0 < proxy.count(b"/stat") < 10
+
+
 def test_a_removed_folder_keeps_what_the_command_never_saw(copy_back, project):
     shell(project, "mkdir -p d/in swapped; touch d/plain d/in/edited d/secret.env")
     refused = copy_back(

@@ -8,7 +8,7 @@ import pytest
 
 from sandbank import errors
 from support.data import sh
-from support.history import compared, kinds, state
+from support.history import acl, compared, kinds, state
 
 # The last has content in the image, and no link that leads out of it.
 FOLDERS = ["/workspace", "/workspace", "/workspace", "/opt", "/usr/share/common-licenses"]
@@ -33,7 +33,7 @@ SCRIPTS = [
     "chown -h {n}:{mode} {a}",
     "touch -h -d @{n}.5 {a}",
     "setfattr -n user.k -v v{n} {a}",
-    "setfacl -m u:{n}:rw {a}",
+    "setfattr -n system.posix_acl_access -v {acl} {a}",
 ]
 
 
@@ -48,7 +48,8 @@ def change(box, rng, known):
     a, b = rng.choice(old) if old and rng.random() < 0.6 else new_path(), new_path()
     number, mode, files = rng.randrange(1, 60000), rng.randrange(0o10000), box.files
     if rng.random() < 0.7:
-        box.run(rng.choice(SCRIPTS).format(a=a, b=b, n=number, mode=mode), user="root", timeout=20)
+        script = rng.choice(SCRIPTS).format(a=a, b=b, n=number, mode=mode, acl=acl(number, mode))
+        box.run(script, user="root", timeout=20)
         return
     calls = [
         lambda: files.write(a, rng.randbytes(number), user="root"),

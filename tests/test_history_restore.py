@@ -11,7 +11,8 @@ from support.history import FURNISHINGS, as_root, compared, kinds, state
 
 VANDALISM = """
 chmod -R 700 deep; chown 0:0 setuid; setfattr -x user.note plain; setfattr -n user.new -v 1 first
-setfacl -b nothing shared; rm deep/second pipe relative; cp -p first deep/second; mkdir pipe
+setfattr -x system.posix_acl_access nothing; setfattr -x system.posix_acl_default shared
+rm deep/second pipe relative; cp -p first deep/second; mkdir pipe
 rmdir empty; echo file >empty; ln -s other relative; touch -h dangling; head -c 8M /dev/zero >sparse
 rm -r deep/er /home/user/.local /usr/local/bin/tool; mv /opt/misc /usr/share/misc
 mkdir -p /srv/new extra/folder; echo back >/usr/bin/yes; ln plain extra/plain

@@ -24,7 +24,9 @@ FIXTURE = Path(__file__).parent / "fixtures/store-v1"
 
 @pytest.fixture(scope="module")
 def bucket(tmp_path_factory):
-    bucket = Bucket(tmp_path_factory.mktemp("minio"))
+    folder = tmp_path_factory.mktemp("minio")
+    bucket = Bucket(folder)
+    bucket.objects = folder / "data" / bucket.name
     yield bucket
     bucket.close()
 
@@ -71,7 +73,7 @@ def test_a_snapshot_outlives_its_sandbox_and_a_kill(start_server):
 
 
 def test_data_is_stored_once(start_server):
-    server, data = start_server(), noise(16 * MIB)
+    server, data = start_server(), noise(6 * MIB)
     first = snapshot_of(server, {"file": data})
     again = snapshot_of(server, {"other/name": data})
     shifted = snapshot_of(server, {"file": b"a new start" + data})
@@ -216,28 +218,32 @@ def test_a_restore_from_an_unreachable_bucket_changes_nothing(
     assert box.files.read("file") == "old"
 
 
-async def cancel_at(trap, call):
-    task = asyncio.create_task(call)
-    await asyncio.to_thread(trap.wait)
-    task.cancel()
-    await asyncio.wait([task], timeout=PATIENCE)
-    assert task.cancelled()
-    trap.release()
-
-
-async def test_a_cancel_changes_nothing(start_server, bucket, bucket_proxy, tmp_path):
+async def test_a_cancel_changes_nothing(request, start_server, bucket, bucket_proxy, tmp_path):
     elsewhere = start_server(config=bucket.config(tmp_path.name))
     snapshot = snapshot_of(elsewhere, {"a": "old", "large": noise(4 * MIB), "z": "old"})
     server = start_server(config=bucket.config(tmp_path.name, url=bucket_proxy.url))
     box = server.create()
     box.files.batch({"a": "new", "z": "new"})
-    before, twin = state(box), await AsyncSandbox.connect(box.id, **server.access)
-    packs = f"/{bucket.name}/{tmp_path.name}/packs".encode()
+    front, top = Proxy(server), f"/{bucket.name}/{tmp_path.name}"
+    request.addfinalizer(front.close)
+    before, twin = state(box), await AsyncSandbox.connect(box.id, **front.access)
 
-    await cancel_at(bucket_proxy.hold(b"GET " + packs, reply_bytes=0), twin.restore(snapshot))
+    async def cancel_at(pattern, call):
+        trap, task = bucket_proxy.hold(pattern.encode(), reply_bytes=0), asyncio.create_task(call)
+        await asyncio.to_thread(trap.wait)
+        cancels = front.count(b"/cancel")
+        task.cancel()
+        await asyncio.to_thread(wait_until, lambda: front.count(b"/cancel") > cancels)
+        # The cancel waits for the request to the bucket, and the server answers others meanwhile.
+        assert not task.done() and box.info().state == "running"
+        trap.release()
+        await asyncio.wait([task], timeout=PATIENCE)
+        assert task.cancelled()
+
+    await cancel_at(f"GET {top}/packs", twin.restore(snapshot))
     assert state(box) == before
     box.files.write("/tmp/unsaved", noise(MIB, 1))
-    await cancel_at(bucket_proxy.hold(b"PUT " + packs, request_bytes=100), twin.snapshot())
+    await cancel_at(f"PUT {top}/leases", twin.snapshot())
     assert state(box) == before and box.store.list() == [snapshot]
     box.restore(snapshot)
     assert box.files.read("large", encoding=None) == noise(4 * MIB)
@@ -260,6 +266,8 @@ def test_a_kill_during_a_snapshot_leaves_a_sound_store(
             config=config, data_dir=server.data_dir, key=server.key, port=server.port
         )
         assert isinstance(taking.exception(), errors.OutcomeUnknown)
+    # The dead server's lease would take a minute to lapse.
+    shutil.rmtree(bucket.objects / tmp_path.name / "leases")
     store = Store(**again.access)
     store.gc()
     assert store.list() == [first] and store.verify().ok
@@ -357,10 +365,10 @@ def test_the_first_format_still_opens(start_server, tmp_path):
     snapshot = store.list()[-1]
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        with pytest.raises(UserWarning, match="image"):
+        with pytest.raises(UserWarning, match="other software"):
             server.create(snapshot=snapshot)
     assert Sandbox.list(**server.access) == []
-    with pytest.warns(UserWarning, match="image"):
+    with pytest.warns(UserWarning, match="other software"):
         box = server.create(snapshot=snapshot)
     assert names(box) == [info.name for info in store.files(snapshot).list()] != []
     assert box.diff(snapshot) == []

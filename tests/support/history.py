@@ -1,6 +1,7 @@
 """Describes a sandbox's files without Sandbank's help, for comparing states."""
 
 import json
+import struct
 
 from support.data import sh
 
@@ -76,8 +77,16 @@ def as_root(box, script):
     return sh(box, script, user="root")
 
 
+def acl(user, group):
+    """An ACL for `setfattr` that gives rights to one more user and one more group."""
+    nobody = 0xFFFFFFFF
+    entries = [(1, 7, nobody), (2, 6, user), (4, 5, nobody), (8, 4, group), (16, 7, nobody)]
+    entries.append((32, 4, nobody))
+    return "0x02000000" + b"".join(struct.pack("<HHI", *entry) for entry in entries).hex()
+
+
 # One of everything that a snapshot must keep.
-FURNISHINGS = r"""
+FURNISHINGS = rf"""
 mkdir -p empty deep/er/est shared ~user/.local/bin
 echo text >plain; : >nothing; head -c 3000000 /dev/urandom >deep/er/large
 printf odd >"$(printf 'new\nline \377')"; echo dash >./-rf; echo not a whiteout >.wh.plain
@@ -89,7 +98,10 @@ ln -s plain relative; ln -s /etc/passwd absolute; ln -s nowhere dangling; chown 
 mkfifo -m 620 pipe
 truncate -s 8M sparse; echo middle | dd of=sparse bs=1M seek=4 conv=notrunc status=none
 setfattr -n user.note -v hello plain; setfattr -n user.binary -v 0x00ff00 deep
-setfacl -m u:user:rw,g:42:r nothing; setfacl -d -m u:1234:rwx shared
+setfattr -n system.posix_acl_access -v {acl(1000, 42)} nothing
+setfattr -n system.posix_acl_default -v {acl(1234, 42)} shared
+echo capable >capable
+setfattr -n security.capability -v 0x0100000200200000000000000000000000000000 capable
 printf '#!/bin/sh\necho system tool\n' >/usr/local/bin/tool; chmod 755 /usr/local/bin/tool
 printf '#!/bin/sh\necho home tool\n' >~user/.local/bin/mine; chmod 755 ~user/.local/bin/mine
 chown -R user:user ~user/.local

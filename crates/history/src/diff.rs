@@ -202,39 +202,43 @@ impl<'a> Diff<'a> {
     fn are_alike(&self, old: &Node, new: &Node) -> Result<bool> {
         match (&old.body, &new.body) {
             _ if old.meta != new.meta => Ok(false),
-            (Body::File(old), Body::File(new)) => self.same_bytes(old, new),
+            (Body::File(old), Body::File(new)) => same_bytes(self.views, old, new, self.stop),
             (old, new) => Ok(old == new),
         }
     }
+}
 
-    fn same_bytes(&self, old: &FileData, new: &FileData) -> Result<bool> {
-        const PIECE_BYTES: u64 = 256 * 1024;
-        if old == new || old.size() != new.size() {
-            return Ok(old == new);
-        }
-        let [old_view, new_view] = self.views;
-        let mut ranges = [old_view.data_ranges(old)?, new_view.data_ranges(new)?].concat();
-        ranges.sort_by_key(|range| range.start);
-        let mut readers = [old_view.reader(old)?, new_view.reader(new)?];
-        let mut compared = 0;
-        for range in ranges {
-            compared = range.start.max(compared);
-            while compared < range.end {
-                check_stop(self.stop)?;
-                let length = PIECE_BYTES.min(range.end - compared);
-                let mut pieces = [Vec::new(), Vec::new()];
-                for (reader, piece) in readers.iter_mut().zip(&mut pieces) {
-                    reader.seek(std::io::SeekFrom::Start(compared))?;
-                    reader.take(length).read_to_end(piece)?;
-                }
-                if pieces[0] != pieces[1] {
-                    return Ok(false);
-                }
-                compared += length;
-            }
-        }
-        Ok(true)
+pub(crate) fn same_bytes(
+    [old_view, new_view]: [&View; 2],
+    old: &FileData,
+    new: &FileData,
+    stop: Stop,
+) -> Result<bool> {
+    const PIECE_BYTES: u64 = 256 * 1024;
+    if old == new || old.size() != new.size() {
+        return Ok(old == new);
     }
+    let mut ranges = [old_view.data_ranges(old)?, new_view.data_ranges(new)?].concat();
+    ranges.sort_by_key(|range| range.start);
+    let mut readers = [old_view.reader(old)?, new_view.reader(new)?];
+    let mut compared = 0;
+    for range in ranges {
+        compared = range.start.max(compared);
+        while compared < range.end {
+            check_stop(stop)?;
+            let length = PIECE_BYTES.min(range.end - compared);
+            let mut pieces = [Vec::new(), Vec::new()];
+            for (reader, piece) in readers.iter_mut().zip(&mut pieces) {
+                reader.seek(std::io::SeekFrom::Start(compared))?;
+                reader.take(length).read_to_end(piece)?;
+            }
+            if pieces[0] != pieces[1] {
+                return Ok(false);
+            }
+            compared += length;
+        }
+    }
+    Ok(true)
 }
 
 impl Iterator for Diff<'_> {

@@ -25,12 +25,8 @@ pub use diff::{Diff, Difference, Scope, Standing};
 pub use exclusions::Exclusions;
 pub use image::Image;
 pub use layers::{Layers, Stack};
-pub use patch::{write_patch, write_patch_excluding};
+pub use patch::write_patch;
+pub use sandbank_store::Stop;
 pub use view::{Body, FileData, Folder, Node, Reader, View};
 
-/// Asked now and then during long work. True cancels it.
-pub type Stop<'a> = &'a (dyn Fn() -> bool + Sync);
-
-fn check_stop(stop: Stop) -> sandbank_api::Result<()> {
-    if stop() { Err(sandbank_api::Error::cancelled()) } else { Ok(()) }
-}
+use sandbank_store::check_stop;

@@ -13,7 +13,7 @@ use crate::format::pack::{self, MAX_PACK_BYTES, PackName, Slots};
 use crate::format::table::Head;
 use crate::index::{Damage, Index, Place};
 use crate::packer::PACK_BYTES;
-use crate::{Content, Id, Stop, corrupt, format, parallel, proceed, unless_corrupt};
+use crate::{Content, Id, Stop, check_stop, corrupt, format, parallel, unless_corrupt};
 
 /// Holds the list of most packs, so that one read is enough.
 const TAIL_GUESS: u64 = 32 << 10;
@@ -98,7 +98,7 @@ impl Blobs {
             gone.iter().for_each(|pack| cache.forget(*pack));
         }
         let faults = parallel::map(&new, parallel::SMALL_REQUESTS, |listed| {
-            proceed(stop)?;
+            check_stop(stop)?;
             let Some((_, slots)) = self.read_slots(*listed)? else { return Ok(None) };
             Ok(slots.map(|slots| self.index.write().add(listed.0, slots)).err())
         })?;
@@ -208,7 +208,7 @@ impl Blobs {
             }
         }
         let fetch = |pack: &PackName| {
-            proceed(stop)?;
+            check_stop(stop)?;
             cache.fill(*pack, || self.download(*pack))
         };
         parallel::map(&packs, parallel::WHOLE_PACKS, fetch).map(drop)

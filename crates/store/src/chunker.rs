@@ -11,7 +11,7 @@ use sandbank_api::Result;
 
 use crate::format::{MAX_BLOB_BYTES, encode_list};
 use crate::packer::Class;
-use crate::{Content, Id, Stop, parallel, proceed};
+use crate::{Content, Id, Stop, check_stop, parallel};
 
 const MIN_LIST_PARTS: usize = 16;
 const MAX_LIST_PARTS: usize = 512;
@@ -62,7 +62,7 @@ impl<'a> Chunker<'a> {
         let mut window = vec![0; size.min(WINDOW_BYTES as u64) as usize];
         let (mut unread, mut carried) = (size, 0);
         while unread > 0 {
-            proceed(stop)?;
+            check_stop(stop)?;
             let end = (carried as u64 + unread).min(window.len() as u64) as usize;
             fill(&mut window[carried..end])?;
             unread -= (end - carried) as u64;

@@ -13,7 +13,7 @@ use crate::format::pack::{PackName, Slots};
 use crate::index::{Damage, Place};
 use crate::packer::{Class, PACK_BYTES, Packer};
 use crate::walk::Walk;
-use crate::{Id, Stop, Store, lease, parallel, proceed, unless_corrupt};
+use crate::{Id, Stop, Store, check_stop, lease, parallel, unless_corrupt};
 
 /// A pack is rewritten once more than one part in this many is garbage.
 const TOLERATED_WASTE: u64 = 20;
@@ -77,7 +77,7 @@ impl Store {
             backend.sync(SNAPSHOTS)?;
             backend.sync(HOLDS)?;
             parallel::map(&doomed, parallel::SMALL_REQUESTS, |pack| {
-                proceed(stop)?;
+                check_stop(stop)?;
                 collecting.check()?;
                 sweeping.check()?;
                 backend.delete(&key(PACKS, pack.name))
@@ -102,7 +102,7 @@ impl Collection<'_> {
     /// Reads the packs' lists afresh: one that was sound when it was indexed may not be now.
     fn survey(&self) -> Result<Vec<Pack>> {
         let packs = parallel::map(&self.blobs.list_packs()?, parallel::SMALL_REQUESTS, |listed| {
-            proceed(self.stop)?;
+            check_stop(self.stop)?;
             let read = self.blobs.read_slots(*listed)?;
             Ok(read.map(|(size, slots)| Pack { name: listed.0, size, slots: slots.ok() }))
         })?;
@@ -170,7 +170,7 @@ impl Collection<'_> {
     fn rescue_from(&mut self, pack: &Pack, packer: &Packer) -> Result<()> {
         let mut bytes = None;
         for (id, slot) in pack.slots.iter().flatten() {
-            proceed(self.stop)?;
+            check_stop(self.stop)?;
             let Some(class) = self.needed.get(id).filter(|_| !self.safe.contains(id)) else {
                 continue;
             };

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use sandbank_api::{Error, ErrorCode, Result, random_hex};
 
 use crate::backend::{Backend, Lease};
-use crate::{Stop, proceed};
+use crate::{Stop, check_stop};
 
 const WRITE: &str = "write-";
 const COLLECT: &str = "collect-";
@@ -35,7 +35,7 @@ impl<'a> Wait<'a> {
 
     /// Pauses for longer as the wait goes on, and unevenly, so that two rivals fall out of step.
     fn pause(&self, rival: &str) -> Result<()> {
-        proceed(self.stop)?;
+        check_stop(self.stop)?;
         let waited = self.since.elapsed();
         if waited > WAIT_LIMIT {
             let message = format!("the store has been busy with {rival} for ten minutes");
@@ -63,7 +63,7 @@ fn yielding_to(
 ) -> Result<Box<dyn Lease>> {
     let wait = Wait::new(stop);
     loop {
-        proceed(stop)?;
+        check_stop(stop)?;
         let lease = announce(backend, kind)?;
         if others(&*lease, rival)?.is_empty() {
             return Ok(lease);

@@ -32,7 +32,7 @@ pub use writer::Writer;
 /// Asked between steps. `true` cancels the call.
 pub type Stop<'a> = &'a (dyn Fn() -> bool + Sync);
 
-fn proceed(stop: Stop) -> Result<()> {
+pub fn check_stop(stop: Stop) -> Result<()> {
     if stop() { Err(Error::cancelled()) } else { Ok(()) }
 }
 

@@ -10,7 +10,7 @@ use sandbank_api::{Error, ErrorCode, Result};
 
 use crate::blobs::Blobs;
 use crate::writer::extend_ranges;
-use crate::{Content, Stop, Store, proceed};
+use crate::{Content, Stop, Store, check_stop};
 
 /// Lists can repeat each other, so a few blobs can describe any number of pieces. This is room for
 /// a file of several TiB.
@@ -60,7 +60,7 @@ impl Store {
     pub fn write_out(&self, content: &Content, file: &File, stop: Stop) -> Result<()> {
         let mut end = 0;
         self.chunks(content, |offset, chunk| {
-            proceed(stop)?;
+            check_stop(stop)?;
             end = offset + chunk.size;
             Ok(file.write_all_at(&self.blobs.chunk(chunk)?, offset)?)
         })?;
@@ -77,7 +77,7 @@ impl Store {
         }
         let mut ids = Vec::new();
         for content in contents {
-            self.chunks(content, |_, chunk| proceed(stop).map(|()| ids.push(chunk.id)))?;
+            self.chunks(content, |_, chunk| check_stop(stop).map(|()| ids.push(chunk.id)))?;
         }
         self.blobs.prefetch(&ids, stop)
     }

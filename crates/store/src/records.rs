@@ -8,7 +8,7 @@ use crate::backend::{HOLDS, SNAPSHOTS, key};
 use crate::format::record::{self, MAX_RECORD_BYTES};
 use crate::store::DECODED_GROWTH;
 use crate::{
-    Snapshot, Stop, Store, corrupt, is_snapshot_id, lease, parallel, proceed, unless_corrupt,
+    Snapshot, Stop, Store, check_stop, corrupt, is_snapshot_id, lease, parallel, unless_corrupt,
 };
 
 fn not_found(id: &str) -> Error {
@@ -78,7 +78,7 @@ impl Store {
     /// The records under `keys` that are still there. That of a snapshot may come from memory.
     pub(crate) fn recall(&self, keys: &[String], stop: Stop) -> Result<Vec<Result<Arc<Snapshot>>>> {
         let recalled = parallel::map(keys, self.record_readers(), |key| {
-            proceed(stop)?;
+            check_stop(stop)?;
             if let Some(snapshot) = self.records.get(key) {
                 return Ok(Some(Ok(snapshot)));
             }

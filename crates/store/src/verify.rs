@@ -10,7 +10,7 @@ use crate::format::pack::{PackName, decode_slots};
 use crate::index::Damage;
 use crate::records::snapshot_of;
 use crate::walk::Walk;
-use crate::{Root, Stop, Store, parallel, proceed, unless_corrupt};
+use crate::{Root, Stop, Store, check_stop, parallel, unless_corrupt};
 
 const MAX_PROBLEMS: usize = 1000;
 
@@ -22,7 +22,7 @@ impl Store {
         // Listed first, so that the packs of each are among those checked.
         let keys = self.root_keys()?;
         blobs.refresh(stop)?;
-        let check = |(pack, _): &_| proceed(stop).and_then(|()| check_pack(blobs, *pack));
+        let check = |(pack, _): &_| check_stop(stop).and_then(|()| check_pack(blobs, *pack));
         for (size, fault) in parallel::map(&blobs.list_packs()?, parallel::WHOLE_PACKS, check)? {
             report.bytes += size;
             report.problems.extend(fault.map(|fault| fault.message));
@@ -32,7 +32,7 @@ impl Store {
         let mut walk = Walk::new(blobs);
         let mut damaged = BTreeSet::new();
         for key in &keys {
-            proceed(stop)?;
+            check_stop(stop)?;
             let (id, fault) = match unless_corrupt(self.read_record(key))? {
                 Ok(None) => continue,
                 Ok(Some((snapshot, _))) => {

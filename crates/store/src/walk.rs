@@ -7,7 +7,7 @@ use sandbank_api::Result;
 use crate::blobs::Blobs;
 use crate::format::table::{decode_links, decode_tree};
 use crate::packer::Class;
-use crate::{Content, Id, Kind, Root, Stop, proceed};
+use crate::{Content, Id, Kind, Root, Stop, check_stop};
 
 /// A file can hold the very bytes of a tree, so an id alone does not say what is below it.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -44,13 +44,13 @@ impl<'a> Walk<'a> {
                 Node::Content(Content { level: Content::CHUNK, id, .. }) => uses(id, Class::Data)?,
                 _ if self.done.contains(&node) || !seen.insert(node.clone()) => {}
                 Node::Content(list) => {
-                    proceed(stop)?;
+                    check_stop(stop)?;
                     pending.extend(self.blobs.parts(list)?.into_iter().map(Node::Content));
                     uses_structure(&list.id)?;
                 }
                 Node::Links(id) => drop(self.blobs.table(id, decode_links, &mut uses_structure)?),
                 Node::Tree(id) => {
-                    proceed(stop)?;
+                    check_stop(stop)?;
                     for entry in self.blobs.table(id, decode_tree, &mut uses_structure)? {
                         match entry.kind {
                             Kind::File(content) => pending.push(Node::Content(content)),

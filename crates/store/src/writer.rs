@@ -18,7 +18,7 @@ use crate::format::table::{Head, MAX_TABLE_BYTES, encode_links, encode_tree};
 use crate::format::{MAX_FILE_BYTES, record};
 use crate::packer::{Class, Packer};
 use crate::walk::Walk;
-use crate::{Content, Entry, Id, Links, Snapshot, Stop, Store, lease, unless_corrupt};
+use crate::{Content, Entry, Id, Links, Snapshot, Stop, Store, check_stop, lease, unless_corrupt};
 
 /// A larger table is cut into chunks.
 const MAX_WHOLE_TABLE_BYTES: usize = 8 << 10;
@@ -197,7 +197,12 @@ impl Writer {
     }
 
     /// Stores the snapshot durably, and returns it with its `stored_bytes`.
-    pub fn commit(self, mut snapshot: Snapshot) -> Result<Snapshot> {
+    pub fn commit(self, snapshot: Snapshot) -> Result<Snapshot> {
+        self.commit_unless(snapshot, &|| false)
+    }
+
+    /// As [`Self::commit`], but asks `stop` once the last packs are stored, which can take long.
+    pub fn commit_unless(self, mut snapshot: Snapshot, stop: Stop) -> Result<Snapshot> {
         let Self { store, losses, lease, packer, .. } = self;
         let backend = store.backend();
         let pack_bytes = packer.finish()?;
@@ -212,6 +217,7 @@ impl Writer {
             let message = format!("there is a snapshot {} already", snapshot.info.id);
             return Err(Error::new(ErrorCode::AlreadyExists, message));
         }
+        check_stop(stop)?;
         lease.check()?;
         backend.put(&key, bytes.into())?;
         if let Err(error) = backend.sync(SNAPSHOTS).and_then(|()| lease.check()) {

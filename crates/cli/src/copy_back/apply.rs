@@ -148,7 +148,7 @@ impl Writer<'_> {
         let made = fs::openat(&staged.folder, staged.name, flags, Mode::RUSR | Mode::WUSR);
         let mut file = File::from(made.typed()?);
         let request = ReadFile::new(step.remote.clone());
-        self.sides.after.read_into(&request, &mut Sparse(&file), &signals::control())?;
+        self.sides.after.snapshot.read_into(&request, &mut Sparse(&file), &signals::control())?;
         let size = file.stream_position().typed()?;
         file.set_len(size).typed()?;
         let distance = std::time::Duration::from_nanos(step.new.modified_ns.unsigned_abs());

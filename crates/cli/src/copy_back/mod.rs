@@ -7,22 +7,24 @@
 mod apply;
 mod host;
 mod plan;
+mod side;
 mod state;
 
 use std::collections::VecDeque;
 
 use sandbank_api::limits::MAX_LINKS_FOLLOWED;
-use sandbank_api::{Change, Error, ErrorCode, RawPath, Result, SnapshotInfo, StatFile};
+use sandbank_api::{Change, ChangeKind, Error, ErrorCode, RawPath, Result, SnapshotInfo, StatFile};
 use sandbank_client::{Changes, Client, Snapshot};
 
 use crate::signals;
 use crate::stdio::{counted, note, printable};
 pub use host::Origin;
+use side::Side;
 
 /// The two snapshots around the command.
 struct Sides {
-    before: Snapshot,
-    after: Snapshot,
+    before: Side,
+    after: Side,
 }
 
 #[derive(Default)]
@@ -34,14 +36,23 @@ struct Tally {
 impl Tally {
     /// Names a path that stays as it is. An error that would meet every other path is passed on.
     fn refuse(&mut self, origin: &Origin, path: &RawPath, why: Error) -> Result<()> {
-        use ErrorCode::*;
-        if matches!(why.code, Cancelled | Unavailable | Timeout | Unauthorized) {
+        if meets_every_path(&why) {
             return Err(why);
         }
         self.refused += 1;
         note(format_args!("refused {}: {}", origin.shown(path), printable(&why.message)));
         Ok(())
     }
+}
+
+fn meets_every_path(error: &Error) -> bool {
+    use ErrorCode::*;
+    matches!(error.code, Cancelled | Unavailable | Timeout | Unauthorized)
+}
+
+fn parent(path: &RawPath) -> &[u8] {
+    let bytes = path.as_bytes();
+    &bytes[..bytes.iter().rposition(|byte| *byte == b'/').unwrap_or(0)]
 }
 
 fn conflict(reason: &str) -> Error {
@@ -76,9 +87,8 @@ fn copy_all(
     done: &Changes,
     tally: &mut Tally,
 ) -> Result<()> {
-    let sides =
-        Sides { before: client.snapshot(&done.before.id), after: client.snapshot(&done.after.id) };
-    let targets = copies.iter().map(|(_, target)| resolve(&sides.before, &done.before, target));
+    let [before, after] = [&done.before, &done.after].map(|info| client.snapshot(&info.id));
+    let targets = copies.iter().map(|(_, target)| resolve(&before, &done.before, target));
     let targets = targets.collect::<Result<Vec<_>>>()?;
     let mut shares: Vec<Vec<(RawPath, &Change)>> = vec![Vec::new(); copies.len()];
     for change in &done.changes {
@@ -92,6 +102,11 @@ fn copy_all(
             }
         }
     }
+    let changes: Vec<_> = shares.iter().flatten().map(|(_, change)| *change).collect();
+    let sides = Sides {
+        before: Side::new(before, &changes, ChangeKind::Added)?,
+        after: Side::new(after, &changes, ChangeKind::Removed)?,
+    };
     let mut plans = Vec::new();
     for ((origin, _), share) in copies.iter().zip(shares) {
         plans.push((origin, plan::decide(origin, &sides, &share, tally)?));

@@ -7,7 +7,7 @@ use sandbank_api::{Change, Context, Error, RawPath, Result};
 
 use super::host::{Found, Origin, Place};
 use super::state::{State, Step};
-use super::{Sides, Tally, conflict};
+use super::{Sides, Tally, conflict, parent};
 use crate::signals;
 
 /// Takes each change with its path in `origin`, a folder before its content, and keeps that order.
@@ -48,11 +48,6 @@ pub fn decide(
         }
     }
     Ok(steps)
-}
-
-fn parent(path: &RawPath) -> &[u8] {
-    let bytes = path.as_bytes();
-    &bytes[..bytes.iter().rposition(|byte| *byte == b'/').unwrap_or(0)]
 }
 
 struct Planner<'a> {

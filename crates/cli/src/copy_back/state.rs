@@ -2,10 +2,9 @@
 
 use std::cell::OnceCell;
 
-use sandbank_api::{ChangeKind, FileKind, RawPath, ReadFile, Result, StatFile};
-use sandbank_client::Snapshot;
+use sandbank_api::{ChangeKind, FileKind, RawPath, ReadFile, Result};
 
-use super::{Sides, conflict};
+use super::{Side, Sides, conflict};
 use crate::signals;
 
 /// No setuid, setgid or sticky bit is compared or copied.
@@ -35,11 +34,11 @@ pub struct Version {
 }
 
 impl Version {
-    fn of(snapshot: &Snapshot, path: &RawPath, exists: bool) -> Result<Self> {
+    fn of(side: &Side, path: &RawPath, exists: bool) -> Result<Self> {
         if !exists {
             return Ok(Self { state: State::Absent, modified_ns: 0, digest: OnceCell::new() });
         }
-        let info = snapshot.stat(&StatFile::new(path.clone()), &signals::control())?;
+        let info = side.stat(path)?;
         let mode = info.mode & PERMISSIONS;
         let state = match info.kind {
             FileKind::File => State::File { mode, size: info.size },
@@ -51,12 +50,12 @@ impl Version {
         Ok(Self { state, modified_ns: info.modified_ns, digest: OnceCell::new() })
     }
 
-    fn digest(&self, snapshot: &Snapshot, path: &RawPath) -> Result<blake3::Hash> {
+    fn digest(&self, side: &Side, path: &RawPath) -> Result<blake3::Hash> {
         if let Some(digest) = self.digest.get() {
             return Ok(*digest);
         }
         let mut hasher = blake3::Hasher::new();
-        snapshot.read_into(&ReadFile::new(path.clone()), &mut hasher, &signals::control())?;
+        side.snapshot.read_into(&ReadFile::new(path.clone()), &mut hasher, &signals::control())?;
         Ok(*self.digest.get_or_init(|| hasher.finalize()))
     }
 }
@@ -105,9 +104,9 @@ impl Step {
         let versions = [(&self.old, &sides.before, true), (&self.new, &sides.after, false)];
         let alike = versions.iter().any(|(version, ..)| version.state == *host);
         let on_host = (alike && matches!(host, State::File { .. })).then(digest).transpose()?;
-        for (version, snapshot, due) in versions {
+        for (version, side, due) in versions {
             if version.state == *host
-                && (on_host.is_none() || on_host == Some(version.digest(snapshot, &self.remote)?))
+                && (on_host.is_none() || on_host == Some(version.digest(side, &self.remote)?))
             {
                 return Ok(due);
             }

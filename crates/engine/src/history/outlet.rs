@@ -13,7 +13,7 @@ use tokio::sync::{Semaphore, mpsc, oneshot};
 use crate::{Cancel, Outflow, Source, unless_cancelled};
 
 const MAX_THREADS: usize = 512;
-const PIECE_BYTES: usize = 256 * 1024;
+pub const PIECE_BYTES: usize = 256 * 1024;
 const BATCH_ITEMS: usize = 256;
 
 /// Starts `work` at once, and gives a future of its result.

@@ -1,16 +1,19 @@
 //! What can be done with snapshots while no sandbox runs.
 
+use std::io::Read;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use futures_util::{StreamExt, stream};
 use sandbank_api::{
     Change, Compare, Error, ExportSnapshot, FileInfo, ImportSnapshot, ListFolder, ListSnapshots,
     ReadFile, Result, SnapshotInfo, StatFile, TakeSnapshot, WORKSPACE, now_ms,
 };
-use sandbank_history::{Diff, Exclusions, Scope, View, archive, browse, write_patch_excluding};
+use sandbank_history::browse::Opened;
+use sandbank_history::{Diff, Exclusions, Scope, View, archive, browse, write_patch};
 use sandbank_store::{Snapshot, new_snapshot_id};
 
-use super::outlet::{Inlet, on_own_thread, outflow};
+use super::outlet::{Inlet, PIECE_BYTES, on_own_thread, outflow};
 use super::session::plain_path;
 use super::{Occasion, OpenImage, check_name};
 use crate::engine::{HOST_IMAGE, Shared};
@@ -91,7 +94,8 @@ impl Engine {
         let shared = Arc::clone(&self.shared);
         outflow(shared.stopping.clone(), move |outlet| {
             let (old, new, exclusions) = shared.sides(&request)?;
-            let scope = Scope::new(request.root.map(|root| vec![root.absolute()]), exclusions);
+            let paths = request.root.map(|root| browse::real_paths([&old, &new], &root));
+            let scope = Scope::new(paths.transpose()?, exclusions);
             outlet.batches(|emit| {
                 Diff::new(&old, &new, &scope, &|| outlet.is_stopped())
                     .try_for_each(|difference| difference?.change().map_or(Ok(()), &mut *emit))
@@ -107,7 +111,7 @@ impl Engine {
             let (old, new, exclusions) = shared.sides(&request)?;
             let root = request.root.map_or(WORKSPACE.into(), |root| root.absolute());
             outlet.bytes(|into| {
-                write_patch_excluding(&old, &new, &root, exclusions, into, &|| outlet.is_stopped())
+                write_patch(&old, &new, &root, exclusions, into, &|| outlet.is_stopped())
             })
         })
         .await
@@ -134,22 +138,26 @@ impl Engine {
         snapshot: String,
         request: ReadFile,
     ) -> Result<FileContent> {
-        let (offset, wanted) = (request.offset, request.length.unwrap_or(u64::MAX));
-        let opened =
-            self.with_shared(move |shared| browse::open(&shared.view(&snapshot)?.1, &request));
-        let (FileInfo { size, mode, modified_ns, version, .. }, mut reader) = opened.await?;
-        let bytes = outflow(self.shared.stopping.clone(), move |outlet| {
-            outlet.bytes(|into| Ok(std::io::copy(&mut reader, into).map(drop)?))
+        let opened = self.with_shared(move |shared| {
+            let mut opened = browse::open(&shared.view(&snapshot)?.1, &request)?;
+            // Most files are small, and not worth a thread.
+            let mut whole = Vec::new();
+            if opened.range.limit() <= PIECE_BYTES as u64 {
+                opened.range.read_to_end(&mut whole)?;
+            }
+            Ok((opened, whole))
         });
-        let length = Some(size.saturating_sub(offset).min(wanted));
-        Ok(FileContent {
-            size: Some(size),
-            length,
-            mode,
-            modified_ns,
-            version,
-            bytes: bytes.await?,
-        })
+        let (Opened { size, mode, modified_ns, version, mut range }, whole) = opened.await?;
+        let length = Some(whole.len() as u64 + range.limit());
+        let bytes = if range.limit() == 0 {
+            stream::iter((!whole.is_empty()).then(|| Ok(whole.into()))).boxed()
+        } else {
+            outflow(self.shared.stopping.clone(), move |outlet| {
+                outlet.bytes(|into| Ok(std::io::copy(&mut range, into).map(drop)?))
+            })
+            .await?
+        };
+        Ok(FileContent { size: Some(size), length, mode, modified_ns, version, bytes })
     }
 
     /// The tar. `operation` ends, with the report, once all of it has been made.

@@ -14,7 +14,7 @@ use sandbank_store::{Entry, Kind, Meta, Root, Snapshot, Store, Under, Writer};
 use super::attributes::{checked_id, meta_of};
 use super::draft::Draft;
 use super::note::{Backdrop, Description, Note};
-use crate::{Stop, View, check_stop};
+use crate::{Stop, View};
 
 const DEFAULT_OWNER: Owner = Owner { user: 1000, group: 1000 };
 const MAX_DESCRIPTION_FIELD_BYTES: usize = 4096;
@@ -68,8 +68,7 @@ pub fn import(
         };
     }
     let root = Root { meta, tree, links: writer.put_links(&links)? };
-    check_stop(stop)?;
-    writer.commit(Snapshot { info, root })
+    writer.commit_unless(Snapshot { info, root }, stop)
 }
 
 struct Importer<'a> {

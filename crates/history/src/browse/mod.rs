@@ -5,7 +5,7 @@ pub(crate) mod resolve;
 pub(crate) mod walk;
 
 use std::hash::{Hash, Hasher};
-use std::io::{Read, SeekFrom};
+use std::io::{Read, SeekFrom, Take};
 
 use rustix::io::Errno;
 use sandbank_api::{
@@ -51,20 +51,48 @@ pub fn list(
     })
 }
 
-/// Describes the whole file, and reads the range asked for.
-pub fn open(view: &View, request: &ReadFile) -> Result<(FileInfo, Box<dyn Read + Send>)> {
+/// A range of a file, with what a read says of the whole of it.
+pub struct Opened {
+    pub size: u64,
+    pub mode: u32,
+    pub modified_ns: i64,
+    pub version: String,
+    pub range: Take<Box<dyn Reader>>,
+}
+
+pub fn open(view: &View, request: &ReadFile) -> Result<Opened> {
     checked("read", request, || {
         let node = resolve(view, &request.path, Follow::Yes)?.node;
         let mut file = content(view, &node)?;
-        let info = describe(request.path.absolute(), &node, &Owners::of(view)?);
-        if request.if_version.as_ref().is_some_and(|wanted| *wanted != info.version) {
-            return Err(Error::version_conflict(Some(info.version)));
+        let (size, version) = (size_of_node(&node), version_of(&node));
+        if request.if_version.as_ref().is_some_and(|wanted| *wanted != version) {
+            return Err(Error::version_conflict(Some(version)));
         }
-        let start = request.offset.min(info.size);
-        let length = (info.size - start).min(request.length.unwrap_or(u64::MAX));
+        let start = request.offset.min(size);
         file.seek(SeekFrom::Start(start))?;
-        Ok((info, Box::new(file.take(length)) as _))
+        let range = file.take((size - start).min(request.length.unwrap_or(u64::MAX)));
+        let Meta { mode, modified_ns, .. } = node.meta;
+        Ok(Opened { size, mode, modified_ns, version, range })
     })
+}
+
+/// What `path` names, and where it leads, in each view: as a diff spells them, without links.
+pub fn real_paths(views: [&View; 2], path: &RawPath) -> Result<Vec<RawPath>> {
+    use ErrorCode::{InvalidPath, NotADirectory, NotFound};
+    let mut paths = Vec::new();
+    for view in views {
+        for follow in [Follow::No, Follow::Yes] {
+            match resolve(view, path, follow) {
+                Ok(found) => paths.push(found.real),
+                Err(Error { code: NotFound | NotADirectory | InvalidPath, .. }) => {}
+                Err(error) => return Err(error),
+            }
+        }
+    }
+    match paths.is_empty() {
+        true => Err(Error::new(NotFound, format!("neither side has {}", path.absolute()))),
+        false => Ok(paths),
+    }
 }
 
 /// Refuses what only a sandbox can honour, and names the call and its path in any error.
@@ -96,14 +124,13 @@ fn content(view: &View, node: &Node) -> Result<Box<dyn Reader>> {
 
 fn describe(path: RawPath, node: &Node, owners: &Owners) -> FileInfo {
     let Meta { mode, uid, gid, modified_ns, .. } = node.meta;
-    let (size, symlink_target) = match &node.body {
-        Body::File(file) => (file.size(), None),
-        Body::Symlink(target) => (target.len() as u64, Some(target.clone().into())),
-        Body::Fifo | Body::Folder(_) => (0, None),
+    let symlink_target = match &node.body {
+        Body::Symlink(target) => Some(target.clone().into()),
+        _ => None,
     };
     let name = path.names().next_back().unwrap_or(b"/").into();
     let (owner, group) = (owners.user(uid), owners.group(gid));
-    let (kind, version) = (node.kind(), version_of(node));
+    let (kind, size, version) = (node.kind(), size_of_node(node), version_of(node));
     FileInfo {
         name,
         path,
@@ -117,6 +144,14 @@ fn describe(path: RawPath, node: &Node, owners: &Owners) -> FileInfo {
         modified_ns,
         symlink_target,
         version,
+    }
+}
+
+fn size_of_node(node: &Node) -> u64 {
+    match &node.body {
+        Body::File(file) => file.size(),
+        Body::Symlink(target) => target.len() as u64,
+        Body::Fifo | Body::Folder(_) => 0,
     }
 }
 

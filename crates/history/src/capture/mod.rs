@@ -11,7 +11,8 @@ mod scan;
 
 use std::os::fd::OwnedFd;
 
-use sandbank_api::{Result, TransferReport};
+use rustix::fs::{FsWord, fstatfs};
+use sandbank_api::{Context, Result, TransferReport};
 use sandbank_store::{Root, Writer};
 
 pub use contents::KnownFiles;
@@ -51,6 +52,10 @@ pub fn capture(
     if links::copy_up_other_names(overlay, base, &upper, stop)? {
         upper = look()?;
     }
+    // tmpfs moves no time for a store to a mapped page that was read first.
+    let nothing = KnownFiles::default();
+    let is_in_memory = fstatfs(&overlay.upper).typed()?.f_type == libc::TMPFS_MAGIC as FsWord;
+    let known = if is_in_memory { &nothing } else { known };
     let files = contents::read(&upper, base.image.ids, known, writer, stop)?;
     let links = writer.put_links(&links::groups(base, &upper, exclusions)?)?;
     let (meta, tree) = assemble::trees(base, &upper, &files, writer, stop)?;

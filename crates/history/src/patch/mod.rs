@@ -7,16 +7,15 @@ mod carried;
 mod names;
 mod text;
 
-use std::io::{BufWriter, Read, Write};
+use std::io::{BufWriter, Write};
 
 use sandbank_api::limits::MAX_PATH_BYTES;
 use sandbank_api::{Context, ErrorCode, RawPath, Result};
 use sandbank_store::Meta;
 
 use crate::browse::resolve::{Follow, as_folder, resolve};
-use crate::{
-    Body, Diff, Difference, Exclusions, FileData, Node, Scope, Standing, Stop, View, check_stop,
-};
+use crate::diff::same_bytes;
+use crate::{Body, Diff, Difference, Exclusions, FileData, Node, Scope, Standing, Stop, View};
 use carried::{Carried, blob, git_mode, is_empty_folder, unseen_by_git};
 use text::{Blob, SYMLINK, quote, write_change};
 
@@ -25,17 +24,6 @@ const FULL_AT_BYTES: usize = 800 << 20;
 
 /// Writes what changed under `root`, with paths that start there.
 pub fn write_patch(
-    old: &View,
-    new: &View,
-    root: &RawPath,
-    into: &mut dyn Write,
-    stop: Stop,
-) -> Result<()> {
-    write_patch_excluding(old, new, root, Exclusions::default(), into, stop)
-}
-
-/// [`write_patch`], for views that do not both hold what `exclusions` matches.
-pub fn write_patch_excluding(
     old: &View,
     new: &View,
     root: &RawPath,
@@ -235,23 +223,11 @@ impl Patch<'_> {
     }
 
     fn have_same_bytes(&self, old: &FileData, new: &FileData) -> Result<bool> {
-        const PIECE_BYTES: usize = 64 << 10;
-        let are_stored = matches!((old, new), (FileData::Stored(_), FileData::Stored(_)));
-        if old == new || are_stored || old.size() != new.size() {
+        // Reading two large files is not worth it: they could differ in their holes alone.
+        if let (FileData::Stored(old), FileData::Stored(new)) = (old, new) {
             return Ok(old == new);
         }
-        let (mut before, mut after) = (self.old.reader(old)?, self.new.reader(new)?);
-        let (mut one, mut other) = (vec![0; PIECE_BYTES], vec![0; PIECE_BYTES]);
-        for start in (0..old.size()).step_by(PIECE_BYTES) {
-            check_stop(self.stop)?;
-            let length = (old.size() - start).min(PIECE_BYTES as u64) as usize;
-            before.read_exact(&mut one[..length])?;
-            after.read_exact(&mut other[..length])?;
-            if one[..length] != other[..length] {
-                return Ok(false);
-            }
-        }
-        Ok(true)
+        same_bytes([self.old, self.new], old, new, self.stop)
     }
 
     fn leave_out(&mut self, path: &[u8], reason: &str) -> Result<()> {

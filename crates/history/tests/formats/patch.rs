@@ -6,14 +6,14 @@ use std::process::Command;
 
 use proptest::prelude::*;
 use sandbank_api::ErrorCode;
-use sandbank_history::{Exclusions, View, write_patch, write_patch_excluding};
+use sandbank_history::{Exclusions, View, write_patch};
 use sandbank_store::{Meta, Under};
 
 use crate::support::*;
 
 fn patch(old: &View, new: &View, root: &str) -> Vec<u8> {
     let mut text = Vec::new();
-    write_patch(old, new, &root.into(), &mut text, GO_ON).unwrap();
+    write_patch(old, new, &root.into(), Exclusions::default(), &mut text, GO_ON).unwrap();
     text
 }
 
@@ -244,7 +244,9 @@ fn paths_start_at_the_root_and_the_rest_is_counted() {
     assert!(text.ends_with(&format!("{hunk}# changes outside /workspace: 2\n")), "{text}");
 
     let code = |root: &str, stop| {
-        write_patch(&old, &new, &root.into(), &mut Vec::new(), stop).unwrap_err().code
+        write_patch(&old, &new, &root.into(), Exclusions::default(), &mut Vec::new(), stop)
+            .unwrap_err()
+            .code
     };
     assert_eq!(code("/missing", GO_ON), ErrorCode::NotFound);
     assert_eq!(code("/etc/motd", GO_ON), ErrorCode::NotADirectory);
@@ -258,6 +260,6 @@ fn an_excluded_file_is_not_deleted() {
         (world.view(&Tree::default().file("a.log", "1")), world.view(&Tree::default()));
     let (exclusions, mut text) =
         (Exclusions::new(&[&["*.log".into()]], Vec::new()).unwrap(), Vec::new());
-    write_patch_excluding(&old, &new, &"/".into(), exclusions, &mut text, GO_ON).unwrap();
+    write_patch(&old, &new, &"/".into(), exclusions, &mut text, GO_ON).unwrap();
     assert_eq!(text, b"# not in this patch: a.log (it is excluded)\n");
 }

@@ -195,7 +195,7 @@ pub fn below(top: &Path, path: &[u8]) -> PathBuf {
 
 pub fn read(view: &View, request: &ReadFile) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    browse::open(view, request)?.1.read_to_end(&mut bytes)?;
+    browse::open(view, request)?.range.read_to_end(&mut bytes)?;
     Ok(bytes)
 }
 

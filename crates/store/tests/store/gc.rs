@@ -1,7 +1,7 @@
 use std::fs::File;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::thread;
-use std::time::UNIX_EPOCH;
+use std::time::{Duration, UNIX_EPOCH};
 
 use fastrand::Rng;
 use sandbank_api::ErrorCode::*;
@@ -169,15 +169,37 @@ fn a_writer_that_lost_its_lease_commits_nothing() {
     assert_eq!(store.snapshots().unwrap(), []);
 }
 
-/// This takes the minute that a lease lasts.
 #[test]
-fn in_a_bucket_a_dead_lease_lapses_and_a_live_one_does_not() {
+fn in_a_bucket_a_dead_lease_lapses_after_a_minute() {
     let site = Site::bucket();
-    let (store, other) = (site.open(), site.open());
-    let writer = store.writer(GO).unwrap();
-    site.put("leases/sweep-dead", b"");
-    drop(other.writer(GO).unwrap());
-    let leases = site.keys("leases");
-    assert!(leases.len() == 1 && leases[0].contains("write"), "{leases:?}");
+    let store = site.open();
+    site.put_aged("leases/sweep-dead", Duration::from_secs(30));
+    let asked = AtomicUsize::new(0);
+    assert_fails(store.writer(&|| asked.fetch_add(1, SeqCst) > 4), Cancelled);
+    assert_eq!(site.keys("leases"), ["leases/sweep-dead"]);
+    site.put_aged("leases/sweep-dead", Duration::from_secs(65));
+    save(&store, &[b"data"]);
+    assert_eq!(site.keys("leases"), [""; 0]);
+}
+
+/// This takes the five seconds between renewals.
+#[test]
+fn in_a_bucket_a_live_lease_is_renewed() {
+    let site = Site::bucket();
+    let writer = site.open().writer(GO).unwrap();
+    let lease = site.keys("leases").remove(0);
+    let first = site.written_at(&lease);
+    wait_until("a renewal", || site.written_at(&lease) > first);
     finish(writer, &[]).unwrap();
+}
+
+#[test]
+fn a_commit_that_is_cancelled_while_its_packs_are_stored_leaves_only_garbage() {
+    let site = Site::folder();
+    let store = site.open();
+    let writer = store.writer(GO).unwrap();
+    let snapshot = describe(&writer, &[put_bytes(&writer, b"data").unwrap()]).unwrap();
+    assert_fails(writer.commit_unless(snapshot, &|| !site.keys("packs").is_empty()), Cancelled);
+    assert_eq!(store.snapshots().unwrap(), []);
+    assert_eq!(store.gc(GO).unwrap().bytes_kept, 0);
 }

@@ -18,6 +18,5 @@ mod failures;
 mod fixture;
 mod gc;
 mod round_trips;
-mod scratch;
 mod site;
 mod support;

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use std::{env, fs};
 
 use object_store::aws::{AmazonS3, AmazonS3Builder};
-use object_store::{ObjectStore, ObjectStoreExt};
+use object_store::{ClientOptions, HeaderMap, ObjectStore, ObjectStoreExt};
 use rustix::process::{Pid, Signal, kill_process};
 use sandbank_api::{Result, random_hex};
 use sandbank_store::Store;
@@ -20,6 +20,7 @@ pub const SECRET: &str = "dummysecret";
 
 struct Minio {
     process: Child,
+    builder: AmazonS3Builder,
     client: AmazonS3,
     runtime: Runtime,
 }
@@ -41,7 +42,9 @@ pub struct Site {
 fn is_ready(address: &str) -> std::io::Result<bool> {
     let mut stream = TcpStream::connect(address)?;
     stream.set_read_timeout(Some(Duration::from_secs(5)))?;
-    stream.write_all(b"GET /minio/health/cluster HTTP/1.0\r\n\r\n")?;
+    stream.write_all(
+        format!("GET /minio/health/cluster HTTP/1.0\r\nHost: {address}\r\n\r\n").as_bytes(),
+    )?;
     let mut status = [0; 12];
     stream.read_exact(&mut status)?;
     Ok(status.ends_with(b"200"))
@@ -71,7 +74,7 @@ impl Site {
         let builder = options.iter().fold(builder, |builder, (name, value)| {
             builder.with_config(name.parse().unwrap(), value)
         });
-        let (client, runtime) = (builder.build().unwrap(), Runtime::new().unwrap());
+        let (client, runtime) = (builder.clone().build().unwrap(), Runtime::new().unwrap());
 
         let process =
             Command::new(Path::new(env!("CARGO_TARGET_TMPDIR")).join("../tools/bin/minio"))
@@ -87,7 +90,7 @@ impl Site {
                 .stderr(Stdio::null())
                 .spawn()
                 .expect("MinIO is missing; scripts/develop installs it");
-        let minio = Some(Minio { process, client, runtime });
+        let minio = Some(Minio { process, builder, client, runtime });
         wait_until("MinIO to start", || is_ready(&address).unwrap_or(false));
         Self { minio, url: "s3://bucket/a/store".into(), options: options.into(), scratch }
     }
@@ -148,6 +151,27 @@ impl Site {
                 fs::write(self.path(key), bytes).unwrap();
             }
         }
+    }
+
+    /// When the bucket says that the object was written, in seconds since the Unix epoch.
+    pub fn written_at(&self, key: &str) -> i64 {
+        let Minio { client, runtime, .. } = self.minio.as_ref().unwrap();
+        runtime.block_on(client.head(&object(key))).unwrap().last_modified.timestamp()
+    }
+
+    /// Puts an empty object that looks `age` old, by the header that MinIO's replication uses.
+    pub fn put_aged(&self, key: &str, age: Duration) {
+        let Minio { builder, client, runtime, .. } = self.minio.as_ref().unwrap();
+        let now = runtime.block_on(async {
+            client.put(&object("clock"), "".into()).await?;
+            client.head(&object("clock")).await
+        });
+        let then = (now.unwrap().last_modified - age).to_rfc3339();
+        let mut headers = HeaderMap::new();
+        headers.insert("x-minio-source-mtime", then.parse().unwrap());
+        let options = ClientOptions::new().with_allow_http(true).with_default_headers(headers);
+        let client = builder.clone().with_client_options(options).build().unwrap();
+        runtime.block_on(client.put(&object(key), "".into())).unwrap();
     }
 
     pub fn delete(&self, key: &str) {
