@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::{Mount, RawPath};
+use crate::{Mount, NetworkRules, RawPath};
 
 /// What a sandbox may use. In a request, an absent limit means the server's default.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -36,7 +36,8 @@ pub struct Grant {
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct CreateSandbox {
-    /// The default is `host`: the system folders of the server's machine.
+    /// An OCI image, pulled if it is missing, or the name of a snapshot. The default is `host`: the
+    /// system folders of the server's machine.
     pub image: Option<String>,
     /// Start with this snapshot's files.
     pub snapshot: Option<String>,
@@ -46,6 +47,8 @@ pub struct CreateSandbox {
     pub metadata: BTreeMap<String, String>,
     pub grants: Vec<Grant>,
     pub mounts: Vec<Mount>,
+    /// The default is the internet, where the machine allows a network.
+    pub network: Option<NetworkRules>,
     pub limits: Limits,
     /// Delete the sandbox after this many seconds. By default it is kept until deleted.
     pub timeout: Option<f64>,

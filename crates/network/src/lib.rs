@@ -1,0 +1,1 @@
+//! Connections out of a sandbox and into it.
