@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import os
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
@@ -24,6 +25,7 @@ from sandbank._history_types import (
     restore_report,
     snapshot_info,
 )
+from sandbank._mounts import Mount, MountInfo, mount_info, mount_request
 from sandbank._options import encode_path, several
 from sandbank._store import Store, compare_request
 from sandbank._streams import Content
@@ -36,7 +38,7 @@ from sandbank._types import (
     command_info,
     sandbox_info,
 )
-from sandbank.errors import SandboxGone, Unsupported
+from sandbank.errors import SandboxGone
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -81,7 +83,8 @@ class Sandbox:
         image: str | None = None,
         *,
         snapshot: AnySnapshot | None = None,
-        mounts: Mapping[str, object] | None = None,
+        manifest: AnyPath | None = None,
+        mounts: Mapping[str, Mount] | None = None,
         env: Mapping[str, str] | None = None,
         metadata: Mapping[str, str] | None = None,
         grants: Iterable[Grant] | None = None,
@@ -96,9 +99,8 @@ class Sandbox:
 
         It starts with the files of `snapshot`, if any. `image` defaults to that one's, or "host".
         `memory` and `disk` are bytes, or text like "2 GiB". Absent limits are the server's.
+        `manifest` names a TOML, YAML or JSON file. Where both give a setting, the argument stands.
         """
-        if mounts:
-            raise Unsupported("mounts of buckets are not supported; `grants` shows host folders")
         limits = {
             "memory": _size(memory),
             "cpus": cpus,
@@ -121,7 +123,9 @@ class Sandbox:
             "limits": limits,
             "timeout": timeout,
         }
-        return _new(client(server).create(request))
+        buckets = [mount_request(path, mount) for path, mount in dict(mounts or {}).items()]
+        file = None if manifest is None else os.fsdecode(manifest)
+        return _new(client(server).create(request, buckets, file))
 
     @staticmethod
     def connect(id: str, **server: Unpack[ServerOptions]) -> Sandbox:
@@ -142,7 +146,7 @@ class Sandbox:
         return sandbox_info(self._sandbox.set_timeout(timeout))
 
     def delete(self) -> None:
-        """Ends the sandbox's processes and removes its files."""
+        """Ends the sandbox's processes, waits for its uploads to buckets, and removes its files."""
         self._sandbox.call("delete", {})
 
     def run(
@@ -238,6 +242,26 @@ class Sandbox:
     def log(self) -> builtins.list[LogEntry]:
         """Its commands, snapshots and restores, oldest first."""
         return [log_entry(reply) for reply in self._sandbox.call("log", {})]
+
+    def mount(self, path: AnyPath, mount: Mount) -> MountInfo:
+        """Shows a bucket as the folder `path`."""
+        return mount_info(self._sandbox.call("mount", mount_request(path, mount)))
+
+    def mounts(self) -> builtins.list[MountInfo]:
+        """Describes its mounts, each with what it has still to upload."""
+        return [mount_info(reply) for reply in self._sandbox.call("mounts", {})]
+
+    def flush(self, path: AnyPath | None = None) -> None:
+        """Waits until the changes in every mount, or in the one at `path`, are in the bucket.
+
+        `MountFailed` names the files that are not, and `VersionConflict` those that another writer
+        changed first.
+        """
+        self._sandbox.call("flush", {"path": None if path is None else encode_path(path)})
+
+    def unmount(self, path: AnyPath, discard: bool = False) -> None:
+        """Flushes a mount and removes it. `discard` gives up what is not in the bucket yet."""
+        self._sandbox.call("unmount", {"path": encode_path(path), "discard": discard})
 
     def pause(self) -> SandboxInfo:
         """Freezes its processes. Its files stay reachable."""

@@ -18,6 +18,7 @@ mod operation;
 mod path;
 mod sandbox;
 mod secret;
+pub mod text;
 mod watch;
 
 pub use archive::*;

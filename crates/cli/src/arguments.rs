@@ -7,14 +7,20 @@ use std::path::{self, Path, PathBuf};
 
 use clap::Args;
 use sandbank_api::{
-    Compression, Context, CreateSandbox, Error, Grant, Limits, RawPath, Result, WORKSPACE,
+    Compression, Context, CreateSandbox, Error, Grant, Limits, Mount, RawPath, Result, WORKSPACE,
     parse_size,
 };
+use sandbank_manifest::{Manifest, parse_mount_argument};
+
+pub const MOUNT_SYNTAX: &str = "URL:PATH[:rw]";
 
 /// What a new sandbox is made of.
 #[derive(Args)]
 #[command(next_help_heading = "Sandbox")]
 pub struct SandboxArguments {
+    /// A TOML, YAML or JSON file that declares the sandbox; other options come before it
+    #[arg(long, value_name = "FILE")]
+    manifest: Option<PathBuf>,
     /// The image [default: host]
     #[arg(long, value_name = "NAME")]
     image: Option<String>,
@@ -36,17 +42,27 @@ pub struct SandboxArguments {
     /// Show a folder of the server's machine at PATH; its config must allow it
     #[arg(long, value_name = "HOST:PATH[:rw]")]
     grant: Vec<OsString>,
+    /// Show a bucket at PATH, like s3://bucket/prefix:/mnt/data; see `sandbank mount --help`
+    #[arg(long, value_name = MOUNT_SYNTAX)]
+    mount: Vec<String>,
 }
 
 impl SandboxArguments {
-    pub fn request(self) -> Result<CreateSandbox> {
-        let Self { image, snapshot, memory, cpus, processes, disk, grant } = self;
+    pub fn request(self) -> Result<(CreateSandbox, Manifest)> {
+        let Self { manifest, image, snapshot, memory, cpus, processes, disk, grant, mount } = self;
         let mut request = CreateSandbox::default();
         (request.image, request.snapshot) = (image, snapshot);
         request.limits = Limits { memory, cpus, processes, disk };
         request.grants = grant.iter().map(|text| parse_grant(text)).collect::<Result<_>>()?;
-        Ok(request)
+        request.mounts = mount.iter().map(|text| parse_mount(text)).collect::<Result<_>>()?;
+        Ok((request, manifest.as_deref().map(Manifest::read).transpose()?.unwrap_or_default()))
     }
+}
+
+/// Not left to clap, whose errors repeat the value.
+pub fn parse_mount(text: &str) -> Result<Mount> {
+    parse_mount_argument(text, |name| std::env::var(name).ok())
+        .map_err(|error| error.during("the mount"))
 }
 
 fn parse_grant(text: &OsStr) -> Result<Grant> {

@@ -6,15 +6,20 @@ use crate::signals;
 use crate::stdio::{note, printable};
 
 pub fn report(error: &Error) {
+    tell(error);
+    if let Some(advice) = advice(error) {
+        note(advice);
+    }
+}
+
+/// Says the cause alone.
+pub fn tell(error: &Error) {
     // Whoever pressed Ctrl-C or closed the pipe needs no telling, unless something was changed.
     if error.code == ErrorCode::Cancelled && signals::exit_status().is_some() && !error.partial {
         return;
     }
     let lines: Vec<_> = error.message.lines().map(printable).collect();
     note(lines.join("\n  "));
-    if let Some(advice) = advice(error) {
-        note(advice);
-    }
 }
 
 /// Reports each failure and goes on. Gives the status to exit with.
@@ -47,7 +52,7 @@ fn advice(error: &Error) -> Option<&'static str> {
         NotRunning => "`sandbank resume ID` makes a paused or stopped sandbox run again",
         AlreadyExists => "choose another name, or allow overwriting",
         PermissionDenied => "check the owner and mode; in a sandbox, --user root may do more",
-        ReadOnly => "write somewhere else, or grant the folder with :rw",
+        ReadOnly => "write somewhere else, or grant or mount the folder with :rw",
         IsADirectory | NotAFile => "name a regular file; `sandbank cp --tar` streams a folder",
         Busy | Timeout => "try again; if it goes on, look at the server's log",
         VersionConflict => "look at the file again, then repeat the command",
@@ -56,9 +61,11 @@ fn advice(error: &Error) -> Option<&'static str> {
         NoSpace => "free some space, or make the sandbox with a larger --disk",
         UnsafeArchive => "make the archive again, with all its paths inside one folder",
         SandboxGone => "`sandbank ls` lists the sandboxes; `sandbank create` makes one",
-        Unsupported | MountFailed | Internal => {
-            "`sandbank doctor` and the server's log may say more"
+        MountFailed => {
+            "check the bucket's name, endpoint and keys; `sandbank mount ID` lists what is pending"
         }
+        Unsupported if error.message.contains("; ") => return None,
+        Unsupported | Internal => "`sandbank doctor` and the server's log may say more",
         _ => return None,
     })
 }

@@ -18,8 +18,8 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use commands::{
-    completions, cp, create, diff, exec, export, fork, import, log, ls, restore, rm, run, shell,
-    snapshot, state, store, watch,
+    completions, cp, create, diff, exec, export, fork, import, log, ls, mount, restore, rm, run,
+    shell, snapshot, state, store, watch,
 };
 use sandbank_api::{Result, local};
 use sandbank_client::{Client, ClientOptions, Sandbox};
@@ -60,6 +60,8 @@ enum Action {
     Cp(cp::Arguments),
     /// Print changes to files as they happen
     Watch(watch::Arguments),
+    /// Show a bucket in a sandbox, or list, flush or remove its mounts
+    Mount(mount::Arguments),
     /// Take a snapshot of a sandbox's files and print its id, or list or remove snapshots
     Snapshot(snapshot::Arguments),
     /// List a sandbox's commands, snapshots and restores
@@ -112,6 +114,7 @@ fn main() -> ExitCode {
         Action::Shell(arguments) => shell::main(arguments),
         Action::Cp(arguments) => cp::main(arguments),
         Action::Watch(arguments) => watch::main(arguments),
+        Action::Mount(arguments) => mount::main(arguments),
         Action::Snapshot(arguments) => snapshot::main(arguments),
         Action::Log(arguments) => log::main(arguments),
         Action::Diff(arguments) => diff::main(arguments),

@@ -1,12 +1,13 @@
 //! Signals only set a flag, which stops the call under way; cleaning up is then ordinary code.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, Ordering::Relaxed};
 
 use sandbank_api::{Error, Result};
 use sandbank_client::Control;
 
 static STOPPED_BY: AtomicI32 = AtomicI32::new(0);
+static STOPS_ASKED: AtomicU32 = AtomicU32::new(0);
 static RESIZED: AtomicBool = AtomicBool::new(false);
 
 extern "C" fn record(signal: i32) {
@@ -14,6 +15,7 @@ extern "C" fn record(signal: i32) {
         libc::SIGWINCH => RESIZED.store(true, Relaxed),
         _ => {
             stop_as_if(signal);
+            STOPS_ASKED.fetch_add(u32::from(signal != libc::SIGALRM), Relaxed);
             // A read or write that began just after the flag was checked needs waking again.
             // SAFETY: `alarm` takes no pointer, cannot fail, and is async-signal-safe.
             unsafe { libc::alarm(1) };
@@ -61,5 +63,16 @@ pub fn take_resize() -> bool {
 pub fn control() -> Control {
     let mut control = Control::default();
     control.interrupt = Some(Arc::new(check));
+    control
+}
+
+/// For cleaning up that may take long: the signals so far do not stop it, and another does.
+pub fn control_until_next_signal() -> Control {
+    let so_far = STOPS_ASKED.load(Relaxed);
+    let mut control = Control::default();
+    control.interrupt = Some(Arc::new(move || match STOPS_ASKED.load(Relaxed) == so_far {
+        true => Ok(()),
+        false => Err(Error::cancelled()),
+    }));
     control
 }

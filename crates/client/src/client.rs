@@ -8,6 +8,7 @@ use sandbank_api::{CreateSandbox, Error, Health, Result, SandboxInfo};
 
 use crate::call::Call;
 use crate::http::{Endpoint, Pool, Request};
+use crate::mounts::check_mount;
 use crate::{Control, Sandbox};
 
 pub(crate) const SANDBOXES: &str = "/api/v1/sandboxes";
@@ -62,6 +63,7 @@ impl Client {
     pub fn create(&self, request: &CreateSandbox, control: &Control) -> Result<Sandbox> {
         check_finite("timeout", request.timeout)?;
         check_finite("cpus", request.limits.cpus)?;
+        request.mounts.iter().try_for_each(check_mount)?;
         self.make_sandbox(Request::post(SANDBOXES.into(), request)?, control)
     }
 
@@ -69,13 +71,10 @@ impl Client {
         let call = Call::new(control);
         let info: SandboxInfo = self.operate(&call, request)?;
         let sandbox = self.sandbox(&info.id).with_warnings(info.warnings);
-        let Err(stopped) = call.check_now() else { return Ok(sandbox) };
-        Err(match sandbox.delete(&control.for_cleanup()) {
-            Ok(()) => stopped,
-            Err(error) => {
-                stopped.after_changing(format_args!("the sandbox {} is left: {error}", info.id))
-            }
-        })
+        match call.check_now() {
+            Ok(()) => Ok(sandbox),
+            Err(stopped) => Err(sandbox.delete_after(stopped, control)),
+        }
     }
 
     /// The handle on a sandbox that exists.

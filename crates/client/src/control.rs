@@ -8,6 +8,8 @@ use std::time::Duration;
 
 use sandbank_api::Result;
 
+use crate::call::Call;
+
 /// How long a call may go without progress, unless its [`Control`] says otherwise.
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -39,6 +41,11 @@ impl Default for Control {
 }
 
 impl Control {
+    /// Fails if it would stop a call now. For the caller's own work between calls.
+    pub fn check(&self) -> Result<()> {
+        Call::new(self).check_now()
+    }
+
     /// For the requests that clean up after a call: nothing stops them, but they give up soon.
     pub(crate) fn for_cleanup(&self) -> Self {
         let timeout = self.timeout.unwrap_or(DEFAULT_TIMEOUT);

@@ -24,6 +24,7 @@ mod control;
 mod files;
 mod history;
 mod http;
+mod mounts;
 mod operation;
 mod private_server;
 mod retry;

@@ -4,7 +4,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sandbank_api::{Result, SandboxInfo, SetTimeout};
+use sandbank_api::{Error, Result, SandboxInfo, SetTimeout};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -38,8 +38,9 @@ impl Sandbox {
         }
     }
 
-    pub(crate) fn with_warnings(self, warnings: Vec<String>) -> Self {
-        Self { warnings: warnings.into(), ..self }
+    /// Adds to its [`Self::warnings`].
+    pub fn with_warnings(self, more: Vec<String>) -> Self {
+        Self { warnings: self.warnings.iter().cloned().chain(more).collect(), ..self }
     }
 
     /// What the server warned of when it made the sandbox, if this handle came from that call.
@@ -65,9 +66,19 @@ impl Sandbox {
         self.post("/timeout", &SetTimeout { timeout }, control)
     }
 
-    /// Ends its processes and deletes its files.
+    /// Ends its processes, waits for its uploads to buckets, and deletes its files.
     pub fn delete(&self, control: &Control) -> Result<()> {
         self.client.operate(&Call::new(control), Request::new("DELETE", self.route("")))
+    }
+
+    /// Deletes a new sandbox that `error` keeps from its caller. Gives the error to report.
+    pub fn delete_after(&self, error: Error, control: &Control) -> Error {
+        match self.delete(&control.for_cleanup()) {
+            Ok(()) => error,
+            Err(cause) => {
+                error.after_changing(format_args!("the sandbox {} is left: {cause}", self.id))
+            }
+        }
     }
 
     /// A JSON call that changes nothing.

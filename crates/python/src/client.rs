@@ -3,7 +3,9 @@
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
+use sandbank_api::{CreateSandbox, Result};
 use sandbank_client::ClientOptions;
+use sandbank_manifest::{Manifest, MountFields};
 
 use crate::call::{Call, Pace};
 use crate::convert::{Reply, Request};
@@ -32,8 +34,20 @@ impl Client {
         Call::new().run(py, |_| sandbank_client::Client::new(options)).map(Self)
     }
 
-    fn create(&self, py: Python<'_>, request: Request) -> PyResult<Sandbox> {
-        Sandbox::made_by(py, |control| self.0.create(&request.parse()?, control))
+    fn create(
+        &self,
+        py: Python<'_>,
+        request: Request,
+        mounts: Request,
+        manifest: Option<PathBuf>,
+    ) -> PyResult<Sandbox> {
+        Sandbox::made_by(py, |control| {
+            let mut request: CreateSandbox = request.parse()?;
+            let mounts = mounts.parse::<Vec<_>>()?.into_iter().map(MountFields::resolve);
+            request.mounts = mounts.collect::<Result<_>>()?;
+            let manifest = manifest.as_deref().map(Manifest::read).transpose()?;
+            manifest.unwrap_or_default().create(&self.0, request, control)
+        })
     }
 
     fn connect(&self, py: Python<'_>, id: &str) -> PyResult<Sandbox> {

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use pyo3::prelude::*;
 use sandbank_api::{BatchFile, Error, Result, WriteBatch};
 use sandbank_client::{Control, UploadOptions};
+use sandbank_manifest::MountFields;
 
 use crate::call::{Call, Pace};
 use crate::client::Client;
@@ -93,6 +94,12 @@ impl Sandbox {
             "pause" => Reply::of(sandbox.pause(control)),
             "stop" => Reply::of(sandbox.stop(control)),
             "resume" => Reply::of(sandbox.resume(control)),
+            "mount" => {
+                Reply::of(sandbox.mount(&request.parse::<MountFields>()?.resolve()?, control))
+            }
+            "mounts" => Reply::of(sandbox.mounts(control)),
+            "flush" => Reply::of(sandbox.flush(&request.parse()?, control)),
+            "unmount" => Reply::of(sandbox.unmount(&request.parse()?, control)),
             "remove" => Reply::of(sandbox.remove(&request.parse()?, control)),
             "make_dir" => Reply::of(sandbox.make_dir(&request.parse()?, control)),
             "rename" => Reply::of(sandbox.rename(&request.parse()?, control)),

@@ -32,22 +32,22 @@ pub fn parse_note(text: &str) -> Result<(String, String)> {
 }
 
 pub fn main(arguments: Arguments) -> Result<u8> {
-    let mut request = arguments.sandbox.request()?;
+    let (mut request, manifest) = arguments.sandbox.request()?;
     request.timeout = arguments.timeout;
     request.env = environment(&arguments.env)?;
     request.metadata = arguments.metadata.into_iter().collect();
-    tell(&crate::client()?.create(&request, &signals::control())?, arguments.json)
+    tell(&manifest.create(&crate::client()?, request, &signals::control())?, arguments.json)
 }
 
-pub fn warn(sandbox: &Sandbox) {
-    for warning in sandbox.warnings() {
+pub fn warn(warnings: &[String]) {
+    for warning in warnings {
         note(format_args!("warning: {}", printable(warning)));
     }
 }
 
 /// Prints the id of a new sandbox.
 pub fn tell(sandbox: &Sandbox, json: bool) -> Result<u8> {
-    warn(sandbox);
+    warn(sandbox.warnings());
     let told = match json {
         true => sandbox.info(&signals::control()).and_then(|info| print_json(&info)),
         false => print_line(sandbox.id()),

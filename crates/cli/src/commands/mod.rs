@@ -12,6 +12,7 @@ pub mod fork;
 pub mod import;
 pub mod log;
 pub mod ls;
+pub mod mount;
 pub mod restore;
 pub mod rm;
 pub mod run;

@@ -7,10 +7,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use sandbank_api::{
-    Compare, Context, DEFAULT_USER, Error, ErrorCode, MakeFolder, RawPath, Result, StartCommand,
-    TransferReport, WORKSPACE,
+    Compare, Context, Error, ErrorCode, RawPath, Result, TransferReport, WORKSPACE,
 };
-use sandbank_client::{Changes, Client, Output, Sandbox, Stdin, UploadOptions};
+use sandbank_client::{Changes, Client, Sandbox, UploadOptions};
+use sandbank_manifest::give_to_user;
 
 use super::cp::remote_file_path;
 use super::create::warn;
@@ -18,7 +18,7 @@ use crate::arguments::{SandboxArguments, local_name, raw, split_at_last_colon};
 use crate::copy_back::{Origin, copy_back, resolve};
 use crate::execution::{self, CommandArguments, Ended, OWN_FAILURE};
 use crate::progress::{tell_skipped, with_bar};
-use crate::stdio::{STDERR, STDOUT, note};
+use crate::stdio::{STDERR, STDOUT};
 use crate::{changes, failure, lease, signals};
 
 #[derive(clap::Args)]
@@ -75,12 +75,12 @@ pub fn main(arguments: Arguments) -> Result<u8> {
     }
     let mut command = arguments.command.request(&arguments.argv)?;
     command.track = !arguments.no_track;
-    let request = arguments.sandbox.request()?;
+    let (request, manifest) = arguments.sandbox.request()?;
     let mut options = UploadOptions::default();
     options.exclude = arguments.exclude;
     let client = crate::client()?;
     let work = |sandbox: &Sandbox| {
-        warn(sandbox);
+        warn(sandbox.warnings());
         let sent: Vec<_> =
             copies.iter().map(|copy| copy.send(sandbox, &options)).collect::<Result<_>>()?;
         let root = sent.first().map_or(WORKSPACE.into(), |first| first.folder.clone());
@@ -102,12 +102,7 @@ pub fn main(arguments: Arguments) -> Result<u8> {
             ended => Ok(ended.status),
         }
     };
-    if !arguments.keep {
-        return lease::with_sandbox(&client, request, work);
-    }
-    let sandbox = client.create(&request, &signals::control())?;
-    note(format_args!("keeping the sandbox {}", sandbox.id()));
-    work(&sandbox)
+    lease::with_sandbox(&client, request, &manifest, arguments.keep, work)
 }
 
 fn open_origins(copies: &[Copy]) -> Result<Vec<Origin>> {
@@ -197,7 +192,7 @@ impl Copy {
         let upload = || with_bar(|control| sandbox.upload(&self.local, &target, options, control));
         let report = match upload() {
             Err(error) if error.code == ErrorCode::PermissionDenied => {
-                give_to_user(sandbox, &folder).and_then(|()| upload())
+                give_to_user(sandbox, &folder, &signals::control()).and_then(|()| upload())
             }
             result => result,
         };
@@ -205,29 +200,4 @@ impl Copy {
         tell_skipped(&report);
         Ok(Sent { target, folder, report })
     }
-}
-
-/// Makes `folder` as root, if it is missing, and hands it to the default user.
-fn give_to_user(sandbox: &Sandbox, folder: &RawPath) -> Result<()> {
-    let control = signals::control();
-    let mut request = MakeFolder::new(folder.clone());
-    request.user = Some("root".into());
-    sandbox.make_dir(&request, &control)?;
-    let mut chown = StartCommand::default();
-    chown.user = request.user;
-    chown.argv =
-        vec!["chown".into(), format!("{DEFAULT_USER}:{DEFAULT_USER}").into(), folder.clone()];
-    let mut complaint = Vec::new();
-    let mut collect = |output| {
-        if let Output::Stderr(bytes) = output {
-            complaint.extend(bytes);
-        }
-        Ok(())
-    };
-    if sandbox.run(&chown, Stdin::None, &mut collect, &control)?.code == 0 {
-        return Ok(());
-    }
-    let message =
-        format!("cannot give {folder} to {DEFAULT_USER}: {}", String::from_utf8_lossy(&complaint));
-    Err(Error::new(ErrorCode::PermissionDenied, message))
 }

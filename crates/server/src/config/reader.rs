@@ -1,5 +1,6 @@
 //! Reads TOML as people save it: with a byte order mark, in UTF-16, with keys in any letter case.
 
+use sandbank_api::text::{closest, decode};
 use sandbank_api::{Error, Result};
 use serde::de::DeserializeOwned;
 use toml::Spanned;
@@ -18,18 +19,6 @@ pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     let mut table = DeTable::parse(&text).map_err(complaint)?;
     normalize_keys(table.get_mut()).map_err(|offset| at(offset, "this key is given twice"))?;
     T::deserialize(Deserializer::from(table)).map_err(complaint)
-}
-
-fn decode(bytes: &[u8]) -> Result<String> {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
-    };
-    let text = match bytes {
-        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xEF, 0xBB, 0xBF, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
-    };
-    text.ok_or_else(|| Error::invalid("it is not Unicode text; save it as UTF-8"))
 }
 
 /// On a clash, returns where the key stands.
@@ -56,16 +45,12 @@ fn normalize_below(value: &mut DeValue) -> Result<(), usize> {
 
 /// Serde's complaint has the unknown key and then the known ones, each in backticks.
 fn with_suggestion(message: &str) -> String {
-    const CLOSE_ENOUGH: f64 = 0.7;
     let mut quoted = message.split('`').skip(1).step_by(2);
     let Some(unknown) = quoted.next().filter(|_| message.starts_with("unknown field")) else {
         return message.to_owned();
     };
-    let scored = quoted.map(|known| (strsim::jaro_winkler(unknown, known), known));
-    match scored.max_by(|one, other| one.0.total_cmp(&other.0)) {
-        Some((score, known)) if score >= CLOSE_ENOUGH => {
-            format!("unknown key `{unknown}`; did you mean `{known}`?")
-        }
-        _ => message.replace("unknown field", "unknown key"),
+    match closest(unknown, quoted) {
+        Some(known) => format!("unknown key `{unknown}`; did you mean `{known}`?"),
+        None => message.replace("unknown field", "unknown key"),
     }
 }

@@ -1,0 +1,19 @@
+//! Sandboxes and mounts as people describe them: in manifests, URLs and named fields.
+//!
+//! All of it runs on the client. No error quotes a value that could be a key.
+
+mod document;
+mod fields;
+mod fill;
+mod git;
+mod manifest;
+mod mount;
+mod mount_url;
+#[cfg(test)]
+mod tests;
+mod yaml;
+
+pub use fill::give_to_user;
+pub use manifest::Manifest;
+pub use mount::MountFields;
+pub use mount_url::parse_mount_argument;

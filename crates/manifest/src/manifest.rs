@@ -1,0 +1,207 @@
+//! The manifest format. `docs/manifest.md` specifies it.
+
+use std::path::{self, Path, PathBuf};
+
+use sandbank_api::{
+    Context, CreateSandbox, Error, ErrorCode, Grant, Limits, Mount, RawPath, Result,
+};
+
+use crate::document::{Node, from_json, from_toml};
+use crate::fields::{Field, Table, read_text};
+use crate::git::Repository;
+use crate::mount;
+use crate::mount_url::add_url;
+use crate::yaml::from_yaml;
+
+const VERSION: u64 = 1;
+const KEYS: &[&str] =
+    &["version", "image", "env", "limits", "repositories", "folders", "files", "grants", "mounts"];
+
+/// What a sandbox is to be made of. The default asks for nothing.
+#[derive(Debug, Default)]
+pub struct Manifest {
+    settings: CreateSandbox,
+    /// In the order in which they are put in.
+    pub(crate) entries: Vec<Entry>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Entry {
+    /// Where it stands in the manifest.
+    pub place: String,
+    pub path: RawPath,
+    pub user: Option<String>,
+    pub mode: Option<u32>,
+    pub exclude: Vec<String>,
+    pub content: Content,
+}
+
+#[derive(Debug)]
+pub(crate) enum Content {
+    Text(String),
+    LocalFile(PathBuf),
+    EmptyFolder,
+    LocalFolder(PathBuf),
+    Repository(Repository),
+}
+
+impl Manifest {
+    /// Reads the file, and the variables and key files that it names.
+    pub fn read(file: &Path) -> Result<Self> {
+        let read = || {
+            let extension = file.extension().unwrap_or_default().to_string_lossy();
+            let parse = match &*extension.to_lowercase() {
+                "toml" => from_toml,
+                "yaml" | "yml" => from_yaml,
+                "json" => from_json,
+                _ => {
+                    return Err(Error::invalid("its name must end in .toml, .yaml, .yml or .json"));
+                }
+            };
+            // So that inline text is the same in a checkout on any system.
+            let text = read_text(file)?.replace("\r\n", "\n");
+            let file = path::absolute(file).typed()?;
+            Self::from_document(parse(&text)?, file.parent().unwrap_or(&file))
+        };
+        read().map_err(|error| error.during(format_args!("the manifest {}", RawPath::from(file))))
+    }
+
+    pub(crate) fn from_document(node: Node, base: &Path) -> Result<Self> {
+        let top = Field { place: String::new(), node }.table()?;
+        // First, because a newer format will have keys that this one lacks.
+        top.optional("version", check_version)?;
+        top.refuse_unknown(KEYS)?;
+        let mut settings = CreateSandbox::default();
+        settings.image = top.optional("image", Field::text)?;
+        for (name, value) in top.optional("env", |env| env.entries(str::to_owned))?.iter().flatten()
+        {
+            settings.env.insert(name.clone(), value.text()?);
+        }
+        settings.limits = top.optional("limits", limits)?.unwrap_or_default();
+        settings.grants = top.each("grants", |field| grant(field, base))?;
+        settings.mounts = top.each("mounts", |field| mount(field, base))?;
+        let mut entries = top.each("repositories", |field| repository(field, base))?;
+        entries.extend(top.each("folders", |field| folder(field, base))?);
+        entries.extend(top.each("files", |field| file(field, base))?);
+        Ok(Self { settings, entries })
+    }
+
+    /// Adds its settings to `request`. Where both have one, the request's stands.
+    pub fn complete(&self, mut request: CreateSandbox) -> CreateSandbox {
+        let CreateSandbox { image, mut env, limits, mut grants, mut mounts, .. } =
+            self.settings.clone();
+        request.image = request.image.or(image);
+        env.append(&mut request.env);
+        request.limits = Limits {
+            memory: request.limits.memory.or(limits.memory),
+            cpus: request.limits.cpus.or(limits.cpus),
+            processes: request.limits.processes.or(limits.processes),
+            disk: request.limits.disk.or(limits.disk),
+        };
+        let taken = request.grants.iter().map(|grant| &grant.path);
+        let taken = taken.chain(request.mounts.iter().map(|mount| &mount.path));
+        let taken: Vec<_> = taken.map(RawPath::absolute).collect();
+        grants.retain(|grant| !taken.contains(&grant.path.absolute()));
+        mounts.retain(|mount| !taken.contains(&mount.path.absolute()));
+        grants.append(&mut request.grants);
+        mounts.append(&mut request.mounts);
+        (request.env, request.grants, request.mounts) = (env, grants, mounts);
+        request
+    }
+}
+
+fn check_version(field: &Field) -> Result<()> {
+    match field.count()? {
+        VERSION => Ok(()),
+        0 => Err(field.fault("the first version is 1")),
+        newer => {
+            let message = format!(
+                "it is in format version {newer}, and this Sandbank reads up to {VERSION}; upgrade Sandbank"
+            );
+            Err(Error::new(ErrorCode::Unsupported, message))
+        }
+    }
+}
+
+fn limits(field: &Field) -> Result<Limits> {
+    let table = field.table_of(&["memory", "cpus", "processes", "disk"])?;
+    Ok(Limits {
+        memory: table.optional("memory", Field::size)?,
+        cpus: table.optional("cpus", Field::number)?,
+        processes: table.optional("processes", Field::count)?,
+        disk: table.optional("disk", Field::size)?,
+    })
+}
+
+fn grant(field: &Field, base: &Path) -> Result<Grant> {
+    let table = field.table_of(&["host_path", "path", "read_only"])?;
+    Ok(Grant {
+        host_path: table.required("host_path", |field| local_path(field, base))?.as_path().into(),
+        path: table.required("path", Field::path)?,
+        read_only: table.optional("read_only", Field::flag)?.unwrap_or(true),
+    })
+}
+
+fn mount(field: &Field, base: &Path) -> Result<Mount> {
+    let mut table = field.table()?;
+    let kind = add_url(&table.required("url", Field::text)?, &mut table)?;
+    table.refuse_unknown(&[vec!["url", "path"], kind.keys()].concat())?;
+    mount::read(table.required("path", Field::path)?, kind, &table, base)
+}
+
+fn repository(field: &Field, base: &Path) -> Result<Entry> {
+    let table = field.table_of(&["path", "url", "ref", "subpath", "exclude", "user"])?;
+    entry(field, &table, Content::Repository(Repository::read(&table, base)?))
+}
+
+fn folder(field: &Field, base: &Path) -> Result<Entry> {
+    let table = field.table_of(&["path", "source", "exclude", "mode", "user"])?;
+    let content = match table.optional("source", |field| source(field, base, true))? {
+        Some(folder) => Content::LocalFolder(folder),
+        None if table.get("exclude").is_some() => {
+            return Err(table.fault("`exclude` needs a `source`"));
+        }
+        None => Content::EmptyFolder,
+    };
+    entry(field, &table, content)
+}
+
+fn file(field: &Field, base: &Path) -> Result<Entry> {
+    let table = field.table_of(&["path", "content", "source", "mode", "user"])?;
+    table.refuse_both("content", "source")?;
+    let local = table.optional("source", |field| source(field, base, false))?;
+    let text = table.optional("content", Field::text)?;
+    let content = local.map(Content::LocalFile).or(text.map(Content::Text));
+    entry(field, &table, content.ok_or_else(|| table.fault("give `content` or `source`"))?)
+}
+
+fn entry(field: &Field, table: &Table, content: Content) -> Result<Entry> {
+    Ok(Entry {
+        place: field.place.clone(),
+        path: table.required("path", Field::path)?,
+        user: table.optional("user", Field::text)?,
+        mode: table.optional("mode", Field::mode)?,
+        exclude: table.each("exclude", Field::text)?,
+        content,
+    })
+}
+
+fn local_path(field: &Field, base: &Path) -> Result<PathBuf> {
+    match field.text()? {
+        text if text.is_empty() => {
+            Err(field.fault("it is empty; write . for the manifest's folder"))
+        }
+        text => Ok(base.join(text).components().collect()),
+    }
+}
+
+/// Looked at now, so that a slip shows before a sandbox is made.
+fn source(field: &Field, base: &Path, folder: bool) -> Result<PathBuf> {
+    let path = local_path(field, base)?;
+    let name = RawPath::from(&*path);
+    match path.metadata().during(&name).map_err(|error| field.locate(error))?.is_dir() {
+        true if !folder => Err(field.fault(format!("{name} is a folder; list it in `folders`"))),
+        false if folder => Err(field.fault(format!("{name} is a file; list it in `files`"))),
+        _ => Ok(path),
+    }
+}
