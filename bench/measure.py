@@ -50,19 +50,26 @@ def compare(
         for label, side in sides:
             samples[label].append(side.milliseconds())
         sides.reverse()
-    samples = {label: times[1:] for label, times in samples.items()}
-    medians = {label: statistics.median(times) for label, times in samples.items()}
-    ratio = medians["sandbank"] / medians["peer"] if ours else None
+    timed = samples.get("sandbank", [])[1:]
+    return versus(name, timed, samples["peer"][1:], peer_name=peer_name, max_ratio=max_ratio)
+
+
+def versus(
+    name: str, ours: list[float], peer: list[float], *, peer_name: str, max_ratio: float
+) -> Row:
+    """Compares the medians of samples in milliseconds. `ours` may be empty."""
+    median, peer_median = statistics.median(ours) if ours else None, statistics.median(peer)
+    ratio = None if median is None else median / peer_median
     return Row(
         name=name,
         unit="ms",
-        sandbank=medians.get("sandbank"),
+        sandbank=median,
         peer_name=peer_name,
-        peer=medians["peer"],
+        peer=peer_median,
         ratio=ratio,
         target=f"<= {max_ratio:g}x",
         met=None if ratio is None else ratio <= max_ratio,
-        samples=samples,
+        samples={"peer": peer, **({"sandbank": ours} if ours else {})},
     )
 
 

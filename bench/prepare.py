@@ -12,24 +12,32 @@ from bench import REPOSITORY, WORK, BenchError
 DEBIAN_PACKAGES = {
     "bwrap": "bubblewrap",
     "find": "findutils",
+    "fusermount3": "fuse3",
     "nginx": "nginx-light",
     "nsenter": "util-linux",
     "unshare": "util-linux",
 }
+CONDA_PACKAGES = {"minio": "minio-server", "rclone": "rclone"}
+TOOLS = WORK / "tools"
 
 
 def find_program(name: str) -> str | None:
     # Debian keeps nginx off an ordinary user's PATH.
-    return shutil.which(name) or shutil.which(name, path="/usr/sbin")
+    return shutil.which(name) or shutil.which(name, path=f"{TOOLS}/bin:/usr/sbin")
 
 
 def require_programs(names: Iterable[str]) -> None:
     missing = sorted(name for name in names if find_program(name) is None)
+    advice = [f"cannot find {', '.join(missing)}"]
+    if debian := {
+        DEBIAN_PACKAGES.get(name, name) for name in missing if name not in CONDA_PACKAGES
+    }:
+        advice.append(f"on Debian or Ubuntu: apt-get install {' '.join(sorted(debian))}")
+    if CONDA_PACKAGES.keys() & missing:
+        packages = " ".join(CONDA_PACKAGES.values())
+        advice.append(f"micromamba create -p {TOOLS} -c conda-forge {packages}")
     if missing:
-        packages = " ".join(sorted({DEBIAN_PACKAGES.get(name, name) for name in missing}))
-        raise BenchError(
-            f"cannot find {', '.join(missing)}; on Debian or Ubuntu: apt-get install {packages}"
-        )
+        raise BenchError("; ".join(advice))
 
 
 def restart_in_own_venv() -> NoReturn:

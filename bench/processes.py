@@ -1,10 +1,14 @@
 """The processes that the benchmarks start."""
 
 import signal
+import socket
 import subprocess
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from bench import BenchError
 
 START_SECONDS = 30
 STOP_SECONDS = 60
@@ -12,6 +16,19 @@ STOP_SECONDS = 60
 
 def run(*command: str | Path, stdin: bytes | None = None) -> bytes:
     return subprocess.run(command, input=stdin, stdout=subprocess.PIPE, check=True).stdout
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def wait_until(is_ready: Callable[[], bool], process: subprocess.Popen[bytes], name: str) -> None:
+    deadline = time.monotonic() + START_SECONDS
+    while not is_ready():
+        if process.poll() is not None or time.monotonic() > deadline:
+            raise BenchError(f"{name} did not start")
+        time.sleep(0.01)
 
 
 @contextmanager

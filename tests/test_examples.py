@@ -1,3 +1,4 @@
+import contextlib
 import subprocess
 import sys
 from pathlib import Path
@@ -5,10 +6,12 @@ from pathlib import Path
 import pytest
 
 from sandbank import Sandbox
+from support.bucket import Bucket
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 EXPECTED = {
     "hello.py": "hello from user in /workspace",
+    "mount_a_bucket.py": "a new sandbox reads: total 16",
     "run_a_project.py": "fetched area.",
     "safe_edits.py": "8 tasks, none lost",
     "stream_and_watch.py": "created /workspace/out/3.txt",
@@ -16,11 +19,25 @@ EXPECTED = {
 }
 
 
+@pytest.fixture
+def variables(name, tmp_path_factory):
+    if "bucket" not in name:
+        yield {}
+        return
+    with contextlib.closing(Bucket(tmp_path_factory.mktemp("minio"))) as bucket:
+        yield {
+            "BUCKET": bucket.name,
+            "AWS_ENDPOINT_URL": bucket.url,
+            "AWS_ACCESS_KEY_ID": bucket.key,
+            "AWS_SECRET_ACCESS_KEY": bucket.secret,
+        }
+
+
 @pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("*.py")))
-def test_example(server, tmp_path, name):
+def test_example(server, tmp_path, name, variables):
     before = Sandbox.list(**server.access)
     command = [sys.executable, EXAMPLES / name]
     assert EXPECTED[name] in subprocess.check_output(
-        command, cwd=tmp_path, env=server.env, text=True
+        command, cwd=tmp_path, env=server.env | variables, text=True
     )
     assert Sandbox.list(**server.access) == before

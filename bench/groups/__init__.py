@@ -1,6 +1,6 @@
 """The benchmarks. To add a group, write a module with a `GROUP` and name it here."""
 
-from bench.groups import folders, heartbeat, history, large_file, small_files, start
+from bench.groups import buckets, folders, heartbeat, history, large_file, small_files, start
 
 GROUPS = {
     "start": start.GROUP,
@@ -9,4 +9,5 @@ GROUPS = {
     "folders": folders.GROUP,
     "heartbeat": heartbeat.GROUP,
     "history": history.GROUP,
+    "buckets": buckets.GROUP,
 }

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from bench import memory
 from bench.context import Bench, Group, expect
 from bench.measure import Row, Side
-from bench.nginx import nginx
+from bench.nginx import CURL, nginx
 from bench.processes import run
 from bench.workspace import write_random
 
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from sandbank import Sandbox
 
 REMOTE = "large"
-CURL = ["curl", "--disable", "--silent", "--show-error", "--fail", "--noproxy", "*"]
 
 
 def upload(source: Path, box: Sandbox) -> None:

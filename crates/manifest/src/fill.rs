@@ -92,8 +92,9 @@ impl Entry {
         }
         if let Some(local) = local {
             let report = sandbox.upload(local, &self.path, options, control)?;
-            if let Some(first) = report.skipped.first() {
-                let (count, path, reason) = (report.skipped_count, &first.path, &first.reason);
+            let mut unasked = report.skipped.iter().filter(|skipped| skipped.reason != "excluded");
+            if let Some(first) = unasked.next() {
+                let (count, path, reason) = (1 + unasked.count(), &first.path, &first.reason);
                 warn(format!("{count} left out, such as {path}: {reason}"));
             }
         }
