@@ -102,6 +102,18 @@ def test_a_change_through_an_excluded_name_shows_in_the_others(box):
     assert sh(box, "cat one two cache/file; stat -c %h one") == "new\nnew\nold\n2\n"
 
 
+def test_a_file_that_gave_way_to_an_excluded_folder_is_not_passed_over(box):
+    box.files.write("build", "a script")
+    snapshot = box.snapshot(exclude=["build/"])
+    sh(box, "rm build; mkdir build; touch build/output")
+    assert kinds(box.diff(snapshot)) == {"/workspace/build": "modified"}
+    with pytest.raises(errors.NotEmpty, match="/workspace/build "):
+        box.restore(snapshot)
+    sh(box, "rm build/output; rmdir build")
+    box.restore(snapshot)
+    assert box.files.read("build") == "a script"
+
+
 def test_git_applies_a_patch_with_awkward_names_and_lines(box, tmp_path):
     def shell(script):
         subprocess.run(["bash", "-ec", script], cwd=tmp_path, check=True, umask=0o022)

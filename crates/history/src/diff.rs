@@ -30,6 +30,8 @@ pub enum Standing {
     OnTheWay,
     /// Left out by the scope's exclusions, with all that is below it.
     Excluded,
+    /// A folder that a rule for folders leaves out, against something else that it does not.
+    HalfExcluded,
 }
 
 #[derive(Debug)]
@@ -85,10 +87,12 @@ impl Scope {
 }
 
 impl Difference {
-    /// `None` unless its standing is `Changed`.
+    /// `None` unless its standing is `Changed` or `HalfExcluded`.
     pub fn change(&self) -> Option<Change> {
         let (kind, node) = match (&self.old, &self.new) {
-            _ if self.standing != Standing::Changed => return None,
+            _ if !matches!(self.standing, Standing::Changed | Standing::HalfExcluded) => {
+                return None;
+            }
             (None, Some(new)) => (ChangeKind::Added, new),
             (Some(_), Some(new)) => (ChangeKind::Modified, new),
             (old, None) => (ChangeKind::Removed, old.as_ref()?),
@@ -156,11 +160,18 @@ impl<'a> Diff<'a> {
         }
         let folders = [&old, &new].map(|node| node.as_ref().and_then(Node::folder).cloned());
         let is_folder = folders.iter().any(Option::is_some);
+        let is_excluded = depth > 0 && scope.exclusions.reason(&path, is_folder).is_some();
         let standing = match (&old, &new) {
             (None, None) => return Ok(None),
-            _ if depth > 0 && scope.exclusions.reason(&path, is_folder).is_some() => {
-                Standing::Excluded
+            (Some(_), Some(_))
+                if is_excluded
+                    && is_asked_for
+                    && folders.contains(&None)
+                    && scope.exclusions.reason(&path, false).is_none() =>
+            {
+                Standing::HalfExcluded
             }
+            _ if is_excluded => Standing::Excluded,
             _ if !is_asked_for => Standing::OnTheWay,
             (Some(old), Some(new)) if folders.iter().all(Option::is_some) => {
                 let retimed = Meta { modified_ns: old.meta.modified_ns, ..new.meta.clone() };
@@ -169,7 +180,7 @@ impl<'a> Diff<'a> {
             (Some(old), Some(new)) if !is_forced && self.are_alike(old, new)? => return Ok(None),
             _ => Standing::Changed,
         };
-        if is_folder && standing != Standing::Excluded {
+        if is_folder && !is_excluded {
             self.enter(&path, folders.map(Option::unwrap_or_default), is_asked_for)?;
         }
         Ok(Some(Difference { path, depth, standing, old, new }))

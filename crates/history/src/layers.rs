@@ -9,6 +9,7 @@ use std::fs::{self, File};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 use sandbank_api::{Context, ErrorCode, Result, now_ms, random_hex};
@@ -18,7 +19,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::apply::{Plan, Purpose, build};
 use crate::capture::ROOT_NAME;
-use crate::{Scope, Stop, View};
+use crate::{Scope, Stop, View, check_stop};
 
 const RECORD_FILE: &str = "layer.json";
 const RECORD_VERSION: u32 = 1;
@@ -26,6 +27,7 @@ const RECORD_VERSION: u32 = 1;
 const MAX_DEPTH: usize = 24;
 /// How far back a snapshot's parents are searched for one that has a layer.
 const MAX_ANCESTORS: usize = 32;
+const STOP_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
 pub struct Layers {
     folder: PathBuf,
@@ -111,7 +113,10 @@ impl Layers {
     ) -> Result<Stack> {
         let name = name_of(snapshot, image);
         let mut state = self.state.lock();
-        self.built.wait_while(&mut state, |state| state.building.contains(&name));
+        while state.building.contains(&name) {
+            check_stop(stop)?;
+            self.built.wait_for(&mut state, STOP_CHECK_INTERVAL);
+        }
         if let Some(stack) = state.stack(self, &name) {
             return Ok(stack);
         }

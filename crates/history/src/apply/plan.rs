@@ -61,7 +61,8 @@ impl Plan {
             let [was_folder, is_folder] =
                 [&old, &new].map(|node| node.as_ref().and_then(Node::folder).is_some());
             let action = match (standing, new) {
-                (Standing::Excluded, _) => {
+                (Standing::HalfExcluded, _) if was_folder => return Err(cannot_clear(&path)),
+                (Standing::Excluded | Standing::HalfExcluded, _) => {
                     if old.is_some() {
                         plan.spare(&mut doomed)?;
                     }
@@ -114,12 +115,15 @@ impl Plan {
         doomed.drain(..).try_for_each(|Doomed { step, path }| {
             let action = &mut self.steps[step].action;
             if !matches!(action, Action::Remove) {
-                let message =
-                    format!("{path} must become a file, but holds a mount or excluded files");
-                return Err(Error::new(ErrorCode::NotEmpty, message));
+                return Err(cannot_clear(&path));
             }
             (*action, self.changed) = (Action::Enter(None), self.changed - 1);
             Ok(())
         })
     }
+}
+
+fn cannot_clear(folder: &RawPath) -> Error {
+    let message = format!("{folder} must become a file, but holds a mount or excluded files");
+    Error::new(ErrorCode::NotEmpty, message)
 }

@@ -108,7 +108,7 @@ impl Patch<'_> {
 
     fn add(&mut self, path: &[u8], difference: &Difference) -> Result<()> {
         let (old, new) = (difference.old.as_ref(), difference.new.as_ref());
-        if difference.standing == Standing::Excluded {
+        if matches!(difference.standing, Standing::Excluded | Standing::HalfExcluded) {
             return self.leave_out(path, "it is excluded");
         }
         // Git knows a folder only by what it holds, and removes one that a patch empties.
