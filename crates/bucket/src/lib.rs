@@ -14,6 +14,24 @@
 //! | `NotFound` | There is no such bucket. |
 //! | `InvalidPath` | The store cannot hold this key. |
 //! | `NoSpace`, `LimitExceeded` | A quota, or the store's largest object. |
+//!
+//! The clients are our own, since object_store cannot write or list folder markers and odd keys,
+//! copy with new metadata, list metadata, or stream one request from a file.
+
+mod body;
+mod connect;
+mod download;
+mod endpoints;
+mod fields;
+mod http;
+mod jwt;
+mod metadata;
+mod note;
+mod request;
+mod s3;
+mod store;
+mod time;
+mod xml;
 
 use std::fs::File;
 use std::ops::Range;
@@ -24,6 +42,9 @@ use bytes::Bytes;
 use futures_util::stream::BoxStream;
 use sandbank_api::Result;
 use serde::{Deserialize, Serialize};
+
+pub use crate::connect::{Access, connect};
+pub use crate::endpoints::check_endpoint_pattern;
 
 /// What an object's metadata says, in the form that s3fs and rclone use.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

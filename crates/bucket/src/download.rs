@@ -1,0 +1,86 @@
+//! A range of one version, checked and taken up again where it broke.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::StreamExt;
+use futures_util::stream::{self, BoxStream};
+use reqwest::Response;
+use sandbank_api::Result;
+
+use crate::http::{TRIES, backoff, next_chunk};
+use crate::request::{Reply, SILENCE, garbled};
+use crate::store::Store;
+
+struct Download {
+    store: Arc<dyn Store>,
+    key: String,
+    version: String,
+    left: Range<u64>,
+    response: Option<Response>,
+    /// Since the last byte.
+    failures: u32,
+}
+
+pub async fn start(
+    store: Arc<dyn Store>,
+    key: String,
+    version: String,
+    range: Range<u64>,
+) -> Result<BoxStream<'static, Result<Bytes>>> {
+    let mut download = Download { store, key, version, left: range, response: None, failures: 0 };
+    let first = download.next().await?;
+    let rest = stream::try_unfold(download, |mut download| async {
+        Ok(download.next().await?.map(|chunk| (chunk, download)))
+    });
+    Ok(stream::iter(first.map(Ok)).chain(rest).boxed())
+}
+
+impl Download {
+    async fn next(&mut self) -> Result<Option<Bytes>> {
+        while !self.left.is_empty() {
+            if self.response.is_none() {
+                let reply = self.store.open(&self.key, &self.version, &self.left).await?;
+                self.response = body_of(reply, &self.left);
+            }
+            let left = self.left.end - self.left.start;
+            let chunk = match &mut self.response {
+                Some(response) => next_chunk(response, SILENCE).await,
+                None => Err(garbled("range")),
+            };
+            let error = match chunk {
+                Ok(Some(chunk)) if chunk.len() as u64 <= left => {
+                    self.left.start += chunk.len() as u64;
+                    self.failures = 0;
+                    return Ok(Some(chunk));
+                }
+                Ok(_) => garbled("length"),
+                Err(error) => error,
+            };
+            self.response = None;
+            // Silence has used up much of the caller's patience already.
+            self.failures +=
+                if error.code == sandbank_api::ErrorCode::Timeout { TRIES - 1 } else { 1 };
+            if self.failures >= TRIES {
+                return Err(error);
+            }
+            tokio::time::sleep(backoff(self.failures)).await;
+        }
+        Ok(None)
+    }
+}
+
+/// `None` unless the reply says that it holds just `range`.
+fn body_of(reply: Reply, range: &Range<u64>) -> Option<Response> {
+    let (length, expected) = (reply.needed::<u64>("content-length").ok(), range.end - range.start);
+    let is_right = match reply.header("content-range") {
+        Some(given) => {
+            given.starts_with(&format!("bytes {}-{}/", range.start, range.end - 1))
+                && length.is_none_or(|length| length == expected)
+        }
+        // The whole object.
+        None => reply.status == 200 && range.start == 0 && length == Some(expected),
+    };
+    reply.unread.filter(|_| is_right)
+}

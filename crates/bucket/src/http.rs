@@ -1,0 +1,186 @@
+//! Sends requests: only to allowed endpoints, again after a brief fault, and never for ever.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures_util::StreamExt;
+use parking_lot::Mutex;
+use reqwest::{Client, Response, Url, redirect};
+use sandbank_api::{Error, ErrorCode, Result};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+
+use crate::Access;
+use crate::endpoints::{Allowed, origin};
+use crate::request::{Reply, Request, garbled};
+
+pub const TRIES: u32 = 5;
+const CONNECT_LIMIT: Duration = Duration::from_secs(8);
+/// Shorter than the time after which S3 closes an idle connection.
+const IDLE_LIMIT: Duration = Duration::from_secs(15);
+const LONGEST_RETRY_AFTER_S: u64 = 10;
+const MAX_REPLY: usize = 32 << 20;
+
+/// What differs between stores in one exchange.
+#[async_trait]
+pub trait Signer: Sync {
+    /// Called for each try.
+    async fn sign(&self, request: Request) -> Result<Request>;
+
+    /// Whether a reply calls for another try, though its status does not say so.
+    async fn wants_retry(&self, _sent: &Request, _reply: &Reply) -> bool {
+        false
+    }
+}
+
+pub struct Http {
+    client: Client,
+    allowed: Allowed,
+}
+
+impl Http {
+    pub fn new(endpoint: &Url, access: &Access) -> Result<Self> {
+        let allowed = Allowed::new(access.allowed_endpoints.as_deref())?;
+        allowed.check(endpoint)?;
+        // It fails only if a provider is there already.
+        #[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds quickly")]
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        let mut builder = Client::builder()
+            .user_agent(concat!("sandbank/", env!("CARGO_PKG_VERSION")))
+            .redirect(redirect::Policy::none())
+            // Parts go faster over several connections than over one of HTTP/2.
+            .http1_only()
+            .tcp_nodelay(true)
+            .connect_timeout(CONNECT_LIMIT)
+            .pool_idle_timeout(IDLE_LIMIT)
+            .pool_max_idle_per_host(128);
+        if endpoint.scheme() == "http" {
+            // Loading the machine's certificates takes longer than the rest of a mount.
+            builder = builder.tls_certs_only([]);
+        }
+        if matches!(endpoint.host_str(), Some("localhost" | "127.0.0.1" | "[::1]")) {
+            builder = builder.no_proxy();
+        }
+        let failed = |error| Error::internal(format!("setting up TLS: {}", cause(error)));
+        Ok(Self { client: builder.build().map_err(failed)?, allowed })
+    }
+
+    /// The last reply, whatever its status.
+    pub async fn send(&self, request: Request, signer: &dyn Signer) -> Result<Reply> {
+        let mut tries = 0;
+        loop {
+            let signed = signer.sign(request.clone()).await?;
+            let outcome = self.send_once(&signed).await;
+            tries += 1;
+            let is_brief = match &outcome {
+                Ok(reply) => {
+                    matches!(reply.status, 408 | 429 | 500 | 502..=504)
+                        || signer.wants_retry(&signed, reply).await
+                }
+                Err(error) => error.code == ErrorCode::Unavailable,
+            };
+            if !is_brief || tries == TRIES {
+                return outcome.map(|reply| Reply { was_retried: tries > 1, ..reply });
+            }
+            let asked = outcome.ok().and_then(|reply| reply.needed::<u64>("retry-after").ok());
+            let asked = Duration::from_secs(asked.unwrap_or(0).min(LONGEST_RETRY_AFTER_S));
+            sleep(backoff(tries).max(asked)).await;
+        }
+    }
+
+    async fn send_once(&self, request: &Request) -> Result<Reply> {
+        self.allowed.check(&request.url)?;
+        if let Some(name) = &request.bad_header {
+            return Err(Error::invalid(format!("the value for {name:?} cannot go in a header")));
+        }
+        let mut outgoing = reqwest::Request::new(request.method.clone(), request.url.clone());
+        *outgoing.headers_mut() = request.headers.clone();
+        let progress = Arc::new(Mutex::new(Progress { at: Instant::now(), failure: None }));
+        *outgoing.body_mut() = match request.body.in_memory() {
+            Some(bytes) => (!bytes.is_empty()).then(|| bytes.into()),
+            None => {
+                let progress = progress.clone();
+                let chunks = request.body.clone().chunks().inspect(move |chunk| {
+                    let failure = chunk.as_ref().err().cloned();
+                    *progress.lock() = Progress { at: Instant::now(), failure };
+                });
+                Some(reqwest::Body::wrap_stream(chunks))
+            }
+        };
+        let response = tokio::select! {
+            response = self.client.execute(outgoing) => response,
+            () = stall(&progress, request.patience) => return Err(silent(&request.url)),
+        };
+        if let Some(failure) = progress.lock().failure.take() {
+            return Err(failure);
+        }
+        let mut response = response.map_err(|error| broken(&request.url, error))?;
+        let (status, headers) = (response.status().as_u16(), response.headers().clone());
+        let mut reply =
+            Reply { status, headers, body: Bytes::new(), unread: None, was_retried: false };
+        if request.is_download && matches!(status, 200 | 206) {
+            return Ok(Reply { unread: Some(response), ..reply });
+        }
+        let mut body = Vec::new();
+        while let Some(chunk) = next_chunk(&mut response, request.patience).await? {
+            body.extend_from_slice(&chunk);
+            if body.len() > MAX_REPLY {
+                return Err(garbled("length"));
+            }
+        }
+        reply.body = body.into();
+        Ok(reply)
+    }
+}
+
+struct Progress {
+    at: Instant,
+    /// Of reading the file, which is no fault of the store's.
+    failure: Option<Error>,
+}
+
+async fn stall(progress: &Mutex<Progress>, patience: Duration) {
+    loop {
+        let deadline = progress.lock().at + patience;
+        if deadline <= Instant::now() {
+            return;
+        }
+        sleep_until(deadline).await;
+    }
+}
+
+pub async fn next_chunk(response: &mut Response, patience: Duration) -> Result<Option<Bytes>> {
+    match timeout(patience, response.chunk()).await {
+        Ok(chunk) => chunk.map_err(|error| broken(response.url(), error)),
+        Err(_) => Err(silent(response.url())),
+    }
+}
+
+/// The pause after so many tries. All of them come to between one and two seconds.
+pub fn backoff(tries: u32) -> Duration {
+    let longest = 50 * 3u64.pow(tries.saturating_sub(1));
+    Duration::from_millis(fastrand::u64(longest / 2..=longest))
+}
+
+fn silent(url: &Url) -> Error {
+    Error::new(ErrorCode::Timeout, format!("{} does not answer", origin(url)))
+}
+
+fn broken(url: &Url, error: reqwest::Error) -> Error {
+    if error.is_timeout() {
+        return silent(url);
+    }
+    let what = if error.is_connect() { "cannot connect to" } else { "lost the connection to" };
+    Error::new(ErrorCode::Unavailable, format!("{what} {}: {}", origin(url), cause(error)))
+}
+
+/// The innermost error. The URL is left out, since its query may hold a signature.
+fn cause(error: reqwest::Error) -> String {
+    let error = error.without_url();
+    let mut cause: &dyn std::error::Error = &error;
+    while let Some(inner) = cause.source() {
+        cause = inner;
+    }
+    cause.to_string()
+}
