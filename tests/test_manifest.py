@@ -247,7 +247,7 @@ def test_what_is_left_out_is_warned_of(server, manifest, git, tmp_path):
         ("a.yaml", "files: [{path: a, content: b, mode: 493}]", "octal"),
         ("a.yaml", "files: [{path: a, source: .}]", "is a folder"),
         ("a.yaml", "folders: [{path: a, source: missing}]", "missing: No such file"),
-        ("a.yaml", "", "expected a table"),
+        ("a.toml", "", "it is empty"),
         ("a.json", '{"image": "a", "image": "b"}', "given twice"),
         ("a.json", '{"image": "HUSH" "b"}', "line 1"),
         ("a.ini", "", "must end in .toml"),

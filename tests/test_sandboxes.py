@@ -11,6 +11,7 @@ import pytest
 
 from sandbank import Sandbox, errors
 from support import PATIENCE, wait_until
+from support.cli import Cli
 from support.data import MIB, is_running, noise
 
 
@@ -178,3 +179,11 @@ def test_a_client_that_stops_reading_does_not_hold_up_a_delete(server):
 def test_importing_the_package_leaves_the_heavy_modules_alone():
     script = "import sys, sandbank; print({'asyncio', 'importlib.metadata'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+def test_cp_gives_up_at_its_timeout(box, proxy, server, tmp_path):
+    box.files.write("a", bytes(100_000))
+    proxy.hold(b"/content", reply_bytes=10_000)
+    cli = Cli(server.env | {"SANDBANK_URL": proxy.url}, tmp_path)
+    done = cli("cp", "--timeout", "0.2", f"{box.id}:a", "a", status=1)
+    assert b"no progress for 200ms" in done.stderr

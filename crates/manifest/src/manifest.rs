@@ -60,6 +60,9 @@ impl Manifest {
             };
             // So that inline text is the same in a checkout on any system.
             let text = read_text(file)?.replace("\r\n", "\n");
+            if text.trim().is_empty() {
+                return Err(Error::invalid("it is empty"));
+            }
             let file = path::absolute(file).typed()?;
             Self::from_document(parse(&text)?, file.parent().unwrap_or(&file))
         };
@@ -72,7 +75,7 @@ impl Manifest {
         top.optional("version", check_version)?;
         top.refuse_unknown(KEYS)?;
         let mut settings = CreateSandbox::default();
-        settings.image = top.optional("image", Field::text)?;
+        settings.image = top.optional("image", Field::text)?.map(|name| name.trim().into());
         for (name, value) in top.optional("env", |env| env.entries(str::to_owned))?.iter().flatten()
         {
             settings.env.insert(name.clone(), value.text()?);

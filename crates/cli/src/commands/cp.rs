@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::time::Duration;
 
 use sandbank_api::{
     Compression, Context, Error, ErrorCode, ExportSnapshot, ExportTar, FileKind, ImportTar,
@@ -12,7 +13,7 @@ use sandbank_api::{
 };
 use sandbank_client::{Control, DownloadOptions, Files, Sandbox, UploadOptions};
 
-use crate::arguments::{Format, Location, local_name, raw};
+use crate::arguments::{Format, Location, local_name, parse_seconds, raw};
 use crate::holder::Holder;
 use crate::output::write_whole;
 use crate::progress::{tell_skipped, with_bar};
@@ -53,6 +54,9 @@ pub struct Arguments {
     /// Whom to act as in the sandbox [default: user]
     #[arg(short, long, value_name = "NAME")]
     user: Option<String>,
+    /// Give up after this long without progress, like 90s or 10m [default: 60s]
+    #[arg(long, value_name = "TIME", value_parser = parse_seconds)]
+    timeout: Option<f64>,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -75,20 +79,28 @@ fn parse_mode(text: &str) -> Result<u32> {
 pub fn main(arguments: Arguments) -> Result<u8> {
     let find = |id: &str| Holder::find(&crate::client()?, id);
     let local = |location| if let Location::Local(path) = location { Some(path) } else { None };
+    let paced = |control: &Control| {
+        let mut control = control.clone();
+        if let Some(seconds) = arguments.timeout {
+            // A time too long to hold is as good as none.
+            control.timeout = Duration::try_from_secs_f64(seconds).ok();
+        }
+        control
+    };
     let report = match (Location::parse(&arguments.source), Location::parse(&arguments.target)) {
         (Location::Remote { .. }, Location::Remote { .. }) => Err(Error::invalid(
             "both paths are in sandboxes; use `sandbank cp ID:PATH - | sandbank cp - ID:PATH`, or start a local path with ./",
         )),
         (source, Location::Remote { id, path }) => match find(&id)? {
             Holder::Sandbox(sandbox) => with_bar(|control| {
-                arguments.copy_in(&sandbox, local(source).as_deref(), path, control)
+                arguments.copy_in(&sandbox, local(source).as_deref(), path, &paced(control))
             }),
             Holder::Snapshot(_) => Err(Error::invalid(
                 "a snapshot never changes; `sandbank create --snapshot` makes a sandbox of it",
             )),
         },
         (Location::Remote { id, path }, target) => with_bar(|control| {
-            arguments.copy_out(&find(&id)?, path, local(target).as_deref(), control)
+            arguments.copy_out(&find(&id)?, path, local(target).as_deref(), &paced(control))
         }),
         _ => Err(Error::invalid("neither path is in a sandbox; write one as ID:PATH")),
     }?;
