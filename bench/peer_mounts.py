@@ -39,6 +39,8 @@ class PeerMount:
             finally:
                 if process.returncode is None:
                     os.killpg(process.pid, signal.SIGKILL)
+                    # A process in `close` cannot die while the mount is still uploading.
+                    os.kill(self.pid, signal.SIGKILL)
         if process.returncode:
             raise subprocess.CalledProcessError(process.returncode, script)
         while self.is_uploading():
