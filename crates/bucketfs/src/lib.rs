@@ -1,1 +1,130 @@
-//! A bucket as a FUSE filesystem. It knows no sandboxes.
+//! A bucket as a FUSE filesystem. `docs/bucket-semantics.md` says what it promises.
+//!
+//! What a name shows is decided by three layers, from the top:
+//!
+//! | Layer | Holds |
+//! |---|---|
+//! | `nodes` | The files that the kernel knows, with what was written since they were last closed |
+//! | `ledger` | For each key, what the bucket should hold and does not yet. The journal is its copy on disk |
+//! | `view` | What the bucket was last seen to hold |
+//!
+//! One lock covers all three. An operation runs under it from start to end, or changes nothing
+//! and says what it needs first (`mount::Need`).
+
+mod asking;
+mod cache;
+mod entry;
+mod fetching;
+mod files;
+mod fuse;
+mod journal;
+mod keys;
+mod ledger;
+mod listing;
+mod lookup;
+mod mount;
+mod names;
+mod nodes;
+mod outcome;
+mod reading;
+mod recovery;
+mod rename;
+mod replies;
+mod schedule;
+mod session;
+mod upload;
+mod view;
+mod waiting;
+
+use std::os::fd::OwnedFd;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use sandbank_api::{Backlog, Error, ErrorCode, RawPath, Result};
+use sandbank_bucket::Bucket;
+use tokio_util::sync::DropGuard;
+
+use crate::mount::Mount;
+pub use crate::session::Session;
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// Where it shows in the sandbox, for naming files in errors and in the backlog.
+    pub path: RawPath,
+    pub read_only: bool,
+    /// Outside changes show within this, the kernel's caches included.
+    pub refresh: Duration,
+    /// The most disk for copies of objects and for data that is not uploaded yet.
+    pub cache_bytes: u64,
+    /// The host's id for the sandbox's id 0. Objects store the sandbox's ids.
+    pub first_id: u32,
+    pub id_count: u32,
+    /// The sandbox's uid and gid for the root, and for objects that name no owner in range.
+    pub default_owner: u32,
+}
+
+#[derive(Clone)]
+pub struct BucketFs {
+    mount: Arc<Mount>,
+    _stop_with_the_last_clone: Arc<DropGuard>,
+}
+
+impl BucketFs {
+    /// Replays the journal in `folder`, which is this mount's alone, and starts uploading behind.
+    /// It blocks, and makes no request.
+    pub fn open(
+        bucket: Arc<dyn Bucket>,
+        folder: &Path,
+        options: Options,
+        runtime: tokio::runtime::Handle,
+    ) -> Result<Self> {
+        let mount = Mount::open(bucket, folder, options, runtime)?;
+        let stop = Arc::new(mount.stopping.clone().drop_guard());
+        Ok(Self { mount, _stop_with_the_last_clone: stop })
+    }
+
+    /// Answers the kernel on a `/dev/fuse` descriptor that is already mounted, in place of any
+    /// earlier session. When a session ends, the files that are open count as closed.
+    pub fn serve(&self, device: OwnedFd) -> Result<Session> {
+        Session::start(&self.mount, device)
+    }
+
+    /// Returns once every change made before the call is in the bucket, or names the files that
+    /// are not. It is safe to drop.
+    pub async fn flush(&self, report_conflicts: bool) -> Result<()> {
+        self.mount.flush(report_conflicts).await
+    }
+
+    pub fn backlog(&self) -> Backlog {
+        self.mount.backlog()
+    }
+
+    /// Refuses changes for as long as the seal lives. Fails if files are open for writing.
+    pub fn seal(&self) -> Result<Seal> {
+        let mut state = self.mount.state.lock();
+        let writing = state.nodes.writing.iter().filter_map(|&ino| state.nodes.key(ino));
+        let writing: Vec<_> = writing.collect();
+        if !writing.is_empty() {
+            let files = self.mount.name_some(writing.iter(), writing.len());
+            return Err(Error::new(ErrorCode::Busy, format!("still open for writing: {files}")));
+        }
+        state.seals += 1;
+        Ok(Seal(self.mount.clone()))
+    }
+
+    /// Stops the background work. The journal stays, for a later [`BucketFs::open`].
+    pub async fn close(&self) {
+        self.mount.close().await;
+    }
+}
+
+/// While it lives, changes fail with `EROFS`.
+#[must_use]
+pub struct Seal(Arc<Mount>);
+
+impl Drop for Seal {
+    fn drop(&mut self) {
+        self.0.state.lock().seals -= 1;
+    }
+}

@@ -1,0 +1,203 @@
+//! Reading files, from the cache or from one version of an object.
+
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use fuser::Errno;
+use sandbank_bucket::Object;
+
+use crate::cache::{Blob, on_disk};
+use crate::fetching::SMALLEST_RANGE;
+use crate::keys;
+use crate::mount::{Answer, Mount, disk_errno};
+use crate::view::Known;
+
+/// The most small files that one open starts fetching, and how far it looks for them.
+const FILES_AHEAD: usize = 32;
+const NAMES_AHEAD: usize = 256;
+
+impl Mount {
+    pub async fn read(&self, ino: u64, offset: u64, length: u64) -> Answer<Vec<Bytes>> {
+        loop {
+            let (blob, object, end) = {
+                let state = self.state.lock();
+                let node = state.nodes.get(ino)?;
+                (
+                    node.blob.clone(),
+                    node.remote().cloned(),
+                    node.size.min(offset.saturating_add(length)),
+                )
+            };
+            let object = match (blob, object) {
+                _ if offset >= end => return Ok(Vec::new()),
+                (Some(blob), _) => return read_blob(&blob, offset..end).map_err(disk_errno),
+                (None, object) => object.ok_or(Errno::EIO)?,
+            };
+            match self.read_object(&object, offset..end).await {
+                Err(Errno::ESTALE) => self.follow(ino, &object).await?,
+                read => return read,
+            }
+        }
+    }
+
+    async fn read_object(&self, object: &Arc<Object>, range: Range<u64>) -> Answer<Vec<Bytes>> {
+        let ranges = self.fetches.lock().serve(self, object, range.clone());
+        let mut wanted = Vec::new();
+        for (mut position, pieces) in ranges {
+            let pieces = pieces.await.inspect_err(|_| self.fetches.lock().forget(object))?;
+            for piece in pieces.iter() {
+                let within =
+                    |offset: u64| offset.saturating_sub(position).min(piece.len() as u64) as usize;
+                let part = within(range.start)..within(range.end);
+                if !part.is_empty() {
+                    wanted.push(piece.slice(part));
+                }
+                position += piece.len() as u64;
+            }
+        }
+        Ok(wanted)
+    }
+
+    /// The version that a node read from is gone. Succeeds if this mount only moved its content.
+    async fn follow(&self, ino: u64, gone: &Object) -> Answer<()> {
+        loop {
+            let progress = self.progress.notified();
+            {
+                let mut state = self.state.lock();
+                let node = state.nodes.get(ino)?;
+                if node
+                    .remote()
+                    .is_none_or(|now| (&now.key, &now.version) != (&gone.key, &gone.version))
+                {
+                    return Ok(());
+                }
+                if !state.ledger.changes.get(&gone.key).is_some_and(|change| change.busy) {
+                    state.view.doubt(&gone.key);
+                    return Err(Errno::ESTALE);
+                }
+            }
+            progress.await;
+        }
+    }
+
+    /// At a file's first open, so that a version that is gone is noticed while the kernel can
+    /// still look the name up again.
+    pub async fn fetch_beginning(self: &Arc<Self>, ino: u64) -> Answer<()> {
+        let object = {
+            let state = self.state.lock();
+            let node = state.nodes.get(ino)?;
+            node.remote().filter(|_| !node.was_opened).cloned()
+        };
+        let Some(object) = object else { return Ok(()) };
+        let beginning = self.fetches.lock().begin(self, &object, None);
+        self.fetch_neighbours(&object.key);
+        let Some(beginning) = beginning else { return Ok(()) };
+        match beginning.await.inspect_err(|_| self.fetches.lock().forget(&object)) {
+            Err(Errno::ESTALE) => self.follow(ino, &object).await,
+            // The read tries again, and is where a program expects the error.
+            Ok(_) | Err(_) => Ok(()),
+        }
+    }
+
+    /// Once files are being opened one after another, fetches the small ones that come next.
+    fn fetch_neighbours(self: &Arc<Self>, key: &str) {
+        let (folder, name) = keys::split(key);
+        let mut state = self.state.lock();
+        let mut fetches = self.fetches.lock();
+        let streak = fetches.count_first_open();
+        let known = state.view.folder(folder);
+        let was_guessed =
+            known.facts.get_mut(name).is_some_and(|f| std::mem::replace(&mut f.was_fetched, true));
+        if !fetches.is_reading_many() {
+            return;
+        }
+        // A guess that was wrong earns few more.
+        let allowed =
+            if was_guessed || name_is_early(known, name) { streak.min(FILES_AHEAD) } else { 4 };
+        let next = known.facts.range_mut::<str, _>(keys::after(name)).take(NAMES_AHEAD);
+        let small = next.filter_map(|(name, fact)| match &fact.known {
+            Known::Object(object)
+                if !fact.was_fetched
+                    && !keys::is_folder(name)
+                    && (1..=SMALLEST_RANGE).contains(&object.size) =>
+            {
+                Some((object.clone(), fact))
+            }
+            _ => None,
+        });
+        for (object, fact) in small.take(allowed) {
+            let Ok(turn) = self.fetch_turns.clone().try_acquire_owned() else { break };
+            fact.was_fetched = fetches.begin(self, &object, Some(turn)).is_some();
+        }
+        drop((fetches, state));
+        if !was_guessed {
+            self.list_ahead(folder);
+        }
+    }
+
+    /// Gives a node a blob of its own, or waits for what keeps it from having one.
+    pub async fn load(self: &Arc<Self>, ino: u64) -> Answer<()> {
+        let task = {
+            let mut state = self.state.lock();
+            let size = state.nodes.get(ino)?.size;
+            if on_disk(size) > state.cache.limit {
+                return Err(Errno::ENOSPC);
+            }
+            match state.nodes.get(ino)?.loading.clone() {
+                Some(task) => Ok(task),
+                None if state.cache.free() < on_disk(size) => Err(on_disk(size)),
+                None => {
+                    let blob = state.cache.create().map_err(disk_errno)?;
+                    blob.reserve(size).map_err(|_| Errno::ENOSPC)?;
+                    let task = self.spawn(self.clone().fill(ino, blob, size));
+                    Ok(state.nodes.get_mut(ino)?.loading.insert(task).clone())
+                }
+            }
+        };
+        match task {
+            Ok(task) => task.await,
+            Err(bytes) => self.make_room(bytes).await,
+        }
+    }
+
+    async fn fill(self: Arc<Self>, ino: u64, blob: Arc<Blob>, size: u64) -> Answer<()> {
+        let copied: Answer<()> = async {
+            let (file, mut offset) = (blob.file().map_err(disk_errno)?, 0);
+            while offset < size {
+                let pieces = self.read(ino, offset, SMALLEST_RANGE).await?;
+                if pieces.iter().all(Bytes::is_empty) {
+                    return Err(Errno::EIO);
+                }
+                for piece in pieces {
+                    file.write_all_at(&piece, offset).map_err(disk_errno)?;
+                    offset += piece.len() as u64;
+                }
+                tokio::task::yield_now().await;
+            }
+            Ok(())
+        }
+        .await;
+        let mut state = self.state.lock();
+        let node = state.nodes.get_mut(ino)?;
+        node.loading = None;
+        copied?;
+        node.blob = Some(blob);
+        state.nodes.cached.insert(ino);
+        Ok(())
+    }
+}
+
+/// A program that reads a whole folder starts near its top.
+fn name_is_early(folder: &crate::view::Folder, name: &str) -> bool {
+    folder.facts.keys().take(8).any(|early| early == name)
+}
+
+fn read_blob(blob: &Blob, range: Range<u64>) -> std::io::Result<Vec<Bytes>> {
+    let mut data = vec![0; (range.end - range.start) as usize];
+    // It is short only if the file was truncated meanwhile.
+    let length = blob.file()?.read_at(&mut data, range.start)?;
+    data.truncate(length);
+    Ok(vec![data.into()])
+}

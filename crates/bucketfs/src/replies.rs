@@ -1,0 +1,107 @@
+//! What several of the kernel's requests have in common.
+
+use std::ffi::OsStr;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use fuser::{FileAttr, FileType, FopenFlags, Generation, INodeNo, Owner, ReplyEmpty, ReplyEntry};
+
+use crate::keys;
+use crate::lookup::Status;
+use crate::mount::{Answer, Mount};
+use crate::names::NewNode;
+use crate::session::Connection;
+
+pub const REQUEST_SIZE: u32 = 1 << 20;
+/// A node's attributes change only through the kernel, or with a lookup, which carries them.
+pub const ATTRIBUTES_LAST: Duration = Duration::from_secs(3600);
+
+pub fn kind(status: &Status) -> FileType {
+    match status.meta.mode & libc::S_IFMT {
+        libc::S_IFDIR => FileType::Directory,
+        libc::S_IFLNK => FileType::Symlink,
+        _ => FileType::RegularFile,
+    }
+}
+
+pub fn open_flags(flags: i32) -> FopenFlags {
+    match flags & libc::O_ACCMODE {
+        libc::O_RDONLY => FopenFlags::FOPEN_KEEP_CACHE | FopenFlags::FOPEN_NOFLUSH,
+        _ => FopenFlags::FOPEN_KEEP_CACHE,
+    }
+}
+
+pub fn send_empty(reply: ReplyEmpty, answer: Answer<()>) {
+    match answer {
+        Ok(()) => reply.ok(),
+        Err(errno) => reply.error(errno),
+    }
+}
+
+pub fn send_entry(mount: &Mount, reply: ReplyEntry, answer: Answer<Status>) {
+    match answer {
+        Ok(status) => {
+            let attributes = mount.attributes(&status);
+            reply.entry_with_ttls(&ATTRIBUTES_LAST, &status.valid_for, &attributes, Generation(0));
+        }
+        Err(errno) => reply.error(errno),
+    }
+}
+
+fn time(nanoseconds: i64) -> SystemTime {
+    let distance = Duration::from_nanos(nanoseconds.unsigned_abs());
+    if nanoseconds < 0 { UNIX_EPOCH - distance } else { UNIX_EPOCH + distance }
+}
+
+impl Mount {
+    pub fn sandbox_id(&self, host_id: u32) -> Option<u32> {
+        host_id.checked_sub(self.options.first_id).filter(|&id| id < self.options.id_count)
+    }
+
+    pub fn new_node(&self, mode: u32, owner: Owner, content: &[u8]) -> NewNode {
+        let inside = |id| self.sandbox_id(id).unwrap_or(self.options.default_owner);
+        NewNode { mode, uid: inside(owner.uid), gid: inside(owner.gid), content: content.to_vec() }
+    }
+
+    pub fn attributes(&self, status: &Status) -> FileAttr {
+        let meta = &status.meta;
+        FileAttr {
+            ino: INodeNo(meta.ino),
+            size: status.size,
+            blocks: status.size.div_ceil(512),
+            atime: time(meta.modified_ns),
+            mtime: time(meta.modified_ns),
+            ctime: time(meta.changed_ns),
+            crtime: UNIX_EPOCH,
+            kind: kind(status),
+            perm: (meta.mode & 0o7777) as u16,
+            // For a folder, 1 tells `find` that the number of its subfolders is not known.
+            nlink: status.is_linked.into(),
+            uid: self.options.first_id.saturating_add(meta.uid),
+            gid: self.options.first_id.saturating_add(meta.gid),
+            rdev: 0,
+            // Programs size their buffers by this, and each write is a round trip.
+            blksize: if meta.is_folder() { 4096 } else { 128 << 10 },
+            flags: 0,
+        }
+    }
+}
+
+impl Connection {
+    pub fn make(&self, parent: INodeNo, name: &OsStr, new: NewNode, reply: ReplyEntry) {
+        match keys::name(name) {
+            Ok(name) => self.answer(async move |mount| {
+                send_entry(&mount, reply, mount.make(parent.0, &name, new).await)
+            }),
+            Err(errno) => reply.error(errno),
+        }
+    }
+
+    pub fn remove(&self, parent: INodeNo, name: &OsStr, is_folder: bool, reply: ReplyEmpty) {
+        match keys::name(name) {
+            Ok(name) => self.answer(async move |mount| {
+                send_empty(reply, mount.remove_name(parent.0, &name, is_folder).await)
+            }),
+            Err(errno) => reply.error(errno),
+        }
+    }
+}

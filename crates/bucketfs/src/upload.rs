@@ -1,0 +1,187 @@
+//! Sends the ledger's changes to the bucket, many at a time.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::future::join_all;
+use sandbank_api::{Context, Error, ErrorCode, Result};
+use sandbank_bucket::{Condition, Content, Object, Target, UploadNotes};
+use tokio::sync::Semaphore;
+use tokio::task::JoinSet;
+
+use crate::entry::{Body, Entry, WriteId};
+use crate::keys;
+use crate::mount::Mount;
+use crate::outcome::Outcome;
+use crate::schedule::Job;
+
+const MAX_JOBS: usize = 32;
+/// A larger upload has parts in flight and in memory, so few of them run at once.
+pub const LARGE: u64 = 8 << 20;
+const MAX_LARGE_JOBS: usize = 2;
+const TIDY_EVERY: Duration = Duration::from_secs(2);
+
+impl Mount {
+    pub async fn upload_until_stopped(self: Arc<Self>) {
+        let large_turns = Arc::new(Semaphore::new(MAX_LARGE_JOBS));
+        let mut jobs = JoinSet::new();
+        loop {
+            let (ready, next_due) = self.edit(|state| {
+                let ready = std::iter::from_fn(|| state.ledger.next_job());
+                let ready: Vec<_> = ready.take(MAX_JOBS - jobs.len()).collect();
+                state.uploader_wakes = state.ledger.next_due();
+                (ready, state.uploader_wakes)
+            });
+            for job in ready {
+                jobs.spawn(self.clone().carry_out(job, large_turns.clone()));
+            }
+            let next_due = next_due.filter(|_| jobs.len() < MAX_JOBS);
+            let alarm = tokio::time::sleep_until(next_due.unwrap_or_else(Instant::now).into());
+            tokio::select! {
+                () = self.stopping.cancelled() => return jobs.shutdown().await,
+                () = self.work_added.notified() => {}
+                () = alarm, if next_due.is_some() => {}
+                Some(_) = jobs.join_next() => {}
+            }
+        }
+    }
+
+    pub async fn tidy_until_stopped(self: Arc<Self>) {
+        let tidy = async {
+            loop {
+                self.abandon_left_over_uploads().await;
+                tokio::time::sleep(TIDY_EVERY).await;
+                self.fetches.lock().drop_idle();
+                self.state.lock().view.drop_expired(self.options.refresh);
+            }
+        };
+        self.stopping.run_until_cancelled(tidy).await;
+    }
+
+    pub async fn abandon_left_over_uploads(&self) {
+        let notes = self.state.lock().ledger.notes.clone();
+        let left_over = notes.iter().filter(|(_, is_left_over)| **is_left_over);
+        join_all(left_over.map(async |(note, _)| {
+            if self.bucket.abandon(note).await.is_ok() {
+                self.edit(|state| state.ledger.set_note(note, false));
+            }
+        }))
+        .await;
+    }
+
+    async fn carry_out(self: Arc<Self>, job: Job, large_turns: Arc<Semaphore>) {
+        let outcome = match &job.want {
+            Some(entry) if entry.body.size() > LARGE => {
+                let _turn = large_turns.acquire().await;
+                self.store(&job, entry).await
+            }
+            Some(entry) => self.store(&job, entry).await,
+            None => self.remove(&job).await,
+        };
+        self.edit(|state| state.finish(job, outcome));
+        self.progress.notify_waiters();
+    }
+
+    async fn remove(&self, job: &Job) -> Result<Outcome> {
+        if keys::is_folder(&job.key) {
+            return self.bucket.delete(&job.key, None).await.map(|()| Outcome::Done(None));
+        }
+        if !job.was_tried && job.base.is_some() {
+            match self.bucket.delete(&job.key, job.base.as_deref()).await {
+                Err(error) if error.code == ErrorCode::VersionConflict => {}
+                result => return result.map(|()| Outcome::Done(None)),
+            }
+        }
+        Ok(match self.bucket.head(&job.key).await? {
+            None => Outcome::Done(None),
+            Some(found) if is_from(job, &found) || job.base.as_ref() == Some(&found.version) => {
+                self.bucket.delete(&job.key, Some(&found.version)).await?;
+                Outcome::Done(None)
+            }
+            Some(found) => Outcome::Theirs(found),
+        })
+    }
+
+    async fn store(&self, job: &Job, entry: &Entry) -> Result<Outcome> {
+        let attributes = entry.meta.attributes(job.token);
+        let done =
+            |object| Outcome::Done(Some(Object { attributes: Some(attributes.clone()), ..object }));
+        let is_this = |found: &Object| {
+            found.attributes.as_ref().is_some_and(|theirs| theirs.write_id == attributes.write_id)
+        };
+        if job.was_tried
+            && entry.body.size() > LARGE
+            && let Some(found) = self.bucket.head(&job.key).await?.filter(is_this)
+        {
+            return Ok(done(found));
+        }
+
+        let condition = match &job.base {
+            // A marker has no content to lose.
+            _ if keys::is_folder(&job.key) => Condition::Any,
+            Some(version) => Condition::Version(version.clone()),
+            None => Condition::Absent,
+        };
+        let notes = Notes { mount: self, open: Default::default() };
+        let target = Target { key: &job.key, attributes: &attributes, condition, notes: &notes };
+        let sent = match &entry.body {
+            Body::Empty => self.bucket.put(None, target).await,
+            Body::Stored(source) => self.bucket.copy(source, target).await,
+            Body::Local(frozen) => {
+                let file = frozen.blob.file().during("reading the mount's cache")?;
+                self.bucket.put(Some(Content { file, size: frozen.size }), target).await
+            }
+        };
+        let refusal = match sent {
+            Err(error) if error.code == ErrorCode::VersionConflict => error,
+            sent => return sent.map(done),
+        };
+
+        let source = entry.body.stored();
+        let copies_itself = source.is_some_and(|source| source.key == job.key);
+        match (self.bucket.head(&job.key).await?, source) {
+            (Some(found), _) if is_this(&found) => Ok(done(found)),
+            (Some(found), _) if is_from(job, &found) => Ok(Outcome::NewBase(Some(found))),
+            (found, _) if copies_itself => Ok(Outcome::SourceIs(found)),
+            (Some(found), _) if job.base.as_ref() != Some(&found.version) => {
+                Ok(Outcome::Theirs(found))
+            }
+            (None, _) if job.base.is_some() => Ok(Outcome::NewBase(None)),
+            (_, Some(source)) => Ok(Outcome::SourceIs(self.bucket.head(&source.key).await?)),
+            // Stores also refuse one of two writes that overlap in time.
+            (_, None) => Err(refusal),
+        }
+    }
+}
+
+fn is_from(job: &Job, object: &Object) -> bool {
+    WriteId::of(object).is_some_and(|id| id.token == job.token)
+}
+
+/// The notes of one attempt. Those still open when it ends are left over.
+struct Notes<'a> {
+    mount: &'a Mount,
+    open: parking_lot::Mutex<Vec<String>>,
+}
+
+impl UploadNotes for Notes<'_> {
+    fn begin(&self, note: &str) -> Result<(), Error> {
+        self.open.lock().push(note.to_owned());
+        let mut state = self.mount.state.lock();
+        state.ledger.set_note(note, true);
+        state.ledger.save().during("writing the mount's journal")
+    }
+
+    fn end(&self, note: &str) {
+        self.open.lock().retain(|other| other != note);
+        self.mount.edit(|state| state.ledger.set_note(note, false));
+    }
+}
+
+impl Drop for Notes<'_> {
+    fn drop(&mut self) {
+        for note in self.open.get_mut().drain(..) {
+            self.mount.state.lock().ledger.notes.insert(note, true);
+        }
+    }
+}
