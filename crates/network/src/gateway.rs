@@ -1,0 +1,92 @@
+//! One sandbox's way out.
+
+use std::fmt::Display;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use sandbank_api::{Context, NetworkRules, Refusal, Result};
+use tokio::net::{TcpListener, UdpSocket};
+use tokio::sync::{Semaphore, watch};
+use tokio::task::AbortHandle;
+
+use crate::names::KnownNames;
+use crate::policy::Rules;
+use crate::refusals::Refusals;
+use crate::{Host, dns, kernel, limits, outward};
+
+/// Holds a sandbox's rules and refusals. It outlives the sandbox's guests.
+pub struct Gateway(Arc<State>);
+
+pub struct State {
+    pub host: Arc<Host>,
+    pub sandbox: String,
+    pub rules: watch::Sender<Rules>,
+    pub names: Mutex<KnownNames>,
+    pub lookups: Arc<Semaphore>,
+    refusals: Mutex<Refusals>,
+}
+
+/// Serves one guest. Dropping it closes the listeners and resets every connection.
+pub struct Attachment(AbortHandle);
+
+impl Gateway {
+    pub fn new(host: Arc<Host>, sandbox: &str, rules: &NetworkRules) -> Result<Self> {
+        Ok(Self(Arc::new(State {
+            host,
+            sandbox: sandbox.to_owned(),
+            rules: watch::Sender::new(Rules::parse(rules)?),
+            names: Mutex::default(),
+            lookups: Arc::new(Semaphore::new(limits::LOOKUPS)),
+            refusals: Mutex::default(),
+        })))
+    }
+
+    /// Open connections that the new rules refuse are reset.
+    pub fn set_rules(&self, rules: &NetworkRules) -> Result<()> {
+        self.0.rules.send_replace(Rules::parse(rules)?);
+        Ok(())
+    }
+
+    /// The latest, oldest first.
+    pub fn refusals(&self) -> Vec<Refusal> {
+        self.0.refusals.lock().list()
+    }
+
+    /// Starts to serve the network namespace of `guest`, a pidfd. It blocks, and needs a tokio
+    /// runtime. The error is `unsupported` if the kernel cannot do it.
+    pub fn attach(&self, guest: BorrowedFd) -> Result<Attachment> {
+        let (listener, datagrams) = kernel::set_up(guest)?;
+        let listener = TcpListener::from_std(listener).during("watch a sandbox's connections")?;
+        let datagrams = UdpSocket::from_std(datagrams).during("watch a sandbox's look-ups")?;
+        let state = Arc::clone(&self.0);
+        let task = tokio::spawn(async move {
+            tokio::join!(outward::serve(&state, listener), dns::serve_udp(&state, datagrams))
+        });
+        Ok(Attachment(task.abort_handle()))
+    }
+}
+
+impl State {
+    pub fn refuse(&self, target: &str, reason: impl Display) {
+        let reason = reason.to_string();
+        if self.refusals.lock().add(target, &reason) {
+            tracing::info!(sandbox = self.sandbox, to = target, reason, "network refused");
+        }
+    }
+}
+
+impl Drop for Attachment {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
+pub fn check_rules(rules: &NetworkRules) -> Result<()> {
+    Rules::parse(rules).map(drop)
+}
+
+/// Tries the set-up on a guest that has no attachment.
+pub fn probe(guest: BorrowedFd) -> Result<()> {
+    kernel::set_up(guest).map(drop)
+}
