@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 
+use futures_util::future::try_join_all;
 use sandbank_api::{
-    CreateSandbox, Error, ErrorCode, ForkSandbox, Result, SandboxInfo, SandboxState, TakeSnapshot,
-    now_ms, random_hex,
+    Context, CreateSandbox, Error, ErrorCode, ForkSandbox, Grant, Mount, Result, SandboxInfo,
+    SandboxState, TakeSnapshot, now_ms, random_hex,
 };
 use sandbank_jail::MAX_GRANTS;
 use sandbank_store::Snapshot;
 
+use crate::buckets::{StoredMount, cannot_mount};
 use crate::engine::{HOST_IMAGE, Shared, log_failure};
 use crate::history::Occasion;
 use crate::lifecycle::Lifecycle;
@@ -32,6 +34,8 @@ impl Engine {
     ) -> Result<SandboxInfo> {
         check_timeout(request.timeout)?;
         let original = self.sandbox(id)?;
+        // The fork sees the original's files in a bucket only once they are there.
+        original.flush_mounts(false, cancel).await.during("cannot fork")?;
         let snapshot = match request.snapshot {
             Some(snapshot) => snapshot,
             None => {
@@ -47,24 +51,36 @@ impl Engine {
         (like.image, like.snapshot, like.timeout) =
             (Some(record.image), Some(snapshot), request.timeout);
         (like.env, like.grants, like.limits) = (record.env, record.grants, record.limits);
+        like.mounts = record.mounts.into_iter().map(|stored| stored.mount).collect();
         like.metadata = record.metadata.into_iter().chain(request.metadata).collect();
         self.create_near(like, record.base.as_ref().map(Snapshot::from), cancel).await
     }
 
     async fn create_near(
         &self,
-        request: CreateSandbox,
+        mut request: CreateSandbox,
         relative: Option<Snapshot>,
         cancel: &Cancel,
     ) -> Result<SandboxInfo> {
         let (shared, timeout) = (Arc::clone(&self.shared), check_timeout(request.timeout)?);
-        let record = blocking(move || new_record(&shared, request)).await?;
+        let mounts = std::mem::take(&mut request.mounts);
+        let mut record = blocking(move || new_record(&shared, request)).await?;
+        record.mounts = self.check_mounts(mounts, &record.grants, cancel).await?;
+        let has_mounts = !record.mounts.is_empty();
         let mut lifecycle = Lifecycle::default();
         (lifecycle.relative, lifecycle.is_new) = (relative, true);
         let sandbox = Sandbox::new(Arc::clone(&self.shared), record, lifecycle);
         self.admit(&sandbox)?;
         let started = async {
             sandbox.update(|_| {}).await?;
+            if has_mounts {
+                let sandbox = Arc::clone(&sandbox);
+                let open = move || {
+                    sandbox.open_mounts();
+                    Ok(())
+                };
+                blocking(open).await?;
+            }
             sandbox.start(cancel).await?;
             // Counted from here, since a start from a large snapshot takes a while.
             if let Some(timeout) = timeout.or(self.shared.settings.default_timeout) {
@@ -80,6 +96,29 @@ impl Engine {
             tracing::info!(sandbox = sandbox.id, "created a sandbox");
         }
         started
+    }
+
+    async fn check_mounts(
+        &self,
+        mounts: Vec<Mount>,
+        grants: &[Grant],
+        cancel: &Cancel,
+    ) -> Result<Vec<StoredMount>> {
+        let mut settled = Vec::new();
+        for mount in mounts {
+            let failure = cannot_mount(&mount);
+            settled.push(
+                self.shared
+                    .settings
+                    .buckets
+                    .settle(mount, grants, settled.iter())
+                    .map_err(failure)?,
+            );
+        }
+        try_join_all(
+            settled.into_iter().map(|mount| StoredMount::checked(&self.shared, mount, cancel)),
+        )
+        .await
     }
 
     fn admit(&self, sandbox: &Arc<Sandbox>) -> Result<()> {
@@ -136,6 +175,7 @@ fn new_record(shared: &Shared, request: CreateSandbox) -> Result<Record> {
         env: request.env,
         metadata: request.metadata,
         grants: request.grants,
+        mounts: Vec::new(),
         limits,
         created_at_ms: now_ms(),
         expires_at_ms: None,

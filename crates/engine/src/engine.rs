@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use parking_lot::RwLock;
-use sandbank_api::{Context, Result, SandboxInfo, SandboxState};
+use sandbank_api::{Context, Result, SandboxInfo, SandboxState, now_ms};
 use sandbank_jail::Jail;
 
 use crate::history::History;
@@ -22,6 +22,8 @@ pub const HOST_IMAGE: &str = "host";
 const RETENTION_CHECK: Duration = Duration::from_secs(600);
 /// How often sandboxes and uploads are checked for expiry.
 const UPKEEP_INTERVAL: Duration = Duration::from_millis(250);
+/// How long an expired sandbox is kept, each time that its changes cannot be put in their bucket.
+const REPRIEVE: Duration = Duration::from_secs(600);
 
 pub struct Engine {
     pub operations: Operations,
@@ -51,6 +53,7 @@ impl Engine {
     /// Sandboxes from an earlier run come back without processes, and start when first used.
     pub async fn open(settings: Settings) -> Result<Arc<Self>> {
         check_limits(&settings.default_limits).during("the config's defaults")?;
+        settings.buckets.check().during("the config's buckets")?;
         let (shared, found) = blocking(move || {
             let state = State::open(&settings.data_dir)?;
             let jail = Jail::open(&settings.data_dir, settings.cgroups)?;
@@ -68,7 +71,11 @@ impl Engine {
                 }
                 let mut lifecycle = Lifecycle::default();
                 lifecycle.stack = Some(shared.history.layers.pin(record.layers.clone()));
-                (Sandbox::new(Arc::clone(&shared), record, lifecycle), deleted)
+                let sandbox = Sandbox::new(Arc::clone(&shared), record, lifecycle);
+                if !deleted {
+                    sandbox.open_mounts();
+                }
+                (sandbox, deleted)
             };
             let found: Vec<_> = records.into_iter().map(revive).collect();
             shared.history.layers.clear_up(&shared.jail.host_layer_name())?;
@@ -109,17 +116,37 @@ impl Engine {
         listed
     }
 
-    /// Returns once the sandbox's processes and files are gone.
-    pub async fn delete(&self, id: &str) -> Result<()> {
+    /// Returns once the sandbox's changes are in its buckets, and its processes and files are gone.
+    pub async fn delete(&self, id: &str, cancel: &Cancel) -> Result<()> {
         let sandbox = self.sandboxes.write().remove(id).ok_or_else(|| gone(id))?;
-        sandbox.destroy().await
+        self.delete_unlisted(&sandbox, cancel).await
+    }
+
+    async fn delete_unlisted(&self, sandbox: &Arc<Sandbox>, cancel: &Cancel) -> Result<()> {
+        match sandbox.finish_uploads(cancel).await {
+            Ok(conflicts) => {
+                sandbox.destroy().await?;
+                conflicts
+                    .map_or(Ok(()), |error| Err(error.after_changing("the sandbox is deleted")))
+            }
+            Err(error) => {
+                let reprieve = now_ms() + REPRIEVE.as_millis() as u64;
+                let mut record = sandbox.record.lock();
+                record.expires_at_ms = record.expires_at_ms.map(|deadline| deadline.max(reprieve));
+                drop(record);
+                self.sandboxes.write().insert(sandbox.id.clone(), Arc::clone(sandbox));
+                Err(error)
+            }
+        }
     }
 
     /// Deletes a sandbox that nobody is waiting for.
-    fn discard(&self, sandbox: Arc<Sandbox>) {
-        let Ok(operation) = self.operations.begin(None) else { return };
+    fn discard(self: &Arc<Self>, sandbox: Arc<Sandbox>) {
+        let (engine, Ok(operation)) = (Arc::clone(self), self.operations.begin(None)) else {
+            return;
+        };
         tokio::spawn(async move {
-            log_failure(&sandbox, sandbox.destroy().await);
+            log_failure(&sandbox, engine.delete_unlisted(&sandbox, &operation.cancel).await);
             drop(operation);
         });
     }
@@ -141,7 +168,9 @@ impl Engine {
     /// Whether stopping now would end no process and lose no work.
     pub async fn is_idle(&self) -> bool {
         let (usage, all) = (self.usage(), self.all());
-        let is_quiet = move || Ok(!all.iter().any(|sandbox| sandbox.has_processes()));
+        let is_quiet = move || {
+            Ok(!all.iter().any(|sandbox| sandbox.has_processes() || sandbox.is_uploading()))
+        };
         usage.commands + usage.uploads + usage.operations == 0
             && blocking(is_quiet).await == Ok(true)
     }

@@ -4,6 +4,7 @@
 //! A call that changes something must be polled to its end, which [`Operations::run`] ensures; it is
 //! stopped through its token, and returns only once its work has stopped.
 
+mod buckets;
 mod commands;
 mod create;
 mod engine;
@@ -29,6 +30,7 @@ use sandbank_api::{Error, Result};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
+pub use buckets::{BucketSettings, Profile};
 pub use commands::{Command, Output, OutputItem, OutputReader};
 pub use engine::{Engine, Usage};
 pub use files::{Commit, FileContent};

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use sandbank_api::{Error, ErrorCode, Result, SandboxInfo, SandboxState};
 use sandbank_history::Stack;
 use sandbank_jail::{OpenGrant, RootFs, remove_path};
@@ -21,6 +22,8 @@ use crate::{Cancel, Sandbox, blocking, joined, unless_cancelled};
 
 /// How long commits that are under way may keep a snapshot, a pause or a stop waiting.
 const GATE_WAIT: Duration = Duration::from_secs(120);
+/// How long uploads to buckets may keep the server from stopping.
+const LAST_FLUSH: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub struct Lifecycle {
@@ -29,7 +32,7 @@ pub struct Lifecycle {
     pub stack: Option<Stack>,
     /// A snapshot that is likely to be close to the one that the sandbox starts from.
     pub relative: Option<Snapshot>,
-    /// It has not started yet, so a grant that fails is the caller's to hear of.
+    /// It has not started yet, so a grant or a mount that fails is the caller's to hear of.
     pub is_new: bool,
     pub deleted: bool,
 }
@@ -110,7 +113,7 @@ impl Sandbox {
         self.end_guest(Error::cancelled()).await;
         let (shared, record) = (Arc::clone(&self.shared), self.record.lock().clone());
         let (gate, is_new) = (Arc::clone(&self.gate), std::mem::take(&mut lifecycle.is_new));
-        let (live, missing_grants) = blocking(move || {
+        let (live, mut warnings) = blocking(move || {
             let mut missing_grants = Vec::new();
             let grants = record.grants.iter().map(|grant| {
                 match shared.jail.open_grant(grant, &shared.settings.grant_rules) {
@@ -125,10 +128,18 @@ impl Sandbox {
             });
             let grants = grants.collect::<Result<_>>()?;
             let (guest, cgroup) = shared.jail.launch(&record.id, &root, grants, &record.limits)?;
-            Ok((Arc::new(Live::new(guest, cgroup, gate)?), missing_grants))
+            let spool = shared.settings.data_dir.clone();
+            Ok((Arc::new(Live::new(guest, cgroup, gate, spool)?), missing_grants))
         })
         .await?;
-        *self.missing_grants.lock() = missing_grants;
+        match self.attach_mounts(&live, is_new).await {
+            Ok(missing_mounts) => warnings.extend(missing_mounts),
+            Err(error) => {
+                live.end(error.clone()).await;
+                return Err(error);
+            }
+        }
+        *self.start_warnings.lock() = warnings;
         *self.live.lock() = Some(Arc::clone(&live));
         Ok(live)
     }
@@ -167,6 +178,17 @@ impl Sandbox {
         wanted: SandboxState,
         cancel: &Cancel,
     ) -> Result<SandboxInfo> {
+        self.change_state(wanted, cancel).await?;
+        if wanted == SandboxState::Stopped {
+            let flushed = self.flush_mounts(false, cancel).await;
+            flushed.map_err(|error| {
+                error.after_changing("the sandbox is stopped, and keeps trying")
+            })?;
+        }
+        Ok(self.info())
+    }
+
+    async fn change_state(self: &Arc<Self>, wanted: SandboxState, cancel: &Cancel) -> Result<()> {
         let _no_snapshot = unless_cancelled(cancel, async { Ok(self.memory.lock().await) }).await?;
         let _gate = self.close_gate(cancel).await?;
         let (current, guest) = (self.record.lock().state, self.current_guest());
@@ -190,7 +212,7 @@ impl Sandbox {
                 self.end_guest(Error::new(ErrorCode::NotRunning, "the sandbox was stopped")).await;
             }
         }
-        Ok(self.info())
+        Ok(())
     }
 
     /// A stopped sandbox has a guest only while file calls need one.
@@ -211,8 +233,36 @@ impl Sandbox {
         let _no_snapshot = self.memory.lock().await;
         let mut lifecycle = self.lifecycle.lock().await;
         self.end_guest(stopping()).await;
+        let never = Cancel::new();
+        let flushed = tokio::time::timeout(LAST_FLUSH, self.flush_mounts(false, &never)).await;
+        if flushed != Ok(Ok(())) {
+            tracing::warn!(sandbox = self.id, "uploads to a bucket will go on at the next start");
+        }
+        join_all(self.mounted().iter().map(|mounted| mounted.close())).await;
         let root = lifecycle.root.take();
         let _ = tokio::task::spawn_blocking(move || drop(root)).await;
+    }
+
+    /// Ends the processes and empties the mounts' journals, which a deletion would destroy. After a
+    /// failure the sandbox is stopped, and otherwise whole. Gives the conflicts that nobody has heard of.
+    pub(crate) async fn finish_uploads(&self, cancel: &Cancel) -> Result<Option<Error>> {
+        if self.mounted().iter().all(|mounted| mounted.stored.mount.read_only) {
+            return Ok(None);
+        }
+        let _no_snapshot = self.memory.lock().await;
+        let mut lifecycle = self.lifecycle.lock().await;
+        self.end_guest(gone(&self.id)).await;
+        if let Err(error) = self.flush_mounts(false, cancel).await {
+            // On a full disk, it starts again when it is next used.
+            let _ =
+                self.store_change(&lifecycle, |record| record.state = SandboxState::Stopped).await;
+            return Err(error.during(format_args!("cannot delete {}", self.id)).after_changing(
+                "it is stopped and keeps trying; to give the changes up, unmount with discard",
+            ));
+        }
+        lifecycle.deleted = true;
+        let reported = self.flush_mounts(true, cancel).await.err();
+        Ok(reported.filter(|error| error.code == ErrorCode::VersionConflict))
     }
 
     pub(crate) async fn destroy(&self) -> Result<()> {
@@ -221,6 +271,7 @@ impl Sandbox {
         let mut lifecycle = self.lifecycle.lock().await;
         lifecycle.deleted = true;
         self.end_guest(gone(&self.id)).await;
+        join_all(self.mounted().iter().map(|mounted| mounted.close())).await;
         let (shared, id, has_base) =
             (Arc::clone(&self.shared), self.id.clone(), self.record.lock().base.is_some());
         let held = (lifecycle.root.take(), lifecycle.stack.take(), std::mem::take(&mut *memory));

@@ -1,9 +1,11 @@
 //! A sandbox's guest and cgroup, for as long as they exist.
 
 use std::fs::File;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use rustix::fs::{AtFlags, FileType, StatxFlags, statx};
 use rustix::process::{Signal, pidfd_send_signal};
 use sandbank_api::{Context, Error, ErrorCode, Result};
@@ -13,6 +15,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::{RwLock, RwLockReadGuard, Semaphore};
 
+use crate::buckets::Attachment;
 use crate::link::{Link, unexpected};
 use crate::stream::MAX_STREAMS;
 use crate::{Cancel, unless_cancelled};
@@ -24,13 +27,22 @@ pub struct Live {
     pub streams: Arc<Semaphore>,
     /// Cancelled when the guest is told to end; streams then close, so that it can.
     pub ending: Cancel,
+    /// The buckets that it shows.
+    pub attachments: Mutex<Vec<Attachment>>,
+    /// Where a write waits whose own filesystem has no unnamed files.
+    pub spool: PathBuf,
     gate: Arc<RwLock<()>>,
     process: AsyncFd<OwnedFd>,
     data_mounts: Vec<u64>,
 }
 
 impl Live {
-    pub fn new(guest: Guest, cgroup: SandboxCgroup, gate: Arc<RwLock<()>>) -> Result<Self> {
+    pub fn new(
+        guest: Guest,
+        cgroup: SandboxCgroup,
+        gate: Arc<RwLock<()>>,
+        spool: PathBuf,
+    ) -> Result<Self> {
         let process = crate::register(guest.process, Interest::READABLE)?;
         let link = Link::new(guest.socket)?;
         Ok(Self {
@@ -38,10 +50,17 @@ impl Live {
             link,
             cgroup: Arc::new(cgroup),
             streams: Arc::new(Semaphore::new(MAX_STREAMS)),
+            attachments: Mutex::default(),
+            spool,
             gate,
             process,
             data_mounts: guest.data_mounts,
         })
+    }
+
+    /// The guest's pidfd.
+    pub fn process(&self) -> BorrowedFd<'_> {
+        self.process.as_fd()
     }
 
     /// Waits while a snapshot or a restore holds the files still. Keep the pass until the guest has
@@ -79,7 +98,12 @@ impl Live {
         // Gone already, unless the link closed because the guest misbehaved.
         let _ = pidfd_send_signal(self.process.get_ref(), Signal::KILL);
         let _ = self.process.readable().await;
-        let cgroup = Arc::clone(&self.cgroup);
-        let _ = tokio::task::spawn_blocking(move || cgroup.remove()).await;
+        let (cgroup, attachments) =
+            (Arc::clone(&self.cgroup), std::mem::take(&mut *self.attachments.lock()));
+        let clear_up = move || {
+            drop(attachments);
+            cgroup.remove()
+        };
+        let _ = tokio::task::spawn_blocking(clear_up).await;
     }
 }

@@ -6,6 +6,7 @@ use parking_lot::Mutex;
 use sandbank_api::{Error, ErrorCode, Result, SandboxInfo, now_ms};
 use tokio::sync::RwLock;
 
+use crate::buckets::Mounted;
 use crate::commands::Commands;
 use crate::engine::Shared;
 use crate::files::Uploads;
@@ -32,7 +33,9 @@ pub struct Sandbox {
     /// Held for a snapshot, a restore or a change of state.
     pub(crate) memory: Arc<tokio::sync::Mutex<Memory>>,
     pub(crate) deleting: Cancel,
-    pub(crate) missing_grants: Mutex<Vec<String>>,
+    pub(crate) buckets: Mutex<Vec<Arc<Mounted>>>,
+    /// The grants and mounts that the last start could not show.
+    pub(crate) start_warnings: Mutex<Vec<String>>,
     pub(crate) latest_log_time: Mutex<u64>,
 }
 
@@ -56,7 +59,8 @@ impl Sandbox {
             gate: Arc::default(),
             memory: Arc::default(),
             deleting: Cancel::new(),
-            missing_grants: Mutex::default(),
+            buckets: Mutex::default(),
+            start_warnings: Mutex::default(),
             latest_log_time: Mutex::default(),
         })
     }
@@ -73,7 +77,7 @@ impl Sandbox {
             created_at_ms: record.created_at_ms,
             expires_at_ms: record.expires_at_ms,
             snapshot: record.base.as_ref().map(|base| base.info.id.clone()),
-            warnings: [&record.warnings[..], &self.missing_grants.lock()].concat(),
+            warnings: [&record.warnings[..], &self.start_warnings.lock()].concat(),
         }
     }
 
@@ -89,7 +93,15 @@ impl Sandbox {
 
     /// Stores the change, and only then lets it show.
     pub(crate) async fn update(&self, change: impl FnOnce(&mut Record)) -> Result<()> {
-        let lifecycle = self.lifecycle.lock().await;
+        self.store_change(&*self.lifecycle.lock().await, change).await
+    }
+
+    /// [`Self::update`], for a caller that holds the lock already.
+    pub(crate) async fn store_change(
+        &self,
+        lifecycle: &Lifecycle,
+        change: impl FnOnce(&mut Record),
+    ) -> Result<()> {
         if lifecycle.deleted {
             return Err(gone(&self.id));
         }

@@ -7,6 +7,8 @@ use std::time::Duration;
 use sandbank_api::{Error, Limits, Result};
 use sandbank_jail::{CgroupChoice, GrantRule, MIN_DISK_BYTES};
 
+use crate::BucketSettings;
+
 const MIN_MEMORY_BYTES: u64 = 8 * 1024 * 1024;
 /// The kernel's smallest quota is a millisecond in each tenth of a second.
 const CPUS: std::ops::RangeInclusive<f64> = 0.01..=65_536.0;
@@ -34,6 +36,7 @@ pub struct Settings {
     pub keep_automatic: usize,
     pub automatic_max_age: Duration,
     pub layer_cache_bytes: u64,
+    pub buckets: BucketSettings,
 }
 
 /// Settings whose values are never shown.
@@ -61,6 +64,7 @@ impl Settings {
             keep_automatic: 1000,
             automatic_max_age: Duration::from_secs(7 * 24 * 3600),
             layer_cache_bytes: 20 << 30,
+            buckets: BucketSettings::default(),
         }
     }
 }

@@ -14,6 +14,8 @@ use sandbank_api::{
 use sandbank_store::{Id, Meta, Root, Snapshot};
 use serde::{Deserialize, Serialize};
 
+use crate::buckets::StoredMount;
+
 const FILE: &str = "state.db";
 const MAX_LOG_ENTRIES: u32 = 10_000;
 
@@ -52,6 +54,7 @@ pub struct Record {
     pub env: BTreeMap<String, String>,
     pub metadata: BTreeMap<String, String>,
     pub grants: Vec<Grant>,
+    pub mounts: Vec<StoredMount>,
     pub limits: Limits,
     pub created_at_ms: u64,
     pub expires_at_ms: Option<u64>,
@@ -90,7 +93,7 @@ pub struct State(Mutex<Connection>);
 impl State {
     pub fn open(data_dir: &Path) -> Result<Self> {
         let path = data_dir.join(FILE);
-        // Made here so that it is private: it holds the sandboxes' environments.
+        // Made here so that it is private: it holds the sandboxes' environments and buckets' keys.
         File::options().append(true).create(true).mode(0o600).open(&path).during(FILE)?;
         let mut connection = Connection::open(&path).map_err(failure)?;
         let version =
@@ -182,6 +185,8 @@ fn migrate(connection: &mut Connection, pending: &[&str]) -> rusqlite::Result<()
     // A commit survives a crash of the server without waiting for the disk, as live files do.
     connection.pragma_update(None, "journal_mode", "WAL")?;
     connection.pragma_update(None, "synchronous", "NORMAL")?;
+    // So that the keys of a mount that is gone do not stay in free pages.
+    connection.pragma_update(None, "secure_delete", "FAST")?;
     connection.pragma_update(None, "foreign_keys", "ON")?;
     if pending.is_empty() {
         return Ok(());

@@ -60,7 +60,20 @@ impl GuestStream {
     }
 
     pub async fn next_bytes(&mut self) -> Option<Bytes> {
-        self.fill(READ_BYTES).await.then(|| self.buffer.split().freeze())
+        let has_more = !self.buffer.is_empty() || self.fill(READ_BYTES).await;
+        has_more.then(|| self.buffer.split().freeze())
+    }
+
+    /// The short line that comes before a file's bytes.
+    pub async fn first_line<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
+        while self.buffer.len() < MAX_LINE_BYTES {
+            if let Some(end) = self.buffer.iter().position(|byte| *byte == b'\n') {
+                return serde_json::from_slice(&self.buffer.split_to(end + 1)).map_err(unexpected);
+            } else if !self.fill(READ_BYTES).await {
+                break;
+            }
+        }
+        Ok(None)
     }
 
     /// The whole lines that have arrived; at least one. Safe to drop midway.

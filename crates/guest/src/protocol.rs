@@ -23,9 +23,10 @@ pub struct ToGuest {
 pub enum Request {
     /// Replies [`Opened`].
     Read(ReadFile),
-    /// Writes a generated file's content to a stream.
+    /// Writes [`Opened`], as a line, and then a file's content to a stream.
     Pump(ReadFile),
-    /// Replies with an unnamed file that [`Request::Write`] can commit.
+    /// Replies with an unnamed file that [`Request::Write`] can commit. If the target's filesystem
+    /// has none, any file of the server's will do.
     Stage(WriteFile),
     /// Commits the payload, or a staged file. Replies `FileInfo`.
     Write(WriteFile),
@@ -46,6 +47,15 @@ pub enum Request {
     Watch(WatchFiles),
     /// Carries the descriptors that [`Spawn::placement`] describes. Replies [`Spawned`].
     Spawn(Spawn),
+    /// Replies with the folder, made first if it is missing.
+    MountPoint(MountPoint),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct MountPoint {
+    pub path: RawPath,
+    /// Nothing has been mounted there before, so it must be empty, and not be reached by a link.
+    pub is_new: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -76,6 +86,13 @@ pub struct Opened {
     pub version: String,
 }
 
+impl Opened {
+    /// How many of the file's bytes `request` asks for.
+    pub fn length_of(&self, request: &ReadFile) -> u64 {
+        self.size.saturating_sub(request.offset).min(request.length.unwrap_or(u64::MAX))
+    }
+}
+
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Delivery {
     /// The payload is the range asked for.
@@ -84,6 +101,8 @@ pub enum Delivery {
     Descriptor,
     /// The kernel generates the content, in the reader's namespaces: use [`Request::Pump`].
     Generated,
+    /// It is on FUSE, where the server must hold no file: use [`Request::Pump`].
+    Pumped,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -144,7 +144,8 @@ impl Guest {
             Request::Read(request) => files::read(&request),
             Request::Pump(request) => Answer::of(files::pump(&request, stream()?)?),
             Request::Stage(request) => {
-                Ok(Answer { descriptors: vec![files::stage(&request)?], ..Answer::default() })
+                let descriptors = files::stage(&request)?.into_iter().collect();
+                Ok(Answer { descriptors, ..Answer::default() })
             }
             Request::Write(request) => {
                 Answer::of(files::write(&request, files::Content::new(payload, descriptors.pop()))?)
@@ -159,6 +160,9 @@ impl Guest {
             Request::Export(request) => Answer::of(files::export(&request, stream()?)?),
             Request::Import(request) => Answer::of(files::import(&request, stream()?)?),
             Request::Watch(request) => Answer::of(watch::watch(&request, stream()?)?),
+            Request::MountPoint(request) => {
+                Ok(Answer { descriptors: vec![files::mount_point(&request)?], ..Answer::default() })
+            }
             Request::Spawn(request) => self.processes.spawn(id, &request, &descriptors),
         }
     }

@@ -5,7 +5,7 @@ use std::path::Path;
 use sandbank_api::{Check, Limits, Result, Verdict, random_hex};
 
 use crate::mounts::mount_table;
-use crate::{CgroupChoice, Jail, MIN_DISK_BYTES, make_private_folder, remove_path};
+use crate::{CgroupChoice, Jail, LateMount, MIN_DISK_BYTES, make_private_folder, remove_path};
 
 const OLDEST_KERNEL: (u32, u32) = (5, 19);
 
@@ -109,6 +109,13 @@ fn try_sandbox(scratch: &Path, findings: &mut Findings) -> Result<()> {
             let detail = format!("the {controller} cgroup controller is not available");
             let remedy = "enable it in the cgroup above the server's, or run the server as a service with Delegate=yes";
             findings.lacking(name, Verdict::Limited, detail, remedy);
+        }
+    }
+    match LateMount::fuse(true) {
+        Ok(_) => findings.fine("bucket mounts", "FUSE works"),
+        Err(_) => {
+            let remedy = "load the fuse module, and let the server's user open /dev/fuse";
+            findings.lacking("bucket mounts", Verdict::Limited, "/dev/fuse cannot be used", remedy);
         }
     }
     match jail.mount_root(Path::new("limited"), &[], &layer, Some(MIN_DISK_BYTES)) {

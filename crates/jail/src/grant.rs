@@ -7,12 +7,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags, fstat};
-use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen};
+use rustix::mount::MountAttrFlags;
 use sandbank_api::{Context, Error, ErrorCode, Grant, RawPath, Result};
 use sandbank_folder::proc_path;
 use sandbank_guest::USER_ID;
 
-use crate::mounts::{clone_tree, restrict};
+use crate::mounts::{clone_tree, empty_folder, restrict};
 use crate::{FIRST_HOST_ID, Jail};
 
 pub const MAX_GRANTS: usize = 100;
@@ -35,12 +35,7 @@ pub struct OpenGrant {
 impl OpenGrant {
     /// An empty, read-only folder in a grant's place, so that writes meant for the host fail.
     pub fn placeholder(grant: &Grant) -> Result<Self> {
-        let context = fsopen("tmpfs", FsOpenFlags::FSOPEN_CLOEXEC).typed()?;
-        fsconfig_create(&context).typed()?;
-        let tree =
-            fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::MOUNT_ATTR_RDONLY)
-                .typed()?;
-        Ok(Self { tree, path: inner_path(&grant.path)? })
+        Ok(Self { tree: empty_folder()?, path: mountable_path(&grant.path)? })
     }
 }
 
@@ -48,7 +43,7 @@ impl Jail {
     /// The rules judge the folder that was opened, so a link or a rename cannot get around them.
     pub fn open_grant(&self, grant: &Grant, rules: &[GrantRule]) -> Result<OpenGrant> {
         let open = || {
-            let path = inner_path(&grant.path)?;
+            let path = mountable_path(&grant.path)?;
             grant.host_path.check()?;
             let asked = Path::new(OsStr::from_bytes(grant.host_path.as_bytes()));
             if !asked.is_absolute() {
@@ -108,7 +103,8 @@ impl Jail {
     }
 }
 
-fn inner_path(path: &RawPath) -> Result<RawPath> {
+/// `path` made absolute, if something may be mounted there.
+pub fn mountable_path(path: &RawPath) -> Result<RawPath> {
     path.check()?;
     let path = path.absolute();
     let first = path.names().next();

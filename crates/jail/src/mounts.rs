@@ -8,8 +8,8 @@ use std::thread;
 
 use rustix::fs::CWD;
 use rustix::mount::{
-    MountAttrFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, mount_change, move_mount,
-    open_tree,
+    FsMountFlags, FsOpenFlags, MountAttrFlags, MountPropagationFlags, MoveMountFlags,
+    OpenTreeFlags, fsconfig_create, fsmount, fsopen, mount_change, move_mount, open_tree,
 };
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
 use sandbank_api::{Context, Error, Result};
@@ -47,7 +47,7 @@ impl MountNamespace {
     }
 }
 
-fn on_own_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+pub fn on_own_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     thread::scope(|scope| {
         let outcome = thread::Builder::new().spawn_scoped(scope, work)?.join();
         outcome.unwrap_or_else(|_| Err(Error::internal("a mount step panicked")))
@@ -60,6 +60,13 @@ pub fn clone_tree(folder: BorrowedFd, path: impl AsRef<Path>) -> io::Result<Owne
         | OpenTreeFlags::OPEN_TREE_CLOEXEC
         | OpenTreeFlags::AT_EMPTY_PATH;
     Ok(open_tree(folder, path.as_ref(), flags)?)
+}
+
+/// A detached mount with nothing in it, read-only.
+pub fn empty_folder() -> io::Result<OwnedFd> {
+    let context = fsopen("tmpfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
+    fsconfig_create(&context)?;
+    Ok(fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::MOUNT_ATTR_RDONLY)?)
 }
 
 pub fn attach(tree: BorrowedFd, at: impl AsRef<Path>) -> io::Result<()> {

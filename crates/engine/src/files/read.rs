@@ -11,6 +11,7 @@ use rustix::buffer::spare_capacity;
 use sandbank_api::{Context, Error, ReadFile, Result};
 use sandbank_guest::protocol::{Delivery, Opened, Request, version_of};
 
+use crate::link::unexpected;
 use crate::stream::GuestStream;
 use crate::{Outflow, Sandbox, blocking};
 
@@ -34,25 +35,30 @@ impl Sandbox {
         let live = self.live().await?;
         let pending = live.link.send(Request::Read(request.clone()), &[], &[], None).await?;
         let mut reply = pending.reply::<Opened>().await?;
-        let Opened { delivery, size, mode, modified_ns, version } = reply.body;
-        let (length, bytes) = match delivery {
+        let mut opened = reply.body;
+        let (length, bytes) = match opened.delivery {
             Delivery::Inline => {
                 (Some(reply.payload.len() as u64), iter([Ok(reply.payload.into())]).boxed())
             }
             Delivery::Descriptor => {
                 let file = live.accept_file(reply.descriptors.pop())?;
-                let length =
-                    size.saturating_sub(request.offset).min(request.length.unwrap_or(u64::MAX));
+                let length = opened.length_of(&request);
                 let range = request.offset..request.offset + length;
-                (Some(length), chunks(file, range, request.stable.then(|| version.clone())))
+                (Some(length), chunks(file, range, request.stable.then(|| opened.version.clone())))
             }
-            Delivery::Generated => {
-                let stream = GuestStream::open(&live, Request::Pump(request)).await?;
+            Delivery::Generated | Delivery::Pumped => {
+                let mut stream = GuestStream::open(&live, Request::Pump(request.clone())).await?;
+                opened = match stream.first_line().await? {
+                    Some(opened) => opened,
+                    None => return stream.finish::<()>().await.and(Err(unexpected("no file"))),
+                };
                 let next =
                     |mut stream: GuestStream| async { Ok((stream.next_bytes().await, stream)) };
-                (None, stream.into_outflow(next).await?)
+                let has_size = opened.delivery != Delivery::Generated;
+                (has_size.then(|| opened.length_of(&request)), stream.into_outflow(next).await?)
             }
         };
+        let Opened { size, mode, modified_ns, version, .. } = opened;
         Ok(FileContent { size: length.map(|_| size), length, mode, modified_ns, version, bytes })
     }
 }

@@ -10,6 +10,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use futures_util::StreamExt;
+use rustix::fs::{Mode, OFlags};
 use sandbank_api::{Context, Error, FileInfo, Result, WriteFile};
 use sandbank_guest::protocol::Request;
 
@@ -51,7 +52,17 @@ impl Drop for Closing {
 impl Staged {
     pub async fn begin(live: Arc<Live>, request: WriteFile) -> Result<Self> {
         let pending = live.link.send(Request::Stage(request.clone()), &[], &[], None).await?;
-        let file = live.accept_file(pending.reply::<()>().await?.descriptors.pop())?;
+        let file = match pending.reply::<()>().await?.descriptors.pop() {
+            Some(file) => live.accept_file(Some(file))?,
+            // The guest will copy from it, so a link in the sandbox can never lead here.
+            None => {
+                let (folder, flags) =
+                    (live.spool.clone(), OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC);
+                blocking(move || rustix::fs::open(folder, flags, Mode::empty()).typed())
+                    .await?
+                    .into()
+            }
+        };
         Ok(Self { request, length: 0, file: Closing(Some(Arc::new(file))), live })
     }
 

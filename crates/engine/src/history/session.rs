@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sandbank_api::{
-    Error, ErrorCode, LogEvent, RawPath, RestoreReport, RestoreSnapshot, Result, SandboxState,
-    SnapshotInfo, TakeSnapshot, now_ms,
+    Context, Error, ErrorCode, LogEvent, RawPath, RestoreReport, RestoreSnapshot, Result,
+    SandboxState, SnapshotInfo, TakeSnapshot, now_ms,
 };
 use sandbank_history::{Captured, Exclusions, KnownFiles, Overlay, Restore, Scope, capture};
 use sandbank_store::{Snapshot, Writer, new_snapshot_id};
@@ -69,6 +69,7 @@ impl Sandbox {
         cancel: &Cancel,
     ) -> Result<SnapshotInfo> {
         check_name(request.name.as_deref())?;
+        self.flush_mounts(false, cancel).await.during("cannot take a snapshot")?;
         Ok(self.take_snapshot(request, Occasion::Asked, cancel).await?.info)
     }
 
@@ -160,7 +161,8 @@ impl Session {
     }
 
     fn mounts(&self) -> Vec<RawPath> {
-        self.record.grants.iter().map(|grant| grant.path.absolute()).collect()
+        let buckets = self.record.mounts.iter().map(|stored| stored.mount.path.clone());
+        self.record.grants.iter().map(|grant| grant.path.absolute()).chain(buckets).collect()
     }
 
     fn update(&self, change: impl FnOnce(&mut Record)) -> Result<()> {

@@ -4,10 +4,10 @@ use std::fs::File;
 use std::io::{self, Read, Seek, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use rustix::fs::{AtFlags, CWD, Mode, OFlags, linkat, openat};
-use rustix::io::Errno;
-use sandbank_api::{Context, Error, ErrorCode, Result};
+use sandbank_api::Result;
 use sandbank_folder::mount_id;
+
+use super::draft::Draft;
 
 /// An append up to this size is one `write`, so not even a command's appends can split it.
 const APPEND_PIECE_BYTES: u64 = 8 * 1024 * 1024;
@@ -48,38 +48,20 @@ impl Content {
         Ok(())
     }
 
-    /// These bytes in an unnamed file that can be linked into `folder`.
-    pub fn unnamed_for(&self, folder: BorrowedFd) -> Result<File> {
+    /// These bytes in a file that can be given a name in `folder`.
+    pub fn draft_in<'a>(&self, folder: BorrowedFd<'a>) -> Result<Draft<'a>> {
         if let Self::Staged(file) = self
             && mount_id(file.as_fd())? == mount_id(folder)?
         {
-            return Ok(file.try_clone()?);
+            return Ok(Draft::of_unnamed(file.try_clone()?, folder));
         }
-        let file = unnamed_in(folder)?;
-        self.copy_to(&file)?;
-        Ok(file)
+        let draft = Draft::new(folder)?;
+        self.copy_to(&draft.file)?;
+        Ok(draft)
     }
 }
 
 fn rewound(mut file: &File) -> io::Result<&File> {
     file.rewind()?;
     Ok(file)
-}
-
-/// A new file with no name, which vanishes unless it is linked.
-pub fn unnamed_in(folder: BorrowedFd) -> Result<File> {
-    let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
-    match openat(folder, ".", flags, Mode::from_raw_mode(0o666)) {
-        Err(Errno::OPNOTSUPP) => Err(Error::new(
-            ErrorCode::Unsupported,
-            "its filesystem has no unnamed files, which a safe write needs",
-        )),
-        opened => Ok(opened.typed()?.into()),
-    }
-}
-
-/// Gives an unnamed file a name. This never replaces anything.
-pub fn link(file: &File, folder: BorrowedFd, name: &[u8]) -> Result<(), Errno> {
-    // `AT_EMPTY_PATH` would fail, as the thread's credentials may differ from the opener's.
-    linkat(CWD, sandbank_folder::proc_path(file.as_fd()), folder, name, AtFlags::SYMLINK_FOLLOW)
 }

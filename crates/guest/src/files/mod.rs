@@ -2,10 +2,12 @@
 
 mod archive;
 mod content;
+mod draft;
 mod entries;
 mod info;
 mod list;
 mod lock;
+mod mount_point;
 mod parents;
 mod read;
 mod replace;
@@ -18,6 +20,7 @@ pub use content::Content;
 pub use entries::{change_mode, make_folder, make_symlink, remove, rename};
 pub use info::stat;
 pub use list::list;
+pub use mount_point::mount_point;
 pub use read::{pump, read};
 pub use scope::scoped;
 pub use walk::{Follow, is_generated};

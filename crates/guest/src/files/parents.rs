@@ -37,6 +37,11 @@ impl<'a> Parents<'a> {
         self.opened.last().map_or(&self.place.folder, |(handle, _)| handle).as_fd()
     }
 
+    /// The folders that were missing and that this call made.
+    pub fn made(&self) -> impl Iterator<Item = &OwnedFd> {
+        self.opened.iter().filter(|(_, made)| *made).map(|(handle, _)| handle)
+    }
+
     pub fn keep(mut self) {
         self.opened.clear();
     }

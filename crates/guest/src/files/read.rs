@@ -1,71 +1,103 @@
 //! Opens a file for reading.
 
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::os::fd::AsFd;
 
-use rustix::fs::{OFlags, Stat, fstat};
+use rustix::fs::{OFlags, fstat};
 use sandbank_api::{Context, Error, ReadFile, Result};
 
 use super::lock::InodeLock;
 use super::scope::{Scope, scoped};
-use super::walk::{Follow, is_generated};
+use super::walk::{Follow, is_generated, is_on_fuse};
 use crate::protocol::{Delivery, INLINE_BYTES, Opened, modified_ns, version_of};
 use crate::serve::Answer;
 use crate::stream::Stream;
 
+const PUMP_BYTES: u64 = 1024 * 1024;
+
 pub fn read(request: &ReadFile) -> Result<Answer> {
     scoped("read", request, |scope| {
-        let (mut file, opened) = open(scope, request)?;
-        // A commit under way ends first, so the version belongs to whole content.
-        let _turn = InodeLock::on([&opened]);
-        let stat = fstat(&file).typed()?;
-        let (size, version) = (stat.st_size as u64, version_of(&stat));
-        if request.if_version.as_ref().is_some_and(|wanted| *wanted != version) {
-            return Err(Error::version_conflict(Some(version)));
-        }
-        let length = size.saturating_sub(request.offset).min(request.length.unwrap_or(u64::MAX));
+        let (file, opened, _turn) = open(scope, request)?;
         let (mut payload, mut descriptors) = (Vec::new(), Vec::new());
-        let delivery = if is_generated(file.as_fd()) {
-            Delivery::Generated
-        } else if length > INLINE_BYTES as u64 {
-            descriptors.push(file.into());
-            Delivery::Descriptor
-        } else {
-            payload.reserve_exact(length as usize);
-            file.seek(SeekFrom::Start(request.offset.min(size)))?;
-            (&file).take(length).read_to_end(&mut payload)?;
-            if request.stable {
-                require_unchanged(&file, &version)?;
+        match opened.delivery {
+            Delivery::Inline => {
+                read_piece(&file, request, &opened, opened.length_of(request), &mut payload)?;
             }
-            Delivery::Inline
-        };
-        let (mode, modified_ns) = (stat.st_mode & 0o7777, modified_ns(&stat));
-        let opened = Opened { delivery, size, mode, modified_ns, version };
+            Delivery::Descriptor => descriptors.push(file.into()),
+            Delivery::Generated | Delivery::Pumped => {}
+        }
         Ok(Answer { payload, descriptors, ..Answer::of(opened)? })
     })
 }
 
-/// Reads a generated file here, because its content depends on the reader's namespaces.
+/// Reads here what the server must not. It opens the file anew, and so describes it anew.
 pub fn pump(request: &ReadFile, stream: Stream) -> Result<()> {
     scoped("read", request, |scope| {
-        let (mut file, _) = open(scope, request)?;
-        if request.offset > 0 {
-            file.seek(SeekFrom::Start(request.offset))?;
+        let (file, opened, turn) = open(scope, request)?;
+        drop(turn);
+        let mut piece = serde_json::to_vec(&opened).map_err(io::Error::from)?;
+        piece.push(b'\n');
+        (&stream).write_all(&piece)?;
+        if opened.delivery == Delivery::Generated {
+            io::copy(&mut file.take(request.length.unwrap_or(u64::MAX)), &mut &stream)?;
+            return Ok(());
         }
-        io::copy(&mut file.take(request.length.unwrap_or(u64::MAX)), &mut &stream)?;
+        let mut left = opened.length_of(request);
+        while left > 0 {
+            let length = left.min(PUMP_BYTES);
+            read_piece(&file, request, &opened, length, &mut piece)?;
+            if (piece.len() as u64) < length {
+                return Err(Error::version_conflict(Some(version_of(&fstat(&file).typed()?))));
+            }
+            (&stream).write_all(&piece)?;
+            left -= length;
+        }
         Ok(())
     })
 }
 
-fn open(scope: &Scope, request: &ReadFile) -> Result<(File, Stat)> {
+/// The file, at the request's offset. No commit changes it while the lock is held.
+fn open(scope: &Scope, request: &ReadFile) -> Result<(File, Opened, InodeLock)> {
     let place = scope.to_read(&request.path, Follow::Yes)?;
     let found = place.existing()?;
     found.require_file()?;
-    Ok((found.open(OFlags::RDONLY)?.into(), found.stat))
+    let mut file = File::from(found.open(OFlags::RDONLY)?);
+    // A commit under way ends first, so the version belongs to whole content.
+    let turn = InodeLock::on([&found.stat]);
+    let stat = fstat(&file).typed()?;
+    let (size, version) = (stat.st_size as u64, version_of(&stat));
+    if request.if_version.as_ref().is_some_and(|wanted| *wanted != version) {
+        return Err(Error::version_conflict(Some(version)));
+    }
+    let (mode, modified_ns) = (stat.st_mode & 0o7777, modified_ns(&stat));
+    let mut opened = Opened { delivery: Delivery::Inline, size, mode, modified_ns, version };
+    let mut offset = request.offset.min(size);
+    if is_generated(file.as_fd()) {
+        (opened.delivery, offset) = (Delivery::Generated, request.offset);
+    } else if opened.length_of(request) > INLINE_BYTES as u64 {
+        let is_on_fuse = is_on_fuse(file.as_fd());
+        opened.delivery = if is_on_fuse { Delivery::Pumped } else { Delivery::Descriptor };
+    }
+    if offset > 0 {
+        file.seek(SeekFrom::Start(offset))?;
+    }
+    Ok((file, opened, turn))
 }
 
-fn require_unchanged(file: &File, version: &str) -> Result<()> {
-    let now = version_of(&fstat(file).typed()?);
-    if now == version { Ok(()) } else { Err(Error::version_conflict(Some(now))) }
+fn read_piece(
+    file: &File,
+    request: &ReadFile,
+    opened: &Opened,
+    length: u64,
+    piece: &mut Vec<u8>,
+) -> Result<()> {
+    piece.clear();
+    piece.reserve_exact(length as usize);
+    file.take(length).read_to_end(piece)?;
+    let now = request.stable.then(|| fstat(file)).transpose().typed()?;
+    match now.as_ref().map(version_of) {
+        Some(now) if now != opened.version => Err(Error::version_conflict(Some(now))),
+        _ => Ok(()),
+    }
 }

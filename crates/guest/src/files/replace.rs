@@ -7,10 +7,11 @@ use rustix::fs::{
     AtFlags, Gid, Mode, OFlags, Stat, Uid, XattrFlags, fchmod, fchown, fremovexattr, fsetxattr,
     fstat, renameat, unlinkat,
 };
-use sandbank_api::{Context, Result, WriteFile, random_hex};
-use sandbank_folder::{STAGING_PREFIX, read_xattrs};
+use sandbank_api::{Context, Result, WriteFile};
+use sandbank_folder::read_xattrs;
 
-use super::content::{Content, link};
+use super::content::Content;
+use super::draft::staging_name;
 use super::lock::InodeLock;
 use super::scope::Scope;
 use super::walk::{Found, Place};
@@ -33,21 +34,22 @@ pub fn replace(
             return Err(rustix::io::Errno::PERM).typed();
         }
     }
-    let file = content.unnamed_for(folder)?;
-    let _turn = InodeLock::on([&fstat(&file).typed()?]);
-    fchmod(&file, Mode::RUSR | Mode::WUSR).typed()?;
+    let mut draft = content.draft_in(folder)?;
+    let _turn = InodeLock::on([&fstat(&draft.file).typed()?]);
+    fchmod(&draft.file, Mode::RUSR | Mode::WUSR).typed()?;
     // A link never replaces, so the file needs a name of its own for a moment.
-    let temporary = format!("{STAGING_PREFIX}{}", random_hex(8));
-    link(&file, folder, temporary.as_bytes()).typed()?;
+    let temporary = staging_name();
+    draft.give_name(temporary.as_bytes()).typed()?;
+    let file = &draft.file;
     let swap = || {
-        with_file_powers(|| carry_over(old, before, &file).and(set_attributes(&file, request)))??;
+        with_file_powers(|| carry_over(old, before, file).and(set_attributes(file, request)))??;
         renameat(folder, &temporary, folder, &*place.name).typed()
     };
     if let Err(error) = swap() {
         let _ = with_file_powers(|| unlinkat(folder, &temporary, AtFlags::empty()));
         return Err(error);
     }
-    stat_newer_than(&file, before)
+    stat_newer_than(file, before)
 }
 
 /// Setuid, setgid and file capabilities are not carried: any write clears them.

@@ -109,6 +109,10 @@ pub fn is_generated(handle: BorrowedFd) -> bool {
     fstatfs(handle).is_ok_and(|filesystem| generated.contains(&filesystem.f_type))
 }
 
+pub fn is_on_fuse(handle: BorrowedFd) -> bool {
+    fstatfs(handle).is_ok_and(|filesystem| filesystem.f_type == libc::FUSE_SUPER_MAGIC)
+}
+
 /// Whether `real` is the `/proc` folder of a thread of the guest. The kernel lets a process see
 /// all of itself, whomever it acts as.
 pub fn is_own_proc(real: &RawPath) -> bool {

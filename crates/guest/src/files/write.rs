@@ -14,12 +14,13 @@ use rustix::fs::{
 use rustix::io::Errno;
 use sandbank_api::{Context, Error, ErrorCode, FileInfo, Overwrite, Result, WriteFile};
 
-use super::content::{Content, link, unnamed_in};
+use super::content::Content;
+use super::draft::unnamed_in;
 use super::lock::InodeLock;
 use super::parents::Parents;
 use super::replace::replace;
 use super::scope::{Scope, names_a_folder, scoped};
-use super::walk::{Follow, Found, Place, same_inode};
+use super::walk::{Follow, Found, Place, is_on_fuse, same_inode};
 use crate::identity::with_file_powers;
 use crate::protocol::{modified_ns, version_of};
 
@@ -31,9 +32,9 @@ pub fn until_settled<T>(mut attempt: impl FnMut() -> Result<Option<T>>) -> Resul
         .unwrap_or_else(|| Err(Error::new(ErrorCode::Busy, "something else keeps changing it")))
 }
 
-/// An unnamed file on the target's filesystem. What is sure to fail the commit fails here already,
-/// to save the upload; the commit checks all of it again.
-pub fn stage(request: &WriteFile) -> Result<OwnedFd> {
+/// An unnamed file on the target's filesystem, if that has such. What is sure to fail the commit
+/// fails here already, to save the upload; the commit checks all of it again.
+pub fn stage(request: &WriteFile) -> Result<Option<OwnedFd>> {
     scoped("write", request, |scope| {
         let file = until_settled(|| {
             let place = locate(scope, request)?;
@@ -50,7 +51,7 @@ pub fn stage(request: &WriteFile) -> Result<OwnedFd> {
             let folder_is_gone = || fstat(folder).is_ok_and(|stat| stat.st_nlink == 0);
             if staged.is_err() && folder_is_gone() { Ok(None) } else { staged.map(Some) }
         })?;
-        Ok(file.into())
+        Ok(file.filter(|file| !is_on_fuse(file.as_fd())).map(Into::into))
     })
 }
 
@@ -100,15 +101,15 @@ fn create(request: &WriteFile, content: &Content, place: &Place) -> Result<Optio
     require_version(request, None)?;
     let Some(parents) = Parents::make(place).typed()? else { return Ok(None) };
     let folder = parents.deepest();
-    let file = content.unnamed_for(folder)?;
+    let mut draft = content.draft_in(folder)?;
     if let Some(mode) = request.new_file_mode {
-        fchmod(&file, Mode::from_raw_mode(mode)).typed()?;
+        fchmod(&draft.file, Mode::from_raw_mode(mode)).typed()?;
     }
-    set_attributes(&file, request)?;
-    let unnamed = fstat(&file).typed()?;
+    set_attributes(&draft.file, request)?;
+    let unnamed = fstat(&draft.file).typed()?;
     // Held until the version is read, or the reply could carry the next writer's.
     let _turn = InodeLock::on([&unnamed]);
-    match link(&file, folder, &place.name) {
+    match draft.give_name(&place.name) {
         Err(Errno::EXIST | Errno::NOENT) => return Ok(None),
         linked => linked.typed()?,
     }
@@ -119,8 +120,10 @@ fn create(request: &WriteFile, content: &Content, place: &Place) -> Result<Optio
         let time = modification_time(request.modified_ns);
         let _ = utimensat(CWD, named.pinned_path(), &time, AtFlags::empty());
     }
+    let stat = fstat(&draft.file).typed();
+    drop(draft);
     parents.keep();
-    fstat(&file).typed().map(Some)
+    stat.map(Some)
 }
 
 fn overwrite(request: &WriteFile, content: &Content, found: &Found, before: &Stat) -> Result<Stat> {

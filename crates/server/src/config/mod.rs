@@ -1,5 +1,6 @@
 //! The server's config file.
 
+mod buckets;
 mod reader;
 mod values;
 
@@ -13,6 +14,7 @@ use sandbank_engine::{CgroupChoice, GrantRule, Secrets, Settings};
 use serde::Deserialize;
 
 use crate::ServeOptions;
+use buckets::Buckets;
 use values::{Cgroups, Scalar, Size, Span};
 
 /// In the data folder; read when no other file is named.
@@ -36,6 +38,7 @@ pub struct Config {
     store: Option<String>,
     store_options: BTreeMap<String, Scalar>,
     history: History,
+    buckets: Buckets,
 }
 
 #[derive(Default, Deserialize)]
@@ -94,12 +97,15 @@ impl Config {
         let folder = std::path::absolute(file)?.with_file_name("");
         let tls = config.tls.iter_mut().flat_map(|tls| [&mut tls.certificate, &mut tls.key]);
         let grants = config.grants.iter_mut().map(|grant| &mut grant.path);
+        let locate = |path: &Path| match (path.strip_prefix("~"), std::env::home_dir()) {
+            (Ok(rest), Some(home)) => home.join(rest),
+            _ => folder.join(path),
+        };
         for path in tls.chain(grants).chain(&mut config.data_dir) {
-            *path = match (path.strip_prefix("~"), std::env::home_dir()) {
-                (Ok(rest), Some(home)) => home.join(rest),
-                _ => folder.join(&*path),
-            };
+            *path = locate(path);
         }
+        let keys = config.buckets.read_key_files(locate);
+        keys.during(format_args!("the config file {}", file.display()))?;
         if let Some(path) = config.store.as_mut().filter(|store| !store.contains("://")) {
             *path = folder.join(&*path).display().to_string();
         }
@@ -150,6 +156,7 @@ impl Config {
                 .history
                 .layer_cache
                 .map_or(standard.layer_cache_bytes, |size| size.0),
+            buckets: self.buckets.settings(),
             ..standard
         }
     }

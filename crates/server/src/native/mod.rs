@@ -4,6 +4,7 @@ mod commands;
 mod extract;
 mod files;
 mod history;
+mod mounts;
 mod openapi;
 mod operations;
 mod reply;
@@ -27,6 +28,7 @@ pub fn router() -> Router<Arc<Engine>> {
     let in_sandbox = files::routes()
         .merge(transfers::routes())
         .merge(uploads::routes())
+        .merge(mounts::routes())
         .merge(commands::routes());
     let routes = sandboxes::routes()
         .merge(operations::routes())

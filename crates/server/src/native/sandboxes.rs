@@ -44,14 +44,14 @@ async fn get_sandbox(InSandbox(sandbox): InSandbox) -> Json<SandboxInfo> {
     Json(sandbox.info())
 }
 
-/// Ends a sandbox's processes and removes its files.
+/// Ends a sandbox's processes, waits for its uploads to buckets, and removes its files.
 #[utoipa::path(delete, path = "/sandboxes/{sandbox}", responses((status = OK)))]
 async fn delete_sandbox(
     State(engine): State<Arc<Engine>>,
     Id(id): Id,
     tracked: Tracked,
 ) -> Reply<()> {
-    tracked.run(|_| async move { engine.delete(&id).await }).await
+    tracked.run(|cancel| async move { engine.delete(&id, &cancel).await }).await
 }
 
 /// Sets when a sandbox is deleted.

@@ -1,0 +1,160 @@
+//! One bucket of one sandbox. Its journal and its uploads outlive the guests that show it.
+
+use std::os::fd::AsFd;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use sandbank_api::{Backlog, Error, ErrorCode, Mount, MountInfo, Result, random_hex};
+use sandbank_bucketfs::{BucketFs, Options, Session};
+use sandbank_guest::protocol::{MountPoint, Request};
+use sandbank_guest::{GUEST_ID, USER_ID};
+use sandbank_jail::{FIRST_HOST_ID, LateMount, make_private_folder, remove_path};
+use serde::{Deserialize, Serialize};
+use tokio::runtime::Handle;
+
+use super::settings::refresh_of;
+use crate::engine::Shared;
+use crate::link::unexpected;
+use crate::live::Live;
+use crate::{Cancel, blocking, unless_cancelled};
+
+/// A mount as the sandbox's record keeps it, with the keys that came with the request.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct StoredMount {
+    pub id: String,
+    pub mount: Mount,
+}
+
+pub struct Mounted {
+    pub stored: StoredMount,
+    folder: PathBuf,
+    /// An error if the config no longer allows it. Its journal then waits for one that does.
+    pub filesystem: Result<BucketFs>,
+}
+
+/// A mount's place in one guest.
+pub struct Attachment {
+    pub id: String,
+    handle: LateMount,
+    _session: Option<Session>,
+}
+
+impl StoredMount {
+    /// Fails unless the bucket is there and the keys can list it.
+    pub async fn checked(shared: &Arc<Shared>, mount: Mount, cancel: &Cancel) -> Result<Self> {
+        let (shared, request) = (Arc::clone(shared), mount.clone());
+        let connect = move || shared.settings.buckets.connect(&request, &shared.settings.data_dir);
+        let check = async {
+            let checked = blocking(connect).await?.check().await;
+            checked.map_err(|error| Error::new(ErrorCode::MountFailed, error.message))
+        };
+        unless_cancelled(cancel, check).await.map_err(cannot_mount(&mount))?;
+        Ok(Self { id: random_hex(8), mount })
+    }
+}
+
+pub fn cannot_mount(mount: &Mount) -> impl Fn(Error) -> Error + use<> {
+    let step = format!("cannot mount {} at {}", mount.source.url(), mount.path);
+    move |error| error.during(&step)
+}
+
+impl Mounted {
+    /// Goes on with the uploads in its journal. It blocks.
+    pub fn open(shared: &Shared, sandbox: &str, stored: StoredMount) -> Arc<Self> {
+        let settings = &shared.settings;
+        let folder = settings.data_dir.join(format!("sandboxes/{sandbox}/mounts/{}", stored.id));
+        let open = |mount: &Mount| {
+            let bucket = settings.buckets.connect(mount, &settings.data_dir)?;
+            let options = Options {
+                path: mount.path.clone(),
+                read_only: mount.read_only,
+                refresh: mount.refresh.map_or(Ok(settings.buckets.refresh), refresh_of)?,
+                cache_bytes: mount.cache_size.unwrap_or(settings.buckets.cache_bytes),
+                first_id: FIRST_HOST_ID,
+                id_count: GUEST_ID,
+                default_owner: USER_ID,
+            };
+            make_private_folder(&folder)?;
+            BucketFs::open(bucket, &folder, options, Handle::current())
+        };
+        Arc::new(Self { filesystem: open(&stored.mount), stored, folder })
+    }
+
+    /// A mount that is new must work; one that comes back may be shown as a placeholder.
+    pub async fn attach(&self, live: &Arc<Live>, is_new: bool) -> Result<()> {
+        let Mount { path, read_only, .. } = self.stored.mount.clone();
+        let filesystem = self.filesystem.clone();
+        let served = blocking(move || {
+            let filesystem = filesystem?;
+            let (handle, device) = LateMount::fuse(read_only)?;
+            Ok((handle, Some(filesystem.serve(device)?)))
+        });
+        let ((handle, session), outcome) = match served.await {
+            Ok(served) => (served, Ok(())),
+            Err(error) if is_new => return Err(error),
+            Err(error) => ((LateMount::placeholder()?, None), Err(error)),
+        };
+        let request = Request::MountPoint(MountPoint { path, is_new });
+        let mut reply = live.link.send(request, &[], &[], None).await?.reply::<()>().await?;
+        let point = reply.descriptors.pop().ok_or_else(|| unexpected("no folder"))?;
+        let attachment = Attachment { id: self.stored.id.clone(), handle, _session: session };
+        let live = Arc::clone(live);
+        blocking(move || {
+            attachment.handle.attach(live.process(), point.as_fd())?;
+            live.attachments.lock().push(attachment);
+            outcome
+        })
+        .await
+    }
+
+    /// Processes that still use it get errors from then on.
+    pub async fn detach(&self, live: Arc<Live>) -> Result<()> {
+        let id = self.stored.id.clone();
+        blocking(move || {
+            let mut attachments = live.attachments.lock();
+            if let Some(index) = attachments.iter().position(|attachment| attachment.id == id) {
+                attachments[index].handle.detach(live.process())?;
+                attachments.remove(index);
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    pub async fn flush(&self, report_conflicts: bool) -> Result<()> {
+        match &self.filesystem {
+            Ok(filesystem) => filesystem.flush(report_conflicts).await,
+            Err(_) if self.stored.mount.read_only => Ok(()),
+            Err(error) => Err(Error::new(
+                ErrorCode::MountFailed,
+                format!("{} may hold changes, and is cut off: {error}", self.stored.mount.path),
+            )),
+        }
+    }
+
+    pub async fn close(&self) {
+        if let Ok(filesystem) = &self.filesystem {
+            filesystem.close().await;
+        }
+    }
+
+    /// Closes it and removes its journal and cache.
+    pub async fn remove(&self) -> Result<()> {
+        self.close().await;
+        let folder = self.folder.clone();
+        blocking(move || remove_path(&folder)).await
+    }
+
+    pub fn info(&self) -> MountInfo {
+        let mount = &self.stored.mount;
+        MountInfo {
+            path: mount.path.clone(),
+            url: mount.source.url(),
+            profile: mount.profile.clone(),
+            read_only: mount.read_only,
+            refresh: mount.refresh.unwrap_or_default(),
+            cache_size: mount.cache_size.unwrap_or_default(),
+            backlog: self.filesystem.as_ref().map_or(Backlog::default(), BucketFs::backlog),
+        }
+    }
+}

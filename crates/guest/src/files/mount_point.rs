@@ -1,0 +1,44 @@
+//! Makes the folder on which the server will mount a bucket.
+
+use std::os::fd::{AsFd, OwnedFd};
+
+use rustix::fs::{AtFlags, Gid, OFlags, Uid, chownat, fstat};
+use sandbank_api::{Context, Error, ErrorCode, Result};
+
+use super::parents::Parents;
+use super::walk::{Follow, walk};
+use super::write::until_settled;
+use crate::accounts::Accounts;
+use crate::identity;
+use crate::protocol::MountPoint;
+
+/// New folders go to the owner of the folder above, so those in the workspace are the user's.
+pub fn mount_point(request: &MountPoint) -> Result<OwnedFd> {
+    identity::act_as(&Accounts::current().find("0")?)?;
+    until_settled(|| {
+        let mut place = walk(&request.path, Follow::Yes)?;
+        // History leaves a mount out by its path, so that must be where it really is.
+        if request.is_new && place.real != request.path {
+            let message = format!("it leads through a link; mount at {} instead", place.real);
+            return Err(Error::new(ErrorCode::InvalidPath, message));
+        }
+        if place.found.is_some() {
+            let folder = place.existing_folder()?.open(OFlags::DIRECTORY)?;
+            if request.is_new && !sandbank_folder::names(folder.as_fd())?.is_empty() {
+                let message = "the folder is not empty, and a mount would hide its files";
+                return Err(Error::new(ErrorCode::NotEmpty, message));
+            }
+            return Ok(Some(folder));
+        }
+        place.missing.push(std::mem::take(&mut place.name));
+        let Some(parents) = Parents::make(&place).typed()? else { return Ok(None) };
+        let above = fstat(&place.folder).typed()?;
+        let (owner, group) = (Uid::from_raw(above.st_uid), Gid::from_raw(above.st_gid));
+        for folder in parents.made() {
+            chownat(folder, "", Some(owner), Some(group), AtFlags::EMPTY_PATH).typed()?;
+        }
+        let point = parents.deepest().try_clone_to_owned()?;
+        parents.keep();
+        Ok(Some(point))
+    })
+}
