@@ -242,7 +242,7 @@ impl Session {
         }
         let snapshot = match self.memory.last.clone().filter(serves_again) {
             Some(last) => last,
-            None => writer.commit(Snapshot { info, root })?,
+            None => writer.commit_unless(Snapshot { info, root }, &self.stop())?,
         };
         *self.memory = Memory { known, last: Some(snapshot.clone()) };
         if occasion == Occasion::Asked {
