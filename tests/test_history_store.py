@@ -243,7 +243,7 @@ async def test_a_cancel_changes_nothing(request, start_server, bucket, bucket_pr
     await cancel_at(f"GET {top}/packs", twin.restore(snapshot))
     assert state(box) == before
     box.files.write("/tmp/unsaved", noise(MIB, 1))
-    await cancel_at(f"PUT {top}/leases", twin.snapshot())
+    await cancel_at(f"PUT {top}/packs", twin.snapshot())
     assert state(box) == before and box.store.list() == [snapshot]
     box.restore(snapshot)
     assert box.files.read("large", encoding=None) == noise(4 * MIB)

@@ -218,6 +218,23 @@ def test_an_unmount_refuses_to_cut_off_a_writer(box, writable, in_bucket):
     assert in_bucket("log") == "late\n"
 
 
+def test_a_flush_has_the_stores_of_a_mapping_that_is_still_open(box, writable, in_bucket):
+    box.mount(DATA, writable)
+    box.files.write(f"{DATA}/mapped", "." * 500_000)
+    script = f"""
+import mmap
+with open("{DATA}/mapped", "r+b") as file, mmap.mmap(file.fileno(), 0) as mapping:
+    mapping[:] = b"x" * 500_000
+    print(flush=True)
+    input()
+"""
+    mapper = box.start(["python3", "-c", script], stdin=True)
+    with mapper.output() as lines:
+        next(lines)
+    box.flush()
+    assert in_bucket("mapped") == "x" * 500_000
+
+
 def test_a_timeout_waits_for_uploads(server, writable, in_bucket):
     box = server.create(mounts={DATA: writable})
     output(box, f"echo last > {DATA}/a.txt")

@@ -6,6 +6,7 @@
 use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
+use rustix::fs::{AtFlags, StatxFlags, statx};
 use rustix::mount::{
     FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, UnmountFlags, fsconfig_create,
     fsconfig_set_flag, fsconfig_set_string, fsmount, fsopen, move_mount, unmount,
@@ -63,6 +64,17 @@ impl LateMount {
         Ok(Self(empty_folder()?))
     }
 
+    /// Lets the kernel read in large pieces. Call it once the filesystem is served, since its first
+    /// answer can only lower the amount. Without root it fails, and reads are just slower.
+    pub fn widen_read_ahead(&self) {
+        // This asks the filesystem nothing.
+        let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
+        if let Ok(found) = statx(&self.0, "", flags, StatxFlags::empty()) {
+            let device = format!("{}:{}", found.stx_dev_major, found.stx_dev_minor);
+            let _ = std::fs::write(format!("/sys/class/bdi/{device}/read_ahead_kb"), "4096");
+        }
+    }
+
     /// `guest` is a pidfd, and `point` a folder that this guest has opened.
     pub fn attach(&self, guest: BorrowedFd, point: BorrowedFd) -> Result<()> {
         let flags =
@@ -77,6 +89,12 @@ impl LateMount {
             rustix::process::fchdir(descriptors.as_fd()).typed()?;
             unmount(self.0.as_raw_fd().to_string(), UnmountFlags::DETACH).typed()
         })
+    }
+}
+
+impl AsFd for LateMount {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }
 

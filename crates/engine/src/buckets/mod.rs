@@ -93,7 +93,10 @@ impl Sandbox {
     /// Returns once what was written is in the buckets. Conflicts are reported here.
     pub async fn flush(&self, request: FlushMounts, cancel: &Cancel) -> Result<()> {
         match &request.path {
-            Some(path) => unless_cancelled(cancel, self.mounted_at(path)?.flush(true)).await,
+            Some(path) => {
+                let (mounted, live) = (self.mounted_at(path)?, self.current_guest());
+                unless_cancelled(cancel, mounted.flush(live.as_deref(), true)).await
+            }
             None => self.flush_mounts(true, cancel).await,
         }
     }
@@ -103,7 +106,10 @@ impl Sandbox {
         if mounted.is_empty() {
             return Ok(());
         }
-        let flushes = join_all(mounted.iter().map(|mounted| mounted.flush(report_conflicts)));
+        let live = self.current_guest();
+        let flushes = join_all(
+            mounted.iter().map(|mounted| mounted.flush(live.as_deref(), report_conflicts)),
+        );
         let outcomes = unless_cancelled(cancel, async { Ok(flushes.await) }).await?;
         let mut failures: Vec<_> = outcomes.into_iter().filter_map(Result::err).collect();
         // A conflict has lost nothing, so it must not hide an upload that failed.
@@ -120,8 +126,8 @@ impl Sandbox {
             let mounted = self.mounted_at(&request.path)?;
             let mut _seal = None;
             if !request.discard {
-                _seal = mounted.filesystem.as_ref().ok().map(|open| open.seal()).transpose()?;
-                unless_cancelled(cancel, mounted.flush(true)).await?;
+                _seal = mounted.seal().await?;
+                unless_cancelled(cancel, mounted.flush(None, true)).await?;
             }
             let _no_snapshot =
                 unless_cancelled(cancel, async { Ok(self.memory.lock().await) }).await?;

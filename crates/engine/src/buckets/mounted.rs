@@ -3,9 +3,10 @@
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use sandbank_api::{Backlog, Error, ErrorCode, Mount, MountInfo, Result, random_hex};
-use sandbank_bucketfs::{BucketFs, Options, Session};
+use sandbank_bucketfs::{BucketFs, Options, Seal, Session};
 use sandbank_guest::protocol::{MountPoint, Request};
 use sandbank_guest::{GUEST_ID, USER_ID};
 use sandbank_jail::{FIRST_HOST_ID, LateMount, make_private_folder, remove_path};
@@ -17,6 +18,8 @@ use crate::engine::Shared;
 use crate::link::unexpected;
 use crate::live::Live;
 use crate::{Cancel, blocking, unless_cancelled};
+
+const CLOSE_WAIT_MS: usize = 100;
 
 /// A mount as the sandbox's record keeps it, with the keys that came with the request.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -87,7 +90,9 @@ impl Mounted {
         let served = blocking(move || {
             let filesystem = filesystem?;
             let (handle, device) = LateMount::fuse(read_only)?;
-            Ok((handle, Some(filesystem.serve(device)?)))
+            let session = filesystem.serve(device)?;
+            handle.widen_read_ahead();
+            Ok((handle, Some(session)))
         });
         let ((handle, session), outcome) = match served.await {
             Ok(served) => (served, Ok(())),
@@ -121,10 +126,46 @@ impl Mounted {
         .await
     }
 
-    pub async fn flush(&self, report_conflicts: bool) -> Result<()> {
+    /// Stops changes until the seal is dropped. Fails if a file is open for writing.
+    pub async fn seal(&self) -> Result<Option<Seal>> {
+        let Ok(filesystem) = &self.filesystem else { return Ok(None) };
+        // The kernel tells of a file's last close only after `close` has returned.
+        for _ in 0..CLOSE_WAIT_MS {
+            match filesystem.seal() {
+                Ok(seal) => return Ok(Some(seal)),
+                Err(_) => tokio::time::sleep(Duration::from_millis(1)).await,
+            }
+        }
+        filesystem.seal().map(Some)
+    }
+
+    async fn write_back(&self, live: &Live) -> Result<()> {
+        let handle = {
+            let attachments = live.attachments.lock();
+            let Some(own) = attachments.iter().find(|one| one.id == self.stored.id) else {
+                return Ok(());
+            };
+            own.handle.as_fd().try_clone_to_owned()?
+        };
+        let pending = live.link.send(Request::WriteBack, &[], &[handle.as_fd()], None).await?;
+        pending.reply::<()>().await.map(drop)
+    }
+
+    /// `live` is the guest that shows it, if there is one.
+    pub async fn flush(&self, live: Option<&Live>, report_conflicts: bool) -> Result<()> {
         match &self.filesystem {
-            Ok(filesystem) => filesystem.flush(report_conflicts).await,
-            Err(_) if self.stored.mount.read_only => Ok(()),
+            _ if self.stored.mount.read_only => Ok(()),
+            Ok(filesystem) => {
+                // Only a process can have a file mapped, and its end writes that back too.
+                if let Some(live) = live
+                    && let Err(error) = self.write_back(live).await
+                    && !live.ending.is_cancelled()
+                {
+                    let step = format!("mapped files in {} lost stores", self.stored.mount.path);
+                    return filesystem.flush(false).await.and(Err(error.during(step)));
+                }
+                filesystem.flush(report_conflicts).await
+            }
             Err(error) => Err(Error::new(
                 ErrorCode::MountFailed,
                 format!("{} may hold changes, and is cut off: {error}", self.stored.mount.path),

@@ -1,8 +1,8 @@
-//! Makes the folder on which the server will mount a bucket.
+//! The guest's part in a bucket's mount.
 
 use std::os::fd::{AsFd, OwnedFd};
 
-use rustix::fs::{AtFlags, Gid, OFlags, Uid, chownat, fstat};
+use rustix::fs::{AtFlags, Gid, Mode, OFlags, Uid, chownat, fstat, openat, syncfs};
 use sandbank_api::{Context, Error, ErrorCode, Result};
 
 use super::parents::Parents;
@@ -41,4 +41,13 @@ pub fn mount_point(request: &MountPoint) -> Result<OwnedFd> {
         parents.keep();
         Ok(Some(point))
     })
+}
+
+pub fn write_back(mounts: &[OwnedFd]) -> Result<()> {
+    identity::act_as(&Accounts::current().find("0")?)?;
+    let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
+    mounts
+        .iter()
+        .try_for_each(|mount| openat(mount, ".", flags, Mode::empty()).and_then(syncfs))
+        .typed()
 }
