@@ -32,6 +32,8 @@ mod rename;
 mod replies;
 mod schedule;
 mod session;
+#[cfg(test)]
+mod tests;
 mod upload;
 mod view;
 mod waiting;
@@ -100,11 +102,15 @@ impl BucketFs {
         self.mount.backlog()
     }
 
+    /// The files that are open or mapped for writing, relative to the mount.
+    pub fn open_for_writing(&self) -> Vec<RawPath> {
+        self.mount.state.lock().nodes.keys_being_written().map(RawPath::from).collect()
+    }
+
     /// Refuses changes for as long as the seal lives. Fails if files are open for writing.
     pub fn seal(&self) -> Result<Seal> {
         let mut state = self.mount.state.lock();
-        let writing = state.nodes.writing.iter().filter_map(|&ino| state.nodes.key(ino));
-        let writing: Vec<_> = writing.collect();
+        let writing: Vec<_> = state.nodes.keys_being_written().collect();
         if !writing.is_empty() {
             let files = self.mount.name_some(writing.iter(), writing.len());
             return Err(Error::new(ErrorCode::Busy, format!("still open for writing: {files}")));

@@ -145,8 +145,12 @@ impl Nodes {
         (self.all.get(&ino)?.meta.is_folder() == keys::is_folder(key)).then_some(ino)
     }
 
+    pub fn keys_being_written(&self) -> impl Iterator<Item = String> {
+        self.writing.iter().filter_map(|&ino| self.key(ino))
+    }
+
     pub fn is_writing_within(&self, folder: &str) -> bool {
-        self.writing.iter().filter_map(|&ino| self.key(ino)).any(|key| key.starts_with(folder))
+        self.keys_being_written().any(|key| key.starts_with(folder))
     }
 
     /// It gets another number if its own is taken, as by an older version that is still open.

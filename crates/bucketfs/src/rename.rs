@@ -193,7 +193,6 @@ impl State {
                 let target = moved(&key);
                 if keys::is_folder(&key) {
                     self.view.set_empty(&target, target_known_at);
-                    self.view.set_now(&target, Known::Bare);
                 }
                 match entry {
                     Some(entry) => self.ledger.rename(entry, (&key, base), (&target, None)),
@@ -223,7 +222,13 @@ impl State {
         for (key, object) in stored {
             let node = self.nodes.at(&key).and_then(|ino| self.nodes.get(ino).ok());
             let Some(object) = object else {
-                moves.extend(keys::is_folder(&key).then_some((key, (None, None))));
+                // A folder with no marker gets one, which also takes back any removal of its new key.
+                if keys::is_folder(&key) {
+                    let bare = || Meta::of_bare_folder(&key, &self.options, self.opened_ns);
+                    let entry =
+                        Entry { meta: node.map_or_else(bare, |node| node.meta), body: Body::Empty };
+                    moves.insert(key, (Some(entry), None));
+                }
                 continue;
             };
             let is_folder = keys::is_folder(&key);
@@ -233,26 +238,18 @@ impl State {
             let body = if is_folder { Body::Empty } else { Body::Stored(object) };
             moves.insert(key, (Some(Entry { meta, body }), base));
         }
-        for &ino in &self.nodes.writing {
-            let Some(key) = self.nodes.key(ino).filter(|key| key.starts_with(folder)) else {
-                continue;
-            };
-            match self
-                .nodes
-                .get(ino)
-                .ok()
-                .and_then(|node| Some((node.committed()?, node.base.clone())))
-            {
-                Some((entry, base)) => moves.insert(key, (Some(entry), base)),
-                // It has nothing to move yet, but its new key must be checked too.
-                None => moves.insert(key, (None, None)),
-            };
-        }
         for (key, change) in self.ledger.within(folder) {
             match &change.want {
                 Some(entry) => moves.insert(key.clone(), (Some(entry.clone()), None)),
                 None => moves.remove(key),
             };
+        }
+        for &ino in &self.nodes.writing {
+            if let Some(key) = self.nodes.key(ino).filter(|key| key.starts_with(folder))
+                && let Ok(node) = self.nodes.get(ino)
+            {
+                moves.insert(key, (node.committed(), node.base.clone()));
+            }
         }
         moves
     }
@@ -277,5 +274,5 @@ impl State {
     }
 }
 
-/// For each key that moves, what it holds (`None` for a folder with no marker) and its base.
+/// For each key that moves, what it holds (`None` for a new file that is still open) and its base.
 type Moves = BTreeMap<String, (Option<Entry>, Option<String>)>;

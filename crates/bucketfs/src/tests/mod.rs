@@ -1,0 +1,7 @@
+//! The filesystem's operations, called as the kernel would, on a bucket in memory.
+
+mod crashes;
+mod memory;
+mod model;
+mod rig;
+mod sharing;
