@@ -342,7 +342,7 @@ def test_the_config_restricts_endpoints(start_server, minio, writable):
     box = start_server(config=f"buckets.allowed_endpoints = {json.dumps([minio.url])}").create()
     proxy = Proxy(minio)
     try:
-        with pytest.raises(errors.PermissionDenied, match="allowed_endpoints"):
+        with pytest.raises(errors.PermissionDenied, match="allowed endpoints"):
             box.mount(DATA, replace(writable, endpoint_url=proxy.url))
     finally:
         proxy.close()
