@@ -14,6 +14,7 @@ use crate::buckets::{StoredMount, cannot_mount};
 use crate::engine::{HOST_IMAGE, Shared, log_failure};
 use crate::history::Occasion;
 use crate::lifecycle::Lifecycle;
+use crate::network::StoredNetwork;
 use crate::settings::{
     check_environment, check_limits, check_timeout, safety_limits, with_defaults,
 };
@@ -52,6 +53,7 @@ impl Engine {
             (Some(record.image), Some(snapshot), request.timeout);
         (like.env, like.grants, like.limits) = (record.env, record.grants, record.limits);
         like.mounts = record.mounts.into_iter().map(|stored| stored.mount).collect();
+        like.network = record.network.rules;
         like.metadata = record.metadata.into_iter().chain(request.metadata).collect();
         self.create_near(like, record.base.as_ref().map(Snapshot::from), cancel).await
     }
@@ -69,7 +71,7 @@ impl Engine {
         let has_mounts = !record.mounts.is_empty();
         let mut lifecycle = Lifecycle::default();
         (lifecycle.relative, lifecycle.is_new) = (relative, true);
-        let sandbox = Sandbox::new(Arc::clone(&self.shared), record, lifecycle);
+        let sandbox = Sandbox::new(Arc::clone(&self.shared), record, lifecycle)?;
         self.admit(&sandbox)?;
         let started = async {
             sandbox.update(|_| {}).await?;
@@ -142,6 +144,7 @@ fn new_record(shared: &Shared, request: CreateSandbox) -> Result<Record> {
     }
     check_environment(&request.env)?;
     check_limits(&request.limits)?;
+    let network = StoredNetwork::new(request.network)?;
     // A limit that someone asked for must hold or be refused; only our own may be left out.
     let asked_for = with_defaults(request.limits, shared.settings.default_limits);
     let limits = with_defaults(asked_for, shared.jail.cgroups().enforceable(safety_limits()));
@@ -176,6 +179,7 @@ fn new_record(shared: &Shared, request: CreateSandbox) -> Result<Record> {
         metadata: request.metadata,
         grants: request.grants,
         mounts: Vec::new(),
+        network,
         limits,
         created_at_ms: now_ms(),
         expires_at_ms: None,

@@ -9,6 +9,7 @@ use futures_util::future::join_all;
 use parking_lot::RwLock;
 use sandbank_api::{Context, Result, SandboxInfo, SandboxState, now_ms};
 use sandbank_jail::Jail;
+use sandbank_network::Host;
 
 use crate::history::History;
 use crate::lifecycle::Lifecycle;
@@ -37,6 +38,7 @@ pub(crate) struct Shared {
     pub state: State,
     pub jail: Jail,
     pub history: History,
+    pub network: Arc<Host>,
     pub stopping: Cancel,
 }
 
@@ -55,6 +57,7 @@ impl Engine {
         check_limits(&settings.default_limits).during("the config's defaults")?;
         settings.buckets.check().during("the config's buckets")?;
         let (shared, found) = blocking(move || {
+            let network = Host::new(&settings.network).during("the config's network")?;
             let state = State::open(&settings.data_dir)?;
             let jail = Jail::open(&settings.data_dir, settings.cgroups)?;
             let history = History::open(&settings)?;
@@ -62,8 +65,14 @@ impl Engine {
             jail.prune_host_layers(
                 &records.iter().map(|(record, _)| &*record.host_layer).collect::<Vec<_>>(),
             )?;
-            let shared =
-                Arc::new(Shared { settings, state, jail, history, stopping: Cancel::new() });
+            let shared = Arc::new(Shared {
+                settings,
+                state,
+                jail,
+                history,
+                network,
+                stopping: Cancel::new(),
+            });
             let revive = |(mut record, deleted): (Record, bool)| {
                 // Its frozen processes ended with the last server.
                 if record.state == SandboxState::Paused {
@@ -71,13 +80,13 @@ impl Engine {
                 }
                 let mut lifecycle = Lifecycle::default();
                 lifecycle.stack = Some(shared.history.layers.pin(record.layers.clone()));
-                let sandbox = Sandbox::new(Arc::clone(&shared), record, lifecycle);
+                let sandbox = Sandbox::new(Arc::clone(&shared), record, lifecycle)?;
                 if !deleted {
                     sandbox.open_mounts();
                 }
-                (sandbox, deleted)
+                Ok((sandbox, deleted))
             };
-            let found: Vec<_> = records.into_iter().map(revive).collect();
+            let found = records.into_iter().map(revive).collect::<Result<Vec<_>>>()?;
             shared.history.layers.clear_up(&shared.jail.host_layer_name())?;
             Ok((shared, found))
         })

@@ -14,6 +14,7 @@ mod lifecycle;
 mod link;
 mod live;
 mod log;
+mod network;
 mod operations;
 mod sandbox;
 mod settings;
@@ -22,11 +23,12 @@ mod stream;
 mod watches;
 
 use std::os::fd::OwnedFd;
+use std::path::Path;
 
 use bytes::Bytes;
 use futures_util::Stream;
 use futures_util::stream::BoxStream;
-use sandbank_api::{Error, Result};
+use sandbank_api::{Check, Error, Result};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
@@ -34,12 +36,19 @@ pub use buckets::{BucketSettings, Profile};
 pub use commands::{Command, Output, OutputItem, OutputReader};
 pub use engine::{Engine, Usage};
 pub use files::{Commit, FileContent};
+pub use network::Port;
 pub use operations::{Operation, Operations};
-pub use sandbank_jail::{CgroupChoice, GrantRule, examine, make_private_folder, run_as_helper};
+pub use sandbank_jail::{CgroupChoice, GrantRule, make_private_folder, run_as_helper};
+pub use sandbank_network::HostSettings;
 pub use sandbox::Sandbox;
 pub use settings::{Secrets, Settings};
 pub use tokio_util::sync::CancellationToken as Cancel;
 pub use watches::Listener;
+
+/// What this machine allows, found by starting a throwaway sandbox under `data_dir`.
+pub fn examine(data_dir: &Path) -> Vec<Check> {
+    sandbank_jail::examine(data_dir, sandbank_network::probe)
+}
 
 /// Bytes on their way into a sandbox. An error means that the sender broke off.
 pub trait Source: Stream<Item = Result<Bytes>> + Send + Unpin {}

@@ -104,7 +104,7 @@ impl Sandbox {
         joined(tokio::spawn(async move { sandbox.start(&sandbox.shared.stopping).await })).await
     }
 
-    pub(crate) async fn start(&self, cancel: &Cancel) -> Result<Arc<Live>> {
+    pub(crate) async fn start(self: &Arc<Self>, cancel: &Cancel) -> Result<Arc<Live>> {
         let mut lifecycle = self.lifecycle.lock().await;
         let root = self.mount(&mut lifecycle, cancel).await?;
         if let Some(live) = self.current_guest() {
@@ -132,8 +132,11 @@ impl Sandbox {
             Ok((Arc::new(Live::new(guest, cgroup, gate, spool)?), missing_grants))
         })
         .await?;
-        match self.attach_mounts(&live, is_new).await {
-            Ok(missing_mounts) => warnings.extend(missing_mounts),
+        let (sandbox, guest) = (Arc::clone(self), Arc::clone(&live));
+        let network = blocking(move || sandbox.attach_network(&guest, is_new));
+        let mounts = self.attach_mounts(&live, is_new).await;
+        match network.await.and_then(|network| Ok(mounts?.into_iter().chain(network))) {
+            Ok(missing) => warnings.extend(missing),
             Err(error) => {
                 live.end(error.clone()).await;
                 return Err(error);

@@ -29,6 +29,7 @@ pub struct Live {
     pub ending: Cancel,
     /// The buckets that it shows.
     pub attachments: Mutex<Vec<Attachment>>,
+    pub way_out: Mutex<Option<sandbank_network::Attachment>>,
     /// Where a write waits whose own filesystem has no unnamed files.
     pub spool: PathBuf,
     gate: Arc<RwLock<()>>,
@@ -51,6 +52,7 @@ impl Live {
             cgroup: Arc::new(cgroup),
             streams: Arc::new(Semaphore::new(MAX_STREAMS)),
             attachments: Mutex::default(),
+            way_out: Mutex::default(),
             spool,
             gate,
             process,
@@ -100,8 +102,9 @@ impl Live {
         let _ = self.process.readable().await;
         let (cgroup, attachments) =
             (Arc::clone(&self.cgroup), std::mem::take(&mut *self.attachments.lock()));
+        let way_out = self.way_out.lock().take();
         let clear_up = move || {
-            drop(attachments);
+            drop((attachments, way_out));
             cgroup.remove()
         };
         let _ = tokio::task::spawn_blocking(clear_up).await;

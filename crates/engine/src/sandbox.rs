@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use sandbank_api::{Error, ErrorCode, Result, SandboxInfo, now_ms};
+use sandbank_network::Gateway;
 use tokio::sync::RwLock;
 
 use crate::buckets::Mounted;
@@ -34,7 +35,8 @@ pub struct Sandbox {
     pub(crate) memory: Arc<tokio::sync::Mutex<Memory>>,
     pub(crate) deleting: Cancel,
     pub(crate) buckets: Mutex<Vec<Arc<Mounted>>>,
-    /// The grants and mounts that the last start could not show.
+    pub(crate) gateway: Gateway,
+    /// What the last start had to do without.
     pub(crate) start_warnings: Mutex<Vec<String>>,
     pub(crate) latest_log_time: Mutex<u64>,
 }
@@ -46,8 +48,14 @@ pub fn gone(id: &str) -> Error {
 }
 
 impl Sandbox {
-    pub(crate) fn new(shared: Arc<Shared>, record: Record, lifecycle: Lifecycle) -> Arc<Self> {
-        Arc::new(Self {
+    pub(crate) fn new(
+        shared: Arc<Shared>,
+        record: Record,
+        lifecycle: Lifecycle,
+    ) -> Result<Arc<Self>> {
+        let rules = record.network.rules.clone().unwrap_or_default();
+        Ok(Arc::new(Self {
+            gateway: Gateway::new(Arc::clone(&shared.network), &record.id, &rules)?,
             id: record.id.clone(),
             shared,
             record: Mutex::new(record),
@@ -62,7 +70,7 @@ impl Sandbox {
             buckets: Mutex::default(),
             start_warnings: Mutex::default(),
             latest_log_time: Mutex::default(),
-        })
+        }))
     }
 
     pub fn info(&self) -> SandboxInfo {

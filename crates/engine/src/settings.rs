@@ -7,7 +7,7 @@ use std::time::Duration;
 use sandbank_api::{Error, Limits, Result};
 use sandbank_jail::{CgroupChoice, GrantRule, MIN_DISK_BYTES};
 
-use crate::BucketSettings;
+use crate::{BucketSettings, HostSettings};
 
 const MIN_MEMORY_BYTES: u64 = 8 * 1024 * 1024;
 /// The kernel's smallest quota is a millisecond in each tenth of a second.
@@ -37,6 +37,7 @@ pub struct Settings {
     pub automatic_max_age: Duration,
     pub layer_cache_bytes: u64,
     pub buckets: BucketSettings,
+    pub network: HostSettings,
 }
 
 /// Settings whose values are never shown.
@@ -65,6 +66,7 @@ impl Settings {
             automatic_max_age: Duration::from_secs(7 * 24 * 3600),
             layer_cache_bytes: 20 << 30,
             buckets: BucketSettings::default(),
+            network: HostSettings::default(),
         }
     }
 }

@@ -15,6 +15,7 @@ use sandbank_store::{Id, Meta, Root, Snapshot};
 use serde::{Deserialize, Serialize};
 
 use crate::buckets::StoredMount;
+use crate::network::StoredNetwork;
 
 const FILE: &str = "state.db";
 const MAX_LOG_ENTRIES: u32 = 10_000;
@@ -55,6 +56,7 @@ pub struct Record {
     pub metadata: BTreeMap<String, String>,
     pub grants: Vec<Grant>,
     pub mounts: Vec<StoredMount>,
+    pub network: StoredNetwork,
     pub limits: Limits,
     pub created_at_ms: u64,
     pub expires_at_ms: Option<u64>,

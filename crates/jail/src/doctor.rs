@@ -1,5 +1,6 @@
 //! Finds out what this machine allows, by trying it.
 
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 
 use sandbank_api::{Check, Limits, Result, Verdict, random_hex};
@@ -8,6 +9,9 @@ use crate::mounts::mount_table;
 use crate::{CgroupChoice, Jail, LateMount, MIN_DISK_BYTES, make_private_folder, remove_path};
 
 const OLDEST_KERNEL: (u32, u32) = (5, 19);
+
+/// Is given the pidfd of a guest.
+type Trial = fn(BorrowedFd) -> Result<()>;
 
 #[derive(Default)]
 struct Findings(Vec<Check>);
@@ -25,7 +29,7 @@ impl Findings {
 }
 
 /// Starts a throwaway sandbox inside `data_dir`, beside any server that is using it.
-pub fn examine(data_dir: &Path) -> Vec<Check> {
+pub fn examine(data_dir: &Path, try_network: Trial) -> Vec<Check> {
     let mut findings = Findings::default();
     let system = rustix::system::uname();
     let release = system.release().to_string_lossy();
@@ -51,7 +55,8 @@ pub fn examine(data_dir: &Path) -> Vec<Check> {
     }
     findings.fine("privileges", "running as root");
     let scratch = data_dir.join(format!("doctor-{}", random_hex(4)));
-    let tried = make_private_folder(&scratch).and_then(|()| try_sandbox(&scratch, &mut findings));
+    let tried = make_private_folder(&scratch)
+        .and_then(|()| try_sandbox(&scratch, try_network, &mut findings));
     if let Err(error) = tried.and(remove_path(&scratch)) {
         let remedy = "keep the data folder on a local filesystem, and run any container privileged";
         findings.lacking("sandboxes", Verdict::Missing, error, remedy);
@@ -59,14 +64,22 @@ pub fn examine(data_dir: &Path) -> Vec<Check> {
     findings.0
 }
 
-fn try_sandbox(scratch: &Path, findings: &mut Findings) -> Result<()> {
+fn try_sandbox(scratch: &Path, try_network: Trial, findings: &mut Findings) -> Result<()> {
     let jail = Jail::open(&scratch.canonicalize()?, CgroupChoice::Auto)?;
     let layer = jail.current_host_layer()?;
     let root = jail.mount_root(Path::new("plain"), &[], &layer, None)?;
     let wanted = Limits { memory: Some(1 << 28), cpus: Some(1.0), processes: Some(64), disk: None };
     let limits = jail.cgroups.enforceable(wanted);
-    drop(jail.launch("trial", &root, Vec::new(), &limits)?);
+    let (guest, cgroup) = jail.launch("trial", &root, Vec::new(), &limits)?;
     findings.fine("sandboxes", "namespaces, the overlay and seccomp work");
+    match try_network(guest.process.as_fd()) {
+        Ok(()) => findings.fine("network", "nftables can redirect a sandbox's connections"),
+        Err(error) => {
+            let remedy = "load the modules nf_tables, nft_chain_nat and nft_redir";
+            findings.lacking("network", Verdict::Limited, error, remedy);
+        }
+    }
+    drop((guest, cgroup));
 
     let dropped = root.dropped_options()?.join(" and ");
     if dropped.is_empty() {

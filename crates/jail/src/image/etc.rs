@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use sandbank_api::Result;
+use sandbank_api::{RESOLVER, Result};
 use sandbank_guest::USER_ID;
 
 use super::builder::Builder;
@@ -88,7 +88,7 @@ pub fn generate(layer: &Builder) -> Result<()> {
     layer.file("etc/shadow", "root:*:::::::\nuser:*:::::::\nnobody:*:::::::\n", 0o600)?;
     layer.file("etc/hostname", &format!("{HOSTNAME}\n"), 0o644)?;
     layer.file("etc/hosts", &format!("127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n"), 0o644)?;
-    layer.file("etc/resolv.conf", "", 0o644)?;
+    layer.file("etc/resolv.conf", &format!("nameserver {RESOLVER}\n"), 0o644)?;
     let lookups = "passwd: files\ngroup: files\nshadow: files\nhosts: files dns\n";
     layer.file("etc/nsswitch.conf", lookups, 0o644)?;
     layer.file("etc/profile", PROFILE, 0o644)?;

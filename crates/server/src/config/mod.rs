@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use sandbank_api::local::default_data_dir;
 use sandbank_api::{Context, Limits, Result};
-use sandbank_engine::{CgroupChoice, GrantRule, Secrets, Settings};
+use sandbank_engine::{CgroupChoice, GrantRule, HostSettings, Secrets, Settings};
 use serde::Deserialize;
 
 use crate::ServeOptions;
@@ -39,6 +39,15 @@ pub struct Config {
     store_options: BTreeMap<String, Scalar>,
     history: History,
     buckets: Buckets,
+    network: Network,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Network {
+    open: Vec<String>,
+    resolvers: Option<Vec<String>>,
+    domain: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -120,6 +129,11 @@ impl Config {
         self.listen.as_deref().map_or(DEFAULT_LISTEN, str::trim)
     }
 
+    /// Sandboxes' ports are reached by names below it.
+    pub fn port_domain(&self) -> Option<&str> {
+        self.network.domain.as_deref().map(str::trim)
+    }
+
     pub fn idle_exit(&self) -> Duration {
         self.idle_exit.map_or(DEFAULT_IDLE_EXIT, |span| span.0)
     }
@@ -157,6 +171,10 @@ impl Config {
                 .layer_cache
                 .map_or(standard.layer_cache_bytes, |size| size.0),
             buckets: self.buckets.settings(),
+            network: HostSettings {
+                open: self.network.open.clone(),
+                resolvers: self.network.resolvers.clone(),
+            },
             ..standard
         }
     }

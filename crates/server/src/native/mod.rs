@@ -5,6 +5,7 @@ mod extract;
 mod files;
 mod history;
 mod mounts;
+mod network;
 mod openapi;
 mod operations;
 mod reply;
@@ -29,6 +30,7 @@ pub fn router() -> Router<Arc<Engine>> {
         .merge(transfers::routes())
         .merge(uploads::routes())
         .merge(mounts::routes())
+        .merge(network::routes())
         .merge(commands::routes());
     let routes = sandboxes::routes()
         .merge(operations::routes())
