@@ -160,7 +160,11 @@ def test_folders_travel_in_and_out_of_a_mount(box, writable, tmp_path):
 
     box.files.download(f"{DATA}/copy", tmp_path / "back")
     box.files.download(f"{DATA}/alone.bin", tmp_path / "alone.bin")
-    assert sorted(one.name for one in (tmp_path / "back").iterdir()) == ["empty", "large.bin", "link"]
+    assert sorted(one.name for one in (tmp_path / "back").iterdir()) == [
+        "empty",
+        "large.bin",
+        "link",
+    ]
     assert (tmp_path / "back/link").read_bytes() == (tmp_path / "alone.bin").read_bytes() == large
     assert output(box, f"ls -A {DATA}") == "alone.bin\ncopy\n"
 
