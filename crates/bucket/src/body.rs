@@ -45,6 +45,10 @@ impl Body {
         })
     }
 
+    pub fn between(self, before: String, after: String) -> Self {
+        Self([Self::from(before).0, self.0, Self::from(after).0].concat())
+    }
+
     pub fn size(&self) -> u64 {
         let size = |piece: &Piece| match piece {
             Piece::Bytes(bytes) => bytes.len() as u64,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use sandbank_api::{Error, ErrorCode, MountSource, Result};
 
 use crate::store::{Prefixed, Store};
-use crate::{Bucket, s3};
+use crate::{Bucket, azure, box_com, s3};
 
 /// What the server's config lets a mount use.
 #[derive(Clone, Debug, Default)]
@@ -25,6 +25,10 @@ pub fn connect(source: &MountSource, access: &Access) -> Result<Arc<dyn Bucket>>
         MountSource::S3(source) => (Arc::new(s3::amazon(source, access)?), &source.prefix),
         MountSource::R2(source) => (Arc::new(s3::cloudflare(source, access)?), &source.prefix),
         MountSource::Gcs(source) => (Arc::new(s3::google(source, access)?), &source.prefix),
+        MountSource::AzureBlob(source) => {
+            (Arc::new(azure::connect(source, access)?), &source.prefix)
+        }
+        MountSource::Box(source) => (Arc::new(box_com::connect(source, access)?), &source.path),
         _ => return Err(Error::new(ErrorCode::Unsupported, "this kind of mount is not supported")),
     };
     Ok(Arc::new(Prefixed::new(store, prefix.as_deref())?))

@@ -7,14 +7,14 @@ use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
 use reqwest::Response;
-use sandbank_api::Result;
+use sandbank_api::{ErrorCode, Result};
 
+use crate::Object;
 use crate::http::{TRIES, backoff, next_chunk};
 use crate::request::{Reply, SILENCE, garbled};
 use crate::store::Store;
 
 struct Download {
-    store: Arc<dyn Store>,
     key: String,
     version: String,
     left: Range<u64>,
@@ -29,19 +29,30 @@ pub async fn start(
     version: String,
     range: Range<u64>,
 ) -> Result<BoxStream<'static, Result<Bytes>>> {
-    let mut download = Download { store, key, version, left: range, response: None, failures: 0 };
-    let first = download.next().await?;
-    let rest = stream::try_unfold(download, |mut download| async {
-        Ok(download.next().await?.map(|chunk| (chunk, download)))
+    let mut download = Download { key, version, left: range, response: None, failures: 0 };
+    let first = download.next(&*store).await?;
+    let rest = stream::try_unfold((download, store), |(mut download, store)| async {
+        Ok(download.next(&*store).await?.map(|chunk| (chunk, (download, store))))
     });
     Ok(stream::iter(first.map(Ok)).chain(rest).boxed())
 }
 
+/// A range that is small enough to hold.
+pub async fn whole(store: &dyn Store, object: &Object, range: Range<u64>) -> Result<Vec<u8>> {
+    let (key, version) = (object.key.clone(), object.version.clone());
+    let mut download = Download { key, version, left: range, response: None, failures: 0 };
+    let mut bytes = Vec::new();
+    while let Some(chunk) = download.next(store).await? {
+        bytes.extend_from_slice(&chunk);
+    }
+    Ok(bytes)
+}
+
 impl Download {
-    async fn next(&mut self) -> Result<Option<Bytes>> {
+    async fn next(&mut self, store: &dyn Store) -> Result<Option<Bytes>> {
         while !self.left.is_empty() {
             if self.response.is_none() {
-                let reply = self.store.open(&self.key, &self.version, &self.left).await?;
+                let reply = store.open(&self.key, &self.version, &self.left).await?;
                 self.response = body_of(reply, &self.left);
             }
             let left = self.left.end - self.left.start;
@@ -60,8 +71,7 @@ impl Download {
             };
             self.response = None;
             // Silence has used up much of the caller's patience already.
-            self.failures +=
-                if error.code == sandbank_api::ErrorCode::Timeout { TRIES - 1 } else { 1 };
+            self.failures += if error.code == ErrorCode::Timeout { TRIES - 1 } else { 1 };
             if self.failures >= TRIES {
                 return Err(error);
             }

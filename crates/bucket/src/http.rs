@@ -34,6 +34,7 @@ pub trait Signer: Sync {
     }
 }
 
+#[derive(Clone)]
 pub struct Http {
     client: Client,
     allowed: Allowed,

@@ -18,7 +18,9 @@
 //! The clients are our own, since object_store cannot write or list folder markers and odd keys,
 //! copy with new metadata, list metadata, or stream one request from a file.
 
+mod azure;
 mod body;
+mod box_com;
 mod connect;
 mod download;
 mod endpoints;

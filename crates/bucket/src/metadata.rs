@@ -10,7 +10,7 @@ use crate::time::SECOND_NS;
 const WRITE_ID: &str = "sandbankwrite";
 /// gsutil's, which would go stale beside ours.
 const GOOGLE_MTIME: &str = "goog-reserved-file-mtime";
-const OURS: [&str; 6] = ["mode", "uid", "gid", "mtime", WRITE_ID, GOOGLE_MTIME];
+pub const OURS: [&str; 6] = ["mode", "uid", "gid", "mtime", WRITE_ID, GOOGLE_MTIME];
 
 const TYPE: u32 = 0o170_000;
 const FILE: u32 = 0o100_000;

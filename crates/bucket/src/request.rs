@@ -27,6 +27,10 @@ pub fn encode_path(path: &str) -> String {
     encode(path).replace("%2F", "/")
 }
 
+pub fn hex(bytes: impl AsRef<[u8]>) -> String {
+    bytes.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
 /// `base` with `path` below it.
 pub fn below(base: &Url, path: &str) -> Url {
     let mut url = base.clone();

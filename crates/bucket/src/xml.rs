@@ -13,6 +13,8 @@ const MAX_DEPTH: usize = 16;
 pub struct Element {
     pub name: String,
     pub text: String,
+    /// Azure's sign that the text is percent-encoded.
+    pub is_encoded: bool,
     pub children: Vec<Element>,
 }
 
@@ -53,6 +55,10 @@ fn top(body: &[u8]) -> Option<Element> {
             Event::Start(_) if open.len() > MAX_DEPTH => return None,
             Event::Start(tag) => open.push(Element {
                 name: str::from_utf8(tag.local_name().as_ref()).ok()?.to_owned(),
+                is_encoded: tag
+                    .try_get_attribute("Encoded")
+                    .ok()?
+                    .is_some_and(|is| *is.value == *b"true"),
                 ..Element::default()
             }),
             Event::Text(text) => open.last_mut()?.text += str::from_utf8(&text).ok()?,

@@ -3,7 +3,6 @@
 //! object_store finds the server's own credentials. Its signer is not used: it knows only Amazon's
 //! spelling, beside which Google refuses the headers of its own conditions.
 
-use std::fmt::Write;
 use std::sync::Arc;
 
 use chrono::Utc;
@@ -17,7 +16,7 @@ use serde_json::json;
 use super::Dialect;
 use crate::fields::no_ambient_keys;
 use crate::jwt::SigningKey;
-use crate::request::Request;
+use crate::request::{Request, hex};
 
 const TOKEN_LIFE_S: i64 = 3600;
 
@@ -72,13 +71,6 @@ impl Keys {
         };
         Ok(request.header("authorization", format!("Bearer {token}")))
     }
-}
-
-fn hex(bytes: impl AsRef<[u8]>) -> String {
-    bytes.as_ref().iter().fold(String::new(), |mut text, byte| {
-        let _ = write!(text, "{byte:02x}");
-        text
-    })
 }
 
 fn sha256(bytes: impl AsRef<[u8]>) -> String {
