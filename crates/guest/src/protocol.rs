@@ -49,8 +49,8 @@ pub enum Request {
     Spawn(Spawn),
     /// Replies with the folder, made first if it is missing.
     MountPoint(MountPoint),
-    /// Carries a mount, and has the kernel write out what was stored in its mapped files.
-    WriteBack,
+    /// Carries a mount, and has the kernel write out what was stored in mappings of these files in it.
+    WriteBack(Vec<RawPath>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]

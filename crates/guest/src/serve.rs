@@ -163,7 +163,7 @@ impl Guest {
             Request::MountPoint(request) => {
                 Ok(Answer { descriptors: vec![files::mount_point(&request)?], ..Answer::default() })
             }
-            Request::WriteBack => Answer::of(files::write_back(&descriptors)?),
+            Request::WriteBack(paths) => Answer::of(files::write_back(descriptors.pop(), &paths)?),
             Request::Spawn(request) => self.processes.spawn(id, &request, &descriptors),
         }
     }

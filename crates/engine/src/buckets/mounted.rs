@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sandbank_api::{Backlog, Error, ErrorCode, Mount, MountInfo, Result, random_hex};
+use sandbank_api::{Backlog, Error, ErrorCode, Mount, MountInfo, RawPath, Result, random_hex};
 use sandbank_bucketfs::{BucketFs, Options, Seal, Session};
 use sandbank_guest::protocol::{MountPoint, Request};
 use sandbank_guest::{GUEST_ID, USER_ID};
@@ -19,6 +19,7 @@ use crate::link::unexpected;
 use crate::live::Live;
 use crate::{Cancel, blocking, unless_cancelled};
 
+const PATHS_IN_A_MESSAGE: usize = 8;
 const CLOSE_WAIT_MS: usize = 100;
 
 /// A mount as the sandbox's record keeps it, with the keys that came with the request.
@@ -139,7 +140,7 @@ impl Mounted {
         filesystem.seal().map(Some)
     }
 
-    async fn write_back(&self, live: &Live) -> Result<()> {
+    async fn write_back(&self, live: &Live, paths: Vec<RawPath>) -> Result<()> {
         let handle = {
             let attachments = live.attachments.lock();
             let Some(own) = attachments.iter().find(|one| one.id == self.stored.id) else {
@@ -147,8 +148,11 @@ impl Mounted {
             };
             own.handle.as_fd().try_clone_to_owned()?
         };
-        let pending = live.link.send(Request::WriteBack, &[], &[handle.as_fd()], None).await?;
-        pending.reply::<()>().await.map(drop)
+        for paths in paths.chunks(PATHS_IN_A_MESSAGE) {
+            let request = Request::WriteBack(paths.to_vec());
+            live.link.send(request, &[], &[handle.as_fd()], None).await?.reply::<()>().await?;
+        }
+        Ok(())
     }
 
     /// `live` is the guest that shows it, if there is one.
@@ -158,10 +162,11 @@ impl Mounted {
             Ok(filesystem) => {
                 // Only a process can have a file mapped, and its end writes that back too.
                 if let Some(live) = live
-                    && let Err(error) = self.write_back(live).await
+                    && let Err(error) = self.write_back(live, filesystem.open_for_writing()).await
                     && !live.ending.is_cancelled()
                 {
-                    let step = format!("mapped files in {} lost stores", self.stored.mount.path);
+                    let step =
+                        format!("cannot write back a mapped file in {}", self.stored.mount.path);
                     return filesystem.flush(false).await.and(Err(error.during(step)));
                 }
                 filesystem.flush(report_conflicts).await

@@ -1,9 +1,10 @@
 //! The guest's part in a bucket's mount.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
-use rustix::fs::{AtFlags, Gid, Mode, OFlags, Uid, chownat, fstat, openat, syncfs};
-use sandbank_api::{Context, Error, ErrorCode, Result};
+use rustix::fs::{AtFlags, Gid, Mode, OFlags, ResolveFlags, Uid, chownat, fstat, openat2};
+use rustix::io::Errno;
+use sandbank_api::{Context, Error, ErrorCode, RawPath, Result};
 
 use super::parents::Parents;
 use super::walk::{Follow, walk};
@@ -43,11 +44,22 @@ pub fn mount_point(request: &MountPoint) -> Result<OwnedFd> {
     })
 }
 
-pub fn write_back(mounts: &[OwnedFd]) -> Result<()> {
+/// File by file, because `syncfs` does not wait for FUSE.
+pub fn write_back(mount: Option<OwnedFd>, paths: &[RawPath]) -> Result<()> {
+    const WRITE_AND_WAIT: u32 = libc::SYNC_FILE_RANGE_WAIT_BEFORE
+        | libc::SYNC_FILE_RANGE_WRITE
+        | libc::SYNC_FILE_RANGE_WAIT_AFTER;
+    let mount = mount.ok_or_else(|| Error::internal("no mount came"))?;
     identity::act_as(&Accounts::current().find("0")?)?;
-    let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
-    mounts
-        .iter()
-        .try_for_each(|mount| openat(mount, ".", flags, Mode::empty()).and_then(syncfs))
-        .typed()
+    let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
+    paths.iter().try_for_each(|path| {
+        let file = match openat2(&mount, path.as_bytes(), OFlags::CLOEXEC, Mode::empty(), resolve) {
+            // It has been moved or removed since.
+            Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => return Ok(()),
+            opened => opened.during(path)?,
+        };
+        // SAFETY: the call takes plain numbers.
+        let status = unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, WRITE_AND_WAIT) };
+        if status < 0 { Err(std::io::Error::last_os_error()).during(path) } else { Ok(()) }
+    })
 }
