@@ -5,6 +5,7 @@ use std::io::{self, BufRead, Read, Seek, SeekFrom, Write};
 use sandbank_api::{Compression, Error, ErrorCode, Result, TransferReport};
 
 use crate::UnpackOptions;
+use crate::member::Found;
 pub use crate::member::{Attributes, Kind, Layout, Member, corrupt, shown, too_large};
 use crate::pace::Pace;
 use crate::pack::failed;
@@ -96,21 +97,14 @@ pub fn read_tar(
     let mut admission = Admission::new(&UnpackOptions::default())?;
     let pace = Pace::new(cancelled);
     pace.check()?;
-    let stream: Box<dyn BufRead> = match detect(source, &pace)? {
-        Input::Tar(stream) => stream,
-        Input::Zip(_) => {
-            let message = "cannot read a zip here; use a tar (plain, gzip or zstd)";
-            return Err(Error::new(ErrorCode::Unsupported, message));
-        }
-    };
+    let stream = open_tar(source, &pace)?;
     let (mut reader, mut report) = (Reader::new(stream), TransferReport::default());
     while let Some(found) = reader.next()? {
         pace.count_member()?;
         admission.keeps_privileges = receiver.keeps_privileges();
         let Some(member) = admission.admit(found, &mut report)? else { continue };
-        let left = if let Kind::File(layout) = &member.kind { layout.stored_bytes() } else { 0 };
         let remarks = reader.take_remarks();
-        let mut content = Whole { stream: reader.content(), left };
+        let mut content = Whole::of(&member, reader.content());
         receiver.receive(member, remarks, &mut content, &mut report)?;
     }
     if reader.finish()? {
@@ -120,10 +114,63 @@ pub fn read_tar(
     Ok(report)
 }
 
+/// Reads a layer of an image. Paths come as they are written, devices are left out, and the end
+/// marker may be missing, as it is from some builders. `plain` gets the tar, uncompressed, to check.
+pub fn read_layer(
+    source: &mut dyn Read,
+    plain: &mut dyn Write,
+    mut receive: impl FnMut(Member, Remarks, &mut dyn Read) -> Result<()>,
+    cancelled: &(dyn Fn() -> bool + Sync),
+) -> Result<()> {
+    let pace = Pace::new(cancelled);
+    pace.check()?;
+    let mut reader = Reader::new(Copied { stream: open_tar(source, &pace)?, copy: plain });
+    reader.needs_no_end_marker = true;
+    while let Some(found) = reader.next()? {
+        pace.count_member()?;
+        if let Found::Member(member) = found {
+            let remarks = reader.take_remarks();
+            let mut content = Whole::of(&member, reader.content());
+            receive(member, remarks, &mut content)?;
+        }
+    }
+    reader.finish().map(drop)
+}
+
+fn open_tar<'a>(source: &'a mut dyn Read, pace: &'a Pace<'a>) -> Result<Box<dyn BufRead + 'a>> {
+    match detect(source, pace)? {
+        Input::Tar(stream) => Ok(stream),
+        Input::Zip(_) => {
+            let message = "cannot read a zip here; use a tar (plain, gzip or zstd)";
+            Err(Error::new(ErrorCode::Unsupported, message))
+        }
+    }
+}
+
+struct Copied<'a, R> {
+    stream: R,
+    copy: &'a mut dyn Write,
+}
+
+impl<R: Read> Read for Copied<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.stream.read(buffer)?;
+        self.copy.write_all(&buffer[..length])?;
+        Ok(length)
+    }
+}
+
 /// A file's stored bytes, where an early end is damage.
 struct Whole<'a> {
     stream: &'a mut dyn Read,
     left: u64,
+}
+
+impl<'a> Whole<'a> {
+    fn of(member: &Member, stream: &'a mut dyn Read) -> Self {
+        let left = if let Kind::File(layout) = &member.kind { layout.stored_bytes() } else { 0 };
+        Self { stream, left }
+    }
 }
 
 impl Read for Whole<'_> {

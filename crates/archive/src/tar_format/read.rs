@@ -20,6 +20,8 @@ pub struct Reader<R> {
     /// From a global pax header.
     default_modified: Option<Timespec>,
     remarks: Remarks,
+    /// Let the stream stop where a member does, for a caller that has a checksum of it.
+    pub needs_no_end_marker: bool,
 }
 
 /// What a member's headers say that unpacking it into a folder has no use for.
@@ -61,6 +63,7 @@ impl<R: Read> Reader<R> {
             padding: 0,
             default_modified: None,
             remarks: Remarks::default(),
+            needs_no_end_marker: false,
         }
     }
 
@@ -131,13 +134,21 @@ impl<R: Read> Reader<R> {
         }
         let mut header = Header::new_old();
         let (stream, block) = (self.stream.get_mut(), header.as_mut_bytes());
-        read_all(stream, &mut block[..std::mem::take(&mut self.padding)])?;
-        read_all(stream, block)?;
+        let mut ends_before = |buffer: &mut [u8]| {
+            let first = usize::from(self.needs_no_end_marker).min(buffer.len());
+            if first > 0 && stream.read(&mut buffer[..first])? == 0 {
+                return Ok(true);
+            }
+            read_all(stream, &mut buffer[first..]).map(|()| false)
+        };
+        if ends_before(&mut block[..std::mem::take(&mut self.padding)])? || ends_before(block)? {
+            return Ok(None);
+        }
         if is_header(block) {
             return Ok(Some(header));
         }
         if *block == [0; BLOCK] {
-            read_all(stream, block)?;
+            ends_before(block)?;
             if *block == [0; BLOCK] {
                 return Ok(None);
             }
