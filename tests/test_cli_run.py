@@ -39,7 +39,7 @@ def test_streams_and_status_pass_through(cli):
         (["--cwd", "/root", "--", "true"], 125, b"/root"),
         (["--user", "nobody-here", "--", "true"], 125, b"nobody-here"),
         (["--copy", "absent", "--", "true"], 125, b"absent"),
-        (["--image", "absent", "--", "true"], 125, b"absent"),
+        (["--image", "No Name", "--", "true"], 125, b"No Name"),
         (["--grant", "/usr:/mnt", "--", "true"], 125, b"/usr"),
         (["--timeout", "0.1", "--", "sleep", "600"], 124, b"--timeout"),
         (["--memory", "lots", "--", "true"], 2, b"lots"),

@@ -61,7 +61,7 @@ def test_deleting_ends_the_calls_under_way(box):
 
 @pytest.mark.parametrize(
     ("options", "named"),
-    [({"memory": "lots"}, "lots"), ({"cpus": -1}, "cpus"), ({"image": "unheard"}, "unheard")],
+    [({"memory": "lots"}, "lots"), ({"cpus": -1}, "cpus"), ({"image": "No Name"}, "No Name")],
 )
 def test_a_bad_option_makes_no_sandbox(server, options, named):
     before = ids(server)
