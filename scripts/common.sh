@@ -38,6 +38,17 @@ install_minio() {
     micromamba create -qy -p "$tools" --override-channels -c conda-forge minio-server
 }
 
+# Installs Azurite, the Azure server that the tests of buckets start, unless it is there.
+install_azurite() {
+    # Later releases need a newer Node.js than Debian has.
+    local folder=$CARGO_TARGET_DIR/tools/azurite version=3.35.0
+    [[ -e $folder/installed-$version ]] && return
+    command -v npm >/dev/null || install_packages nodejs npm || return
+    mkdir -p "$folder"
+    npm install --prefix "$folder" --loglevel=error --no-audit --no-fund --no-update-notifier \
+        --ignore-scripts "azurite@$version" && touch "$folder/installed-$version"
+}
+
 PATH=$PATH:$HOME/.cargo/bin
 if ! command -v cargo >/dev/null; then
     echo "Building Sandbank needs Rust. Get it at https://rustup.rs" >&2

@@ -1,0 +1,167 @@
+//! What only one kind of store has.
+
+use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
+
+use sandbank_api::ErrorCode::*;
+use sandbank_bucket::Condition::{Absent, Any};
+use sandbank_bucket::{Access, Content};
+use serde_json::json;
+
+use crate::support::*;
+
+/// A request to MinIO's bucket from another tool.
+fn curl(store: &Store, path: &str, options: &[&str]) -> String {
+    let output = Command::new("curl")
+        .args([
+            "-fsS",
+            "--noproxy",
+            "*",
+            "--aws-sigv4",
+            "aws:amz:us-east-1:s3",
+            "-u",
+            "dummykey:dummysecret",
+        ])
+        .args(["-H", "x-amz-content-sha256: UNSIGNED-PAYLOAD"])
+        .args(options)
+        .arg(format!("{}/{}{path}", store.url, store.sources["keys"]["bucket"].as_str().unwrap()))
+        .output()
+        .unwrap();
+    assert!(output.status.success(), "{output:?}");
+    String::from_utf8(output.stdout).unwrap()
+}
+
+pub async fn minio(store: &Store) {
+    let mounted = store.open("keys", "own").await;
+    others_metadata_is_kept(store, &mounted).await;
+    no_upload_is_abandoned(store, &mounted).await;
+
+    let object = mounted.create("page.html", b"<p>").await;
+    assert!(curl(store, "/own/page.html", &["-I"]).contains("text/html"));
+    let failure = "<Error><Code>InternalError</Code></Error>";
+    store.fault(json!({"match": "^PUT", "do": "answer", "status": 200, "body": failure})).await;
+    mounted.assert_holds(&mounted.copy(&object, "copy", Absent).await.unwrap(), b"<p>").await;
+
+    store.fault(json!({"match": "^PUT", "do": "answer", "status": 501})).await;
+    mounted.assert_holds(&mounted.create("plain", b"x").await, b"x").await;
+    assert_fails(mounted.put("plain", b"y", Absent).await, VersionConflict);
+
+    store.fault(json!({"match": "metadata=true", "do": "answer", "status": 403})).await;
+    assert!(keys(&mounted.list("").await).contains(&"copy"));
+    let region = json!({"x-amz-bucket-region": "eu-west-1"});
+    store.fault(json!({"match": "", "do": "answer", "status": 301, "headers": region})).await;
+    mounted.bucket.check().await.unwrap();
+    store.assert_faults_struck().await;
+
+    let anonymous = json!({"access_key_id": null, "secret_access_key": null});
+    assert_fails(
+        store.open_with("keys", anonymous, &Access::default()).bucket.check().await,
+        PermissionDenied,
+    );
+    copy_in_parts(&store.open("keys", "own").await).await;
+}
+
+async fn others_metadata_is_kept(store: &Store, mounted: &Mounted) {
+    let headers = ["content-type: text/odd", "x-amz-meta-colour: red", "x-amz-meta-mode: 33261"];
+    let options: Vec<_> =
+        headers.iter().flat_map(|header| ["-H", header]).chain(["-XPUT", "-dx"]).collect();
+    curl(store, "/own/theirs", &options);
+    let theirs = mounted.bucket.head("theirs").await.unwrap().unwrap();
+    assert_eq!(theirs.attributes.as_ref().unwrap().mode, Some(0o100_755));
+    mounted.copy(&theirs, "theirs", at(&theirs)).await.unwrap();
+    let now = curl(store, "/own/theirs", &["-I"]);
+    assert_eq!(headers.map(|header| now.contains(header)), [true, true, false], "{now}");
+}
+
+async fn no_upload_is_abandoned(store: &Store, mounted: &Mounted) {
+    let uploads = || curl(store, "?prefix=own%2Fparts&uploads=", &[]).matches("<Upload>").count();
+    let bytes = data(LARGE, 4);
+    for (fault, left) in [("^POST .*uploads=", 5), ("partNumber=2|^DELETE", 1)] {
+        let action = if left == 1 { "reset" } else { "lose" };
+        store.fault(json!({"match": fault, "do": action, "times": 99})).await;
+        assert_fails(mounted.put("parts", &bytes, Any).await, Unavailable);
+        store.report().await;
+        assert_eq!(uploads(), left);
+        let notes = std::mem::take(&mut *mounted.notes.0.lock());
+        for note in notes.iter().chain(&notes) {
+            mounted.bucket.abandon(note).await.unwrap();
+        }
+        assert_eq!((uploads(), mounted.bucket.head("parts").await.unwrap()), (0, None));
+    }
+    store.fault(json!({"match": "^POST .*uploads=", "do": "lose"})).await;
+    mounted.create("parts", &bytes).await;
+    assert_eq!((uploads(), mounted.notes.0.lock().len()), (0, 0));
+}
+
+async fn copy_in_parts(mounted: &Mounted) {
+    let (file, size) = (tempfile::tempfile().unwrap(), (256 << 20) + 2);
+    std::os::unix::fs::FileExt::write_all_at(&file, b"tail", size - 4).unwrap();
+    let source = mounted
+        .put_content("huge", Some(Content { file: file.into(), size }), Absent)
+        .await
+        .unwrap();
+    let copy = mounted.copy(&source, "huge copy", Absent).await.unwrap();
+    assert_eq!(
+        mounted.bucket.head("huge copy").await.unwrap().unwrap().attributes,
+        copy.attributes
+    );
+    assert_eq!(mounted.read(&copy, size - 5..size).await.unwrap(), b"\0tail");
+}
+
+pub async fn azurite(store: &Store) {
+    let field = |name: &str| store.sources["sas"][name].as_str().unwrap();
+    let url =
+        format!("{}/{}/own/bare?{}", field("endpoint"), field("container"), field("sas_token"));
+    let request = store
+        .web
+        .put(url)
+        .header("x-ms-blob-type", "BlockBlob")
+        .header("x-ms-meta-hdi_isfolder", "true");
+    request.header("content-length", "0").send().await.unwrap().error_for_status().unwrap();
+
+    let mounted = store.open("keys", "own").await;
+    let page = mounted.list("").await;
+    assert_eq!((page.objects, page.folders), (vec![], vec!["bare/".to_owned()]));
+    assert_eq!(mounted.bucket.head("bare").await.unwrap(), None);
+    let marker = mounted.list("bare/").await.objects.pop().unwrap();
+    let marker = mounted.copy(&marker, "bare/", at(&marker)).await.unwrap();
+    mounted.assert_holds(&marker, b"").await;
+    mounted.bucket.delete("bare/", Some(&marker.version)).await.unwrap();
+    assert!(!mounted.bucket.has_folder("bare/").await.unwrap());
+}
+
+pub async fn box_mock(store: &Store) {
+    let mounted = store.open("keys", "own").await;
+    let object = mounted.create("name", b"content").await;
+    assert_fails(mounted.put("NAME", b"x", Absent).await, InvalidPath);
+    let others = store.open_with("keys", json!({"owned_by": "nobody"}), &Access::default());
+    assert!(others.list("").await.folders.is_empty());
+
+    let elsewhere = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let location =
+        json!({"location": format!("http://{}/file?sig=1", elsewhere.local_addr().unwrap())});
+    store
+        .fault(
+            json!({"match": "^GET .*/content", "do": "answer", "status": 302, "headers": location}),
+        )
+        .await;
+    assert!(
+        assert_fails(mounted.read(&object, 0..7).await, PermissionDenied)
+            .contains("allowed endpoints")
+    );
+
+    // The source's refresh token was used up long ago.
+    let folder = tempfile::tempdir().unwrap();
+    let access = Access { token_folder: Some(folder.path().into()), ..Access::default() };
+    for way in ["refresh", "jwt", "refresh"] {
+        let mounted = store.open_with(way, json!({}), &access);
+        store.web.post(format!("{}/_expire", store.url)).send().await.unwrap();
+        tokio::try_join!(mounted.bucket.check(), mounted.bucket.check()).unwrap();
+    }
+    let kept: Vec<_> =
+        folder.path().read_dir().unwrap().map(|entry| entry.unwrap().metadata().unwrap()).collect();
+    assert_eq!(
+        kept.iter().map(|file| file.permissions().mode() & 0o777).collect::<Vec<_>>(),
+        [0o600]
+    );
+}
