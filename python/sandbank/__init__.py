@@ -21,6 +21,7 @@ from sandbank._history_types import (
     Snapshot,
     VerifyReport,
 )
+from sandbank._images import ImageInfo, Images
 from sandbank._mounts import (
     AzureBlobMount,
     BoxMount,
@@ -33,6 +34,7 @@ from sandbank._mounts import (
     S3Mount,
 )
 from sandbank._native import VERSION as _VERSION
+from sandbank._network import Network, NetworkInfo, PortInfo, Refusal
 from sandbank._readable_files import ReadableFiles
 from sandbank._sandbox import Sandbox
 from sandbank._store import Store
@@ -61,6 +63,7 @@ __all__ = [
     "AsyncCommand",
     "AsyncFile",
     "AsyncFiles",
+    "AsyncImages",
     "AsyncOutputStream",
     "AsyncReadableFiles",
     "AsyncSandbox",
@@ -84,16 +87,22 @@ __all__ = [
     "GCSMount",
     "GcReport",
     "Grant",
+    "ImageInfo",
+    "Images",
     "LogEntry",
     "LogKind",
     "Mount",
     "MountInfo",
+    "Network",
+    "NetworkInfo",
     "Output",
     "OutputKind",
     "OutputStream",
     "PendingChange",
+    "PortInfo",
     "R2Mount",
     "ReadableFiles",
+    "Refusal",
     "RestoreReport",
     "S3Mount",
     "Sandbox",
@@ -113,6 +122,7 @@ if TYPE_CHECKING:
     from sandbank._async import (
         AsyncCommand,
         AsyncFiles,
+        AsyncImages,
         AsyncReadableFiles,
         AsyncSandbox,
         AsyncStore,

@@ -11,6 +11,7 @@ from sandbank._commands import Command
 from sandbank._connection import ServerOptions
 from sandbank._files import BinaryWriteMode, Files, OpenOptions, TextWriteMode
 from sandbank._history_types import AnySnapshot
+from sandbank._images import Images
 from sandbank._options import AccessOptions, TransferOptions
 from sandbank._readable_files import ReadableFiles
 from sandbank._sandbox import Sandbox
@@ -152,6 +153,7 @@ class AsyncStore:
 
     get = awaited(Store.get)
     list = awaited(Store.list)
+    name = awaited(Store.name)
     delete = awaited(Store.delete)
     diff = awaited(Store.diff)
     patch = awaited(Store.patch)
@@ -163,6 +165,18 @@ class AsyncStore:
     def files(self, snapshot: AnySnapshot) -> AsyncReadableFiles:
         """The snapshot's files, with those of its image."""
         return AsyncReadableFiles(self._blocking.files(snapshot))
+
+
+class AsyncImages:
+    """The calls of `Images`, awaited."""
+
+    def __init__(self, **server: Unpack[ServerOptions]) -> None:
+        self._blocking = Images(**server)
+
+    list = awaited(Images.list)
+    pull = awaited(Images.pull)
+    import_archive = awaited(Images.import_archive)
+    remove = awaited(Images.remove)
 
 
 class PendingSandbox(Coroutine[Any, Any, "AsyncSandbox"]):
@@ -275,6 +289,10 @@ class AsyncSandbox:
     mounts = awaited(Sandbox.mounts)
     flush = awaited(Sandbox.flush)
     unmount = awaited(Sandbox.unmount)
+    network = awaited(Sandbox.network)
+    set_network = awaited(Sandbox.set_network)
+    port = awaited(Sandbox.port)
+    url = awaited(Sandbox.url)
     pause = awaited(Sandbox.pause)
     stop = awaited(Sandbox.stop)
     resume = awaited(Sandbox.resume)

@@ -26,6 +26,15 @@ from sandbank._history_types import (
     snapshot_info,
 )
 from sandbank._mounts import Mount, MountInfo, mount_info, mount_request
+from sandbank._network import (
+    Network,
+    NetworkInfo,
+    PortInfo,
+    checked_port,
+    network_info,
+    network_request,
+    port_info,
+)
 from sandbank._options import encode_path, several
 from sandbank._store import Store, compare_request
 from sandbank._streams import Content
@@ -85,6 +94,7 @@ class Sandbox:
         snapshot: AnySnapshot | None = None,
         manifest: AnyPath | None = None,
         mounts: Mapping[str, Mount] | None = None,
+        network: Network | bool | None = None,
         env: Mapping[str, str] | None = None,
         metadata: Mapping[str, str] | None = None,
         grants: Iterable[Grant] | None = None,
@@ -98,6 +108,7 @@ class Sandbox:
         """Makes a sandbox, to be deleted after `timeout` seconds if that is given.
 
         It starts with the files of `snapshot`, if any. `image` defaults to that one's, or "host".
+        It may be an OCI image, which is pulled if it is missing, or the name of a snapshot.
         `memory` and `disk` are bytes, or text like "2 GiB". Absent limits are the server's.
         `manifest` names a TOML, YAML or JSON file. Where both give a setting, the argument stands.
         """
@@ -120,6 +131,7 @@ class Sandbox:
                 }
                 for grant in grants or ()
             ],
+            "network": None if network is None else network_request(network),
             "limits": limits,
             "timeout": timeout,
         }
@@ -262,6 +274,22 @@ class Sandbox:
     def unmount(self, path: AnyPath, discard: bool = False) -> None:
         """Flushes a mount and removes it. `discard` gives up what is not in the bucket yet."""
         self._sandbox.call("unmount", {"path": encode_path(path), "discard": discard})
+
+    def network(self) -> NetworkInfo:
+        """Where it may connect, and what was refused lately."""
+        return network_info(self._sandbox.call("network", {}))
+
+    def set_network(self, network: Network | bool) -> NetworkInfo:
+        """Replaces all of its network rules."""
+        return network_info(self._sandbox.call("set_network", network_request(network)))
+
+    def port(self, port: int, public: bool | None = None) -> PortInfo:
+        """How to reach a port by HTTP. It needs its token until it is made `public`."""
+        return port_info(self._sandbox.port(checked_port(port), public))
+
+    def url(self, port: int, path: str = "/", public: bool | None = None) -> str:
+        """A URL for `path` on a port. Unless the port is public, the token is in its query."""
+        return self._sandbox.url(checked_port(port), path, public)
 
     def pause(self) -> SandboxInfo:
         """Freezes its processes. Its files stay reachable."""

@@ -55,6 +55,10 @@ class Store:
         replies = self._client.snapshots({"sandbox": sandbox, "all": all})
         return [snapshot_info(reply) for reply in replies]
 
+    def name(self, snapshot: AnySnapshot, name: str) -> Snapshot:
+        """Makes a snapshot of this name with the same files. The name serves as an `image`."""
+        return snapshot_info(self._client.name_snapshot(reference(snapshot), name))
+
     def delete(self, snapshot: AnySnapshot) -> None:
         """Removes a snapshot. Its data stays until `gc`."""
         self._client.delete_snapshot(reference(snapshot))

@@ -1,4 +1,4 @@
-//! A server: its sandboxes, and the snapshots in its store.
+//! A server: its sandboxes, its images, and the snapshots in its store.
 
 use std::path::PathBuf;
 
@@ -70,6 +70,10 @@ impl Client {
         Call::new().run(py, |control| self.0.snapshot(id).delete(control))
     }
 
+    fn name_snapshot(&self, py: Python<'_>, id: &str, name: &str) -> PyResult<Reply> {
+        Call::new().run(py, |control| Reply::of(self.0.snapshot(id).name(name, control)))
+    }
+
     fn snapshot_files(&self, id: &str) -> Files {
         Files((*self.0.snapshot(id)).clone())
     }
@@ -119,6 +123,44 @@ impl Client {
         call.run(py, |control| {
             Reply::of(self.0.import_snapshot(&request.parse()?, source, control))
         })
+    }
+
+    fn images(&self, py: Python<'_>) -> PyResult<Reply> {
+        Call::new().run(py, |control| Reply::of(self.0.images(control)))
+    }
+
+    fn pull_image(&self, py: Python<'_>, request: Request, pace: Pace) -> PyResult<Reply> {
+        Call::paced(Some(pace))?.run(py, |control| {
+            Reply::of(self.0.pull_image(&request.parse()?, &mut |_, _, _| {}, control))
+        })
+    }
+
+    fn import_images(
+        &self,
+        py: Python<'_>,
+        request: Request,
+        pull: Py<PyAny>,
+        pace: Pace,
+    ) -> PyResult<Reply> {
+        let call = Call::paced(Some(pace))?;
+        let source = &mut Source::new(&call, &pull);
+        call.run(py, |control| Reply::of(self.0.import_images(&request.parse()?, source, control)))
+    }
+
+    fn import_images_at(
+        &self,
+        py: Python<'_>,
+        request: Request,
+        local: PathBuf,
+        pace: Pace,
+    ) -> PyResult<Reply> {
+        Call::paced(Some(pace))?.run(py, |control| {
+            Reply::of(self.0.import_images_at(&request.parse()?, &local, control))
+        })
+    }
+
+    fn remove_image(&self, py: Python<'_>, request: Request) -> PyResult<()> {
+        Call::new().run(py, |control| self.0.remove_image(&request.parse()?, control))
     }
 
     fn gc(&self, py: Python<'_>) -> PyResult<Reply> {

@@ -100,6 +100,8 @@ impl Sandbox {
             "mounts" => Reply::of(sandbox.mounts(control)),
             "flush" => Reply::of(sandbox.flush(&request.parse()?, control)),
             "unmount" => Reply::of(sandbox.unmount(&request.parse()?, control)),
+            "network" => Reply::of(sandbox.network(control)),
+            "set_network" => Reply::of(sandbox.set_network(&request.parse()?, control)),
             "remove" => Reply::of(sandbox.remove(&request.parse()?, control)),
             "make_dir" => Reply::of(sandbox.make_dir(&request.parse()?, control)),
             "rename" => Reply::of(sandbox.rename(&request.parse()?, control)),
@@ -112,6 +114,14 @@ impl Sandbox {
     fn set_timeout(&self, py: Python<'_>, seconds: Option<f64>) -> PyResult<Reply> {
         let timeout = duration(seconds)?;
         Call::new().run(py, |control| Reply::of(self.0.set_timeout(timeout, control)))
+    }
+
+    fn port(&self, py: Python<'_>, port: u16, public: Option<bool>) -> PyResult<Reply> {
+        Call::new().run(py, |control| Reply::of(self.0.port(port, public, control)))
+    }
+
+    fn url(&self, py: Python<'_>, port: u16, path: &str, public: Option<bool>) -> PyResult<String> {
+        Call::new().run(py, |control| self.0.url(port, path, public, control))
     }
 
     fn write(&self, py: Python<'_>, request: Request, data: Input, pace: Pace) -> PyResult<Reply> {

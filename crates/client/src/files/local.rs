@@ -22,7 +22,7 @@ pub(crate) fn descriptor_path(file: &File) -> PathBuf {
 }
 
 /// Names the local path in an error, which could else be taken for one from the sandbox.
-pub(super) fn at_local<T>(result: io::Result<T>, path: &Path) -> Result<T> {
+pub(crate) fn at_local<T>(result: io::Result<T>, path: &Path) -> Result<T> {
     result.map_err(|error| {
         sandbank_api::Error::from(error).during(format_args!("local path {}", RawPath::from(path)))
     })
@@ -89,7 +89,7 @@ impl StagedFile {
 }
 
 /// A non-blocking FIFO or device, waited for in a way that the call's control can stop.
-pub(super) struct Polled<'a> {
+pub(crate) struct Polled<'a> {
     pub call: &'a Call<'a>,
     pub file: File,
 }

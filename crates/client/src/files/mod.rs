@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 pub use download::DownloadOptions;
 pub(crate) use local::descriptor_path;
+pub(crate) use local::{Polled, at_local};
 pub use reader::FileReader;
 use sandbank_api::limits::{MAX_BATCH_BYTES, MAX_BATCH_FILES};
 use sandbank_api::{

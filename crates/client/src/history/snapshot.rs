@@ -4,7 +4,8 @@ use std::io::{Read, Write};
 use std::ops::Deref;
 
 use sandbank_api::{
-    ExportSnapshot, ImportSnapshot, ListSnapshots, RawPath, Result, SnapshotInfo, TransferReport,
+    ExportSnapshot, ImportSnapshot, ListSnapshots, NameSnapshot, RawPath, Result, SnapshotInfo,
+    TransferReport,
 };
 
 use crate::call::Call;
@@ -60,6 +61,13 @@ impl Client {
 impl Snapshot {
     pub fn info(&self, control: &Control) -> Result<SnapshotInfo> {
         self.client.fetch(&Call::new(control), Request::get(self.route("")))
+    }
+
+    /// Makes a snapshot of this name with the same files.
+    pub fn name(&self, name: &str, control: &Control) -> Result<SnapshotInfo> {
+        let mut request = NameSnapshot::default();
+        request.name = name.into();
+        self.client.operate(&Call::new(control), Request::post(self.route("/name"), &request)?)
     }
 
     /// Its data stays in the store until [`Client::gc`].

@@ -233,7 +233,14 @@ impl Records {
     }
 
     pub fn line<T: DeserializeOwned>(&mut self, call: &Call) -> Attempt<T> {
-        parse(self.take(call, |bytes| Some(bytes.iter().position(|byte| *byte == b'\n')? + 1))?)
+        loop {
+            let end = |bytes: &[u8]| Some(bytes.iter().position(|byte| *byte == b'\n')? + 1);
+            match self.take(call, end)? {
+                // A keep-alive.
+                b"\n" => {}
+                line => return parse(line),
+            }
+        }
     }
 
     pub fn frame(&mut self, call: &Call) -> Attempt<(Option<frame::FrameKind>, &[u8])> {
