@@ -19,7 +19,6 @@ use crate::link::unexpected;
 use crate::live::Live;
 use crate::{Cancel, blocking, unless_cancelled};
 
-const PATHS_IN_A_MESSAGE: usize = 8;
 const CLOSE_WAIT_MS: usize = 100;
 
 /// A mount as the sandbox's record keeps it, with the keys that came with the request.
@@ -148,11 +147,9 @@ impl Mounted {
             };
             own.handle.as_fd().try_clone_to_owned()?
         };
-        for paths in paths.chunks(PATHS_IN_A_MESSAGE) {
-            let request = Request::WriteBack(paths.to_vec());
-            live.link.send(request, &[], &[handle.as_fd()], None).await?.reply::<()>().await?;
-        }
-        Ok(())
+        let pending =
+            live.link.send(Request::WriteBack(paths), &[], &[handle.as_fd()], None).await?;
+        pending.reply::<()>().await.map(drop)
     }
 
     /// `live` is the guest that shows it, if there is one.
@@ -160,9 +157,10 @@ impl Mounted {
         match &self.filesystem {
             _ if self.stored.mount.read_only => Ok(()),
             Ok(filesystem) => {
-                // Only a process can have a file mapped, and its end writes that back too.
-                if let Some(live) = live
-                    && let Err(error) = self.write_back(live, filesystem.open_for_writing()).await
+                // The end of a guest writes its processes' mappings back too.
+                let paths = filesystem.open_for_writing();
+                if let Some(live) = live.filter(|_| !paths.is_empty())
+                    && let Err(error) = self.write_back(live, paths).await
                     && !live.ending.is_cancelled()
                 {
                     let step =
