@@ -7,12 +7,14 @@ use sandbank_api::{
     Context, CreateSandbox, Error, ErrorCode, ForkSandbox, Grant, Mount, Result, SandboxInfo,
     SandboxState, TakeSnapshot, now_ms, random_hex,
 };
+use sandbank_history::Stop;
 use sandbank_jail::MAX_GRANTS;
 use sandbank_store::Snapshot;
 
 use crate::buckets::{StoredMount, cannot_mount};
-use crate::engine::{HOST_IMAGE, Shared, log_failure};
+use crate::engine::{Shared, log_failure};
 use crate::history::Occasion;
+use crate::images::{Ground, HOST_IMAGE};
 use crate::lifecycle::Lifecycle;
 use crate::network::StoredNetwork;
 use crate::settings::{
@@ -49,8 +51,7 @@ impl Engine {
         };
         let record = original.record.lock().clone();
         let mut like = CreateSandbox::default();
-        (like.image, like.snapshot, like.timeout) =
-            (Some(record.image), Some(snapshot), request.timeout);
+        (like.snapshot, like.timeout) = (Some(snapshot), request.timeout);
         (like.env, like.grants, like.limits) = (record.env, record.grants, record.limits);
         like.mounts = record.mounts.into_iter().map(|stored| stored.mount).collect();
         like.network = record.network.rules;
@@ -66,11 +67,13 @@ impl Engine {
     ) -> Result<SandboxInfo> {
         let (shared, timeout) = (Arc::clone(&self.shared), check_timeout(request.timeout)?);
         let mounts = std::mem::take(&mut request.mounts);
-        let mut record = blocking(move || new_record(&shared, request)).await?;
+        let stop = cancel.clone();
+        let (mut record, ground) =
+            blocking(move || new_record(&shared, request, &|| stop.is_cancelled())).await?;
         record.mounts = self.check_mounts(mounts, &record.grants, cancel).await?;
         let has_mounts = !record.mounts.is_empty();
         let mut lifecycle = Lifecycle::default();
-        (lifecycle.relative, lifecycle.is_new) = (relative, true);
+        (lifecycle.ground, lifecycle.relative, lifecycle.is_new) = (Some(ground), relative, true);
         let sandbox = Sandbox::new(Arc::clone(&self.shared), record, lifecycle)?;
         self.admit(&sandbox)?;
         let started = async {
@@ -135,7 +138,7 @@ impl Engine {
     }
 }
 
-fn new_record(shared: &Shared, request: CreateSandbox) -> Result<Record> {
+fn new_record(shared: &Shared, request: CreateSandbox, stop: Stop) -> Result<(Record, Ground)> {
     if request.grants.len() > MAX_GRANTS {
         return Err(Error::new(
             ErrorCode::LimitExceeded,
@@ -148,16 +151,15 @@ fn new_record(shared: &Shared, request: CreateSandbox) -> Result<Record> {
     // A limit that someone asked for must hold or be refused; only our own may be left out.
     let asked_for = with_defaults(request.limits, shared.settings.default_limits);
     let limits = with_defaults(asked_for, shared.jail.cgroups().enforceable(safety_limits()));
-    let base = request.snapshot.map(|snapshot| shared.history.find(&snapshot)).transpose()?;
-    let mut images = request.image.iter().chain(base.as_ref().map(|base| &base.info.image));
-    if let Some(image) = images.find(|image| *image != HOST_IMAGE) {
-        let message =
-            format!("the image {image:?} is not supported; the only image is {HOST_IMAGE:?}");
-        return Err(Error::new(ErrorCode::Unsupported, message));
-    }
-    let (host_layer, mut warnings) = (shared.jail.current_host_layer()?, Vec::new());
-    if let Some(Snapshot { info, .. }) = &base
-        && info.image_fingerprint != shared.history.image(&shared.jail, &host_layer)?.fingerprint
+    let (ground, base) =
+        shared.starting_point(request.image.as_deref(), request.snapshot.as_deref(), stop)?;
+    let image = base.as_ref().map(|base| base.info.image.clone()).or(request.image);
+    let (mut env, mut warnings) = (request.env, Vec::new());
+    if let Ground::Oci(image) = &ground {
+        check_environment(&image.env).during("the image")?;
+        env = image.env.clone().into_iter().chain(env).collect();
+    } else if let Some(Snapshot { info, .. }) = &base
+        && info.image_fingerprint != shared.history.image(&shared.jail, &ground)?.fingerprint
     {
         tracing::warn!(snapshot = info.id, "a snapshot is from a host with other software");
         warnings.push(format!(
@@ -165,17 +167,17 @@ fn new_record(shared: &Shared, request: CreateSandbox) -> Result<Record> {
             info.id
         ));
     }
-    Ok(Record {
+    let record = Record {
         id: format!("sb{}", random_hex(8)),
         state: SandboxState::Running,
-        image: HOST_IMAGE.into(),
-        host_layer,
+        image: image.unwrap_or_else(|| HOST_IMAGE.into()),
+        image_layer: ground.layer().into(),
         head: base.as_ref().map(|base| base.info.id.clone()),
         base: base.map(Into::into),
         layers: Vec::new(),
         restoring: None,
         warnings,
-        env: request.env,
+        env,
         metadata: request.metadata,
         grants: request.grants,
         mounts: Vec::new(),
@@ -183,5 +185,6 @@ fn new_record(shared: &Shared, request: CreateSandbox) -> Result<Record> {
         limits,
         created_at_ms: now_ms(),
         expires_at_ms: None,
-    })
+    };
+    Ok((record, ground))
 }

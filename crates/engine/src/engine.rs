@@ -8,7 +8,8 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use parking_lot::RwLock;
 use sandbank_api::{Context, Result, SandboxInfo, SandboxState, now_ms};
-use sandbank_jail::Jail;
+use sandbank_image::{Images, Owners};
+use sandbank_jail::{FIRST_HOST_ID, IMAGES, Jail};
 use sandbank_network::Host;
 
 use crate::history::History;
@@ -18,7 +19,6 @@ use crate::settings::check_limits;
 use crate::state::{Record, State};
 use crate::{Cancel, Operations, Settings, blocking};
 
-pub const HOST_IMAGE: &str = "host";
 /// How often the engine asks whether the retention of snapshots is due.
 const RETENTION_CHECK: Duration = Duration::from_secs(600);
 /// How often sandboxes and uploads are checked for expiry.
@@ -37,6 +37,7 @@ pub(crate) struct Shared {
     pub settings: Settings,
     pub state: State,
     pub jail: Jail,
+    pub images: Images,
     pub history: History,
     pub network: Arc<Host>,
     pub stopping: Cancel,
@@ -60,15 +61,19 @@ impl Engine {
             let network = Host::new(&settings.network).during("the config's network")?;
             let state = State::open(&settings.data_dir)?;
             let jail = Jail::open(&settings.data_dir, settings.cgroups)?;
+            let owners = Owners { first_id: FIRST_HOST_ID, is_single: false };
+            let images =
+                Images::open(&settings.data_dir.join(IMAGES), settings.registries.clone(), owners)?;
             let history = History::open(&settings)?;
             let records = state.sandboxes()?;
             jail.prune_host_layers(
-                &records.iter().map(|(record, _)| &*record.host_layer).collect::<Vec<_>>(),
+                &records.iter().map(|(record, _)| &*record.image_layer).collect::<Vec<_>>(),
             )?;
             let shared = Arc::new(Shared {
                 settings,
                 state,
                 jail,
+                images,
                 history,
                 network,
                 stopping: Cancel::new(),
@@ -80,6 +85,7 @@ impl Engine {
                 }
                 let mut lifecycle = Lifecycle::default();
                 lifecycle.stack = Some(shared.history.layers.pin(record.layers.clone()));
+                lifecycle.ground = shared.ground_of(&record).ok();
                 let sandbox = Sandbox::new(Arc::clone(&shared), record, lifecycle)?;
                 if !deleted {
                     sandbox.open_mounts();
@@ -87,7 +93,10 @@ impl Engine {
                 Ok((sandbox, deleted))
             };
             let found = records.into_iter().map(revive).collect::<Result<Vec<_>>>()?;
-            shared.history.layers.clear_up(&shared.jail.host_layer_name())?;
+            let host_layer = shared.jail.host_layer_name();
+            let is_current =
+                |layer: &str| layer == host_layer || shared.images.find(layer).is_some();
+            shared.history.layers.clear_up(is_current)?;
             Ok((shared, found))
         })
         .await?;

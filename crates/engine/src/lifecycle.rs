@@ -14,6 +14,7 @@ use sandbank_store::Snapshot;
 use tokio::sync::OwnedRwLockWriteGuard;
 
 use crate::engine::Shared;
+use crate::images::Ground;
 use crate::live::Live;
 use crate::sandbox::gone;
 use crate::state::Record;
@@ -30,6 +31,8 @@ pub struct Lifecycle {
     root: Option<Arc<RootFs>>,
     /// The layers that the root stands on.
     pub stack: Option<Stack>,
+    /// Keeps the image from being removed.
+    pub ground: Option<Ground>,
     /// A snapshot that is likely to be close to the one that the sandbox starts from.
     pub relative: Option<Snapshot>,
     /// It has not started yet, so a grant or a mount that fails is the caller's to hear of.
@@ -71,6 +74,7 @@ impl Sandbox {
         let (shared, mut record) = (Arc::clone(&self.shared), self.record.lock().clone());
         let (folder, relative, cancel) = (self.folder(), lifecycle.relative.take(), cancel.clone());
         let (root, stack, record) = blocking(move || {
+            shared.ground_of(&record)?;
             let mut stack = None;
             if let Some(base) =
                 record.base.as_ref().filter(|_| record.layers.is_empty()).map(Snapshot::from)
@@ -83,7 +87,7 @@ impl Sandbox {
             let root = shared.jail.mount_root(
                 &folder,
                 &record.layers,
-                &record.host_layer,
+                &record.image_layer,
                 record.limits.disk,
             );
             Ok((root, stack, record))
@@ -277,7 +281,12 @@ impl Sandbox {
         join_all(self.mounted().iter().map(|mounted| mounted.close())).await;
         let (shared, id, has_base) =
             (Arc::clone(&self.shared), self.id.clone(), self.record.lock().base.is_some());
-        let held = (lifecycle.root.take(), lifecycle.stack.take(), std::mem::take(&mut *memory));
+        let held = (
+            lifecycle.root.take(),
+            lifecycle.stack.take(),
+            lifecycle.ground.take(),
+            std::mem::take(&mut *memory),
+        );
         let folder = shared.settings.data_dir.join(self.folder());
         let removed = blocking(move || {
             // On a full disk the mark may fail, and deleting is then how the user makes room.
@@ -311,9 +320,9 @@ fn stack_under(
 ) -> Result<Stack> {
     let history = &shared.history;
     history.store.hold(&record.id, base)?;
-    let bare = history.image(&shared.jail, &record.host_layer)?.bare;
+    let bare = history.image(&shared.jail, &shared.ground_of(record)?)?.bare;
     let stack = history
         .layers
-        .stack_for(base, (&record.host_layer, &bare), relative, &|| cancel.is_cancelled());
+        .stack_for(base, (&record.image_layer, &bare), relative, &|| cancel.is_cancelled());
     stack.map_err(|error| error.during(format_args!("cannot start from {}", base.info.id)))
 }

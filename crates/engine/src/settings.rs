@@ -7,7 +7,7 @@ use std::time::Duration;
 use sandbank_api::{Error, Limits, Result};
 use sandbank_jail::{CgroupChoice, GrantRule, MIN_DISK_BYTES};
 
-use crate::{BucketSettings, HostSettings};
+use crate::{BucketSettings, HostSettings, Registry};
 
 const MIN_MEMORY_BYTES: u64 = 8 * 1024 * 1024;
 /// The kernel's smallest quota is a millisecond in each tenth of a second.
@@ -38,6 +38,7 @@ pub struct Settings {
     pub layer_cache_bytes: u64,
     pub buckets: BucketSettings,
     pub network: HostSettings,
+    pub registries: Vec<Registry>,
 }
 
 /// Settings whose values are never shown.
@@ -67,6 +68,7 @@ impl Settings {
             layer_cache_bytes: 20 << 30,
             buckets: BucketSettings::default(),
             network: HostSettings::default(),
+            registries: Vec::new(),
         }
     }
 }

@@ -42,8 +42,8 @@ pub struct Record {
     pub id: String,
     pub state: SandboxState,
     pub image: String,
-    /// The generated layer that the sandbox's overlay stands on.
-    pub host_layer: String,
+    /// The image's folder, on which the sandbox's overlay stands.
+    pub image_layer: String,
     /// The snapshot that it started from, and the layers that show it, top first.
     pub base: Option<Base>,
     pub layers: Vec<String>,

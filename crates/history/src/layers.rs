@@ -86,12 +86,12 @@ impl Layers {
         self.state.lock().pin(self, names)
     }
 
-    /// Removes what a crash left, and the layers over any image but `image`. Call it once, after
+    /// Removes what a crash left, and the layers over images that are gone. Call it once, after
     /// pinning the stacks of all sandboxes.
-    pub fn clear_up(&self, image: &str) -> Result<()> {
+    pub fn clear_up(&self, is_current: impl Fn(&str) -> bool) -> Result<()> {
         let mut state = self.state.lock();
         let State { layers, pins, .. } = &mut *state;
-        layers.retain(|name, layer| layer.image == image || pins.contains_key(name));
+        layers.retain(|name, layer| is_current(&layer.image) || pins.contains_key(name));
         for entry in fs::read_dir(&self.folder)? {
             let name = entry?.file_name().to_string_lossy().into_owned();
             if !layers.contains_key(&name) && !pins.contains_key(&name) {

@@ -35,6 +35,7 @@ pub use fuse::LateMount;
 pub use grant::{GrantRule, MAX_GRANTS, OpenGrant, mountable_path};
 pub use ids::FIRST_HOST_ID;
 use image::HostImage;
+pub use image::IMAGES;
 use launcher::Launcher;
 use mounts::MountNamespace;
 pub use root::{LAYERS, RootFs};
@@ -95,6 +96,11 @@ impl Jail {
     /// What [`Self::current_host_layer`] would be called, without making it.
     pub fn host_layer_name(&self) -> String {
         image::current_name()
+    }
+
+    /// What tells a generated layer from that of another host.
+    pub fn host_fingerprint(&self, layer: &str) -> Result<String> {
+        self.host_image.fingerprint(layer)
     }
 
     /// Removes the generated layers that neither a sandbox nor the next one needs.

@@ -15,7 +15,7 @@ use rustix::io::Errno;
 use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 use sandbank_api::{Context, Error, ErrorCode, Result};
 
-use crate::image::{HOST_USR, layer_folder};
+use crate::image::{HOST_USR, is_host_layer, layer_folder};
 use crate::mounts::{MountNamespace, clone_tree, mount_table};
 use crate::{Jail, disk, make_private_folder, remove_path};
 
@@ -46,7 +46,7 @@ impl Jail {
         &self,
         folder: &Path,
         layers: &[String],
-        host_layer: &str,
+        image_layer: &str,
         disk: Option<u64>,
     ) -> Result<RootFs> {
         let root = RootFs {
@@ -54,8 +54,10 @@ impl Jail {
             folder: folder.to_owned(),
             has_own_disk: disk.is_some(),
         };
-        let lowers =
-            layers.iter().map(|name| format!("{LAYERS}/{name}:")).chain([image_layers(host_layer)]);
+        let lowers = layers
+            .iter()
+            .map(|name| format!("{LAYERS}/{name}:"))
+            .chain([image_layers(image_layer)]);
         let lowers: String = lowers.collect();
         self.mounts.inside(|| {
             make_private_folder(&root.merged())?;
@@ -67,13 +69,17 @@ impl Jail {
         Ok(root)
     }
 
-    /// The `/` of the bare image, read-only, and what tells it from that of another host.
-    pub fn open_image(&self, host_layer: &str) -> Result<(OwnedFd, String)> {
+    /// The `/` of the bare image, to be read.
+    pub fn open_image(&self, image_layer: &str) -> Result<OwnedFd> {
+        if !is_host_layer(image_layer) {
+            let top = self.data_dir.join(layer_folder(image_layer)).join("fs");
+            return Ok(fs::File::open(top).during("cannot open the image")?.into());
+        }
         let options =
-            format!("lowerdir={},redirect_dir=follow,xino=auto", image_layers(host_layer));
+            format!("lowerdir={},redirect_dir=follow,xino=auto", image_layers(image_layer));
         let options = CString::new(options).typed()?;
         let top = self.mounts.inside(|| {
-            let point = layer_folder(host_layer).with_extension("view");
+            let point = layer_folder(image_layer).with_extension("view");
             make_private_folder(&point)?;
             mount("sandbank", &point, "overlay", MountFlags::RDONLY | MountFlags::NODEV, &*options)
                 .typed()?;
@@ -83,12 +89,13 @@ impl Jail {
             fs::remove_dir(point)?;
             Ok(top?.into())
         });
-        Ok((top.during("cannot open the image")?, self.host_image.fingerprint(host_layer)?))
+        top.during("cannot open the image")
     }
 }
 
-fn image_layers(host_layer: &str) -> String {
-    format!("{}:{HOST_USR}", layer_folder(host_layer).display())
+fn image_layers(image_layer: &str) -> String {
+    let own = layer_folder(image_layer).display().to_string();
+    if is_host_layer(image_layer) { format!("{own}:{HOST_USR}") } else { own }
 }
 
 impl RootFs {

@@ -1,6 +1,5 @@
 //! Snapshots of sandboxes, and the store that keeps them.
 
-mod outlet;
 mod session;
 mod snapshots;
 mod upkeep;
@@ -17,13 +16,14 @@ use sandbank_store::{Snapshot, Store, is_snapshot_id};
 pub use session::{Memory, Occasion};
 
 use crate::Settings;
+use crate::images::Ground;
 
 const MAX_NAME_BYTES: usize = 255;
 
 pub struct History {
     pub store: Store,
     pub layers: Arc<Layers>,
-    /// By the name of the generated layer.
+    /// By the name of the image's folder.
     images: Mutex<HashMap<String, OpenImage>>,
 }
 
@@ -52,14 +52,25 @@ impl History {
         })
     }
 
-    pub fn image(&self, jail: &Jail, host_layer: &str) -> Result<OpenImage> {
+    pub fn image(&self, jail: &Jail, ground: &Ground) -> Result<OpenImage> {
         let mut images = self.images.lock();
-        if let Some(image) = images.get(host_layer) {
+        if let Some(image) = images.get(ground.layer()) {
             return Ok(image.clone());
         }
-        let (top, fingerprint) = jail.open_image(host_layer)?;
+        let top = jail.open_image(ground.layer())?;
+        let fingerprint = match ground {
+            Ground::Host(layer) => jail.host_fingerprint(layer)?,
+            Ground::Oci(image) => image.fingerprint.clone(),
+        };
         let bare = View::new(self.store.clone(), Arc::new(Image::new(top, FIRST_HOST_ID)), None);
-        Ok(images.entry(host_layer.to_owned()).or_insert(OpenImage { bare, fingerprint }).clone())
+        Ok(images
+            .entry(ground.layer().to_owned())
+            .or_insert(OpenImage { bare, fingerprint })
+            .clone())
+    }
+
+    pub fn forget_image(&self, layer: &str) {
+        self.images.lock().remove(layer);
     }
 
     /// The snapshot with this id, or the newest with this name.

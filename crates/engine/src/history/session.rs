@@ -131,7 +131,7 @@ impl Sandbox {
         let (sandbox, cancel) = (Arc::clone(self), cancel.clone());
         let outcome = blocking(move || {
             let (record, shared) = (sandbox.record.lock().clone(), &sandbox.shared);
-            let image = shared.history.image(&shared.jail, &record.host_layer)?;
+            let image = shared.history.image(&shared.jail, &shared.ground_of(&record)?)?;
             let [merged, upper, work_folder] = root.open_folders()?;
             let overlay = Overlay { merged, upper, work: work_folder };
             work(&mut Session { sandbox, memory, record, overlay, image, cancel })
@@ -260,6 +260,7 @@ impl Session {
 
     fn restore(&mut self, request: RestoreSnapshot) -> Result<RestoreReport> {
         let wanted = self.sandbox.shared.history.find(&request.snapshot)?;
+        self.sandbox.shared.ground_of(&self.record)?.require_carries(&wanted.info)?;
         let request_by_id = {
             let mut by_id = request.clone();
             by_id.snapshot = wanted.info.id.clone();

@@ -6,34 +6,38 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use sandbank_api::{
-    Change, Compare, Error, ExportSnapshot, FileInfo, ImportSnapshot, ListFolder, ListSnapshots,
-    ReadFile, Result, SnapshotInfo, StatFile, TakeSnapshot, WORKSPACE, now_ms,
+    Change, Compare, Error, ErrorCode, ExportSnapshot, FileInfo, ImportSnapshot, ListFolder,
+    ListSnapshots, NameSnapshot, ReadFile, Result, SnapshotInfo, StatFile, TakeSnapshot, WORKSPACE,
+    now_ms,
 };
 use sandbank_history::browse::Opened;
 use sandbank_history::{Diff, Exclusions, Scope, View, archive, browse, write_patch};
 use sandbank_store::{Snapshot, new_snapshot_id};
 
-use super::outlet::{Inlet, PIECE_BYTES, on_own_thread, outflow};
 use super::session::plain_path;
 use super::{Occasion, OpenImage, check_name};
-use crate::engine::{HOST_IMAGE, Shared};
+use crate::engine::Shared;
+use crate::images::{Ground, HOST_IMAGE};
+use crate::outlet::{Inlet, PIECE_BYTES, on_own_thread, outflow};
 use crate::{Cancel, Engine, FileContent, Operation, Outflow, Source, blocking};
 
 impl Shared {
-    fn current_image(&self) -> Result<OpenImage> {
-        self.history.image(&self.jail, &self.jail.current_host_layer()?)
+    fn view_with_ground(&self, id_or_name: &str) -> Result<(Snapshot, View, Ground)> {
+        let snapshot = self.history.find(id_or_name)?;
+        let ground = self.ground_under(&snapshot.info, &|| self.stopping.is_cancelled())?;
+        let view = self.history.image(&self.jail, &ground)?.under(&snapshot);
+        Ok((snapshot, view, ground))
     }
 
     fn view(&self, id_or_name: &str) -> Result<(Snapshot, View)> {
-        let snapshot = self.history.find(id_or_name)?;
-        let view = self.current_image()?.under(&snapshot);
-        Ok((snapshot, view))
+        self.view_with_ground(id_or_name).map(|(snapshot, view, _)| (snapshot, view))
     }
 
     /// Both sides of a comparison whose `to` is set, and what neither may be asked about.
     fn sides(&self, request: &Compare) -> Result<(View, View, Exclusions)> {
-        let (from, old) = self.view(&request.from)?;
+        let (from, old, ground) = self.view_with_ground(&request.from)?;
         let to = self.history.find(request.to.as_deref().unwrap_or_default())?;
+        ground.require_carries(&to.info)?;
         let exclusions = Exclusions::new(&[&from.info.exclude, &to.info.exclude], Vec::new())?;
         let new = old.with_root(Some(to.root));
         Ok((old, new, exclusions))
@@ -41,7 +45,7 @@ impl Shared {
 }
 
 impl Engine {
-    pub(super) async fn with_shared<T: Send + 'static>(
+    pub(crate) async fn with_shared<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Shared) -> Result<T> + Send + 'static,
     ) -> Result<T> {
@@ -61,6 +65,34 @@ impl Engine {
 
     pub async fn snapshot_info(&self, snapshot: String) -> Result<SnapshotInfo> {
         self.with_shared(move |shared| Ok(shared.history.find(&snapshot)?.info)).await
+    }
+
+    /// Keeps a snapshot's files under a name. Snapshots never change, so this makes a new one.
+    pub async fn name_snapshot(
+        &self,
+        snapshot: String,
+        request: NameSnapshot,
+        cancel: Cancel,
+    ) -> Result<SnapshotInfo> {
+        check_name(Some(&request.name))?;
+        self.with_shared(move |shared| {
+            let writer = shared.history.store.writer(&|| cancel.is_cancelled())?;
+            let original = shared.history.find(&snapshot)?;
+            if !writer.vouches_for(&original)? {
+                let message = format!("the store has lost data of {}", original.info.id);
+                return Err(Error::new(ErrorCode::Corrupt, message));
+            }
+            let info = SnapshotInfo {
+                id: new_snapshot_id(),
+                name: Some(request.name),
+                parent: Some(original.info.id.clone()),
+                automatic: false,
+                created_at_ms: now_ms(),
+                ..original.info
+            };
+            Ok(writer.commit(Snapshot { info, root: original.root })?.info)
+        })
+        .await
     }
 
     /// Its data goes at the next collection of garbage, unless a sandbox stands on it.
@@ -189,7 +221,8 @@ impl Engine {
         check_name(request.name.as_deref())?;
         let shared = Arc::clone(&self.shared);
         on_own_thread(move || {
-            let OpenImage { bare, fingerprint } = shared.current_image()?;
+            let OpenImage { bare, fingerprint } =
+                shared.history.image(&shared.jail, &shared.host_ground()?)?;
             let info = SnapshotInfo {
                 id: new_snapshot_id(),
                 name: request.name,

@@ -23,7 +23,8 @@ use builder::Builder;
 
 /// Where the host's `/usr` is mounted in the server's namespace, below the data folder.
 pub const HOST_USR: &str = "host-usr";
-const IMAGES: &str = "images";
+/// Below the data folder: the generated layers, and the OCI images.
+pub const IMAGES: &str = "images";
 const FINGERPRINT_FILE: &str = "fingerprint";
 const LAYER_PREFIX: &str = "host-";
 
@@ -62,7 +63,11 @@ pub struct HostImage {
     pub usr_is_mapped: bool,
 }
 
-/// A generated layer's folder, below the data folder.
+pub fn is_host_layer(name: &str) -> bool {
+    name.starts_with(LAYER_PREFIX)
+}
+
+/// An image's folder, below the data folder.
 pub fn layer_folder(name: &str) -> PathBuf {
     Path::new(IMAGES).join(name)
 }
@@ -125,7 +130,7 @@ impl HostImage {
         for entry in fs::read_dir(&self.layers)? {
             let entry = entry?;
             let name = entry.file_name().to_string_lossy().into_owned();
-            if name.starts_with(LAYER_PREFIX) && name != current && !in_use.contains(&&*name) {
+            if is_host_layer(&name) && name != current && !in_use.contains(&&*name) {
                 remove_path(&entry.path())?;
             }
         }

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use sandbank_api::local::default_data_dir;
 use sandbank_api::{Context, Limits, Result};
-use sandbank_engine::{CgroupChoice, GrantRule, HostSettings, Secrets, Settings};
+use sandbank_engine::{CgroupChoice, GrantRule, HostSettings, Registry, Secrets, Settings};
 use serde::Deserialize;
 
 use crate::ServeOptions;
@@ -40,6 +40,7 @@ pub struct Config {
     history: History,
     buckets: Buckets,
     network: Network,
+    registries: Vec<Registry>,
 }
 
 #[derive(Default, Deserialize)]
@@ -175,6 +176,7 @@ impl Config {
                 open: self.network.open.clone(),
                 resolvers: self.network.resolvers.clone(),
             },
+            registries: self.registries.clone(),
             ..standard
         }
     }

@@ -4,6 +4,7 @@ mod commands;
 mod extract;
 mod files;
 mod history;
+mod images;
 mod mounts;
 mod network;
 mod openapi;
@@ -36,6 +37,7 @@ pub fn router() -> Router<Arc<Engine>> {
         .merge(operations::routes())
         .merge(history::routes())
         .merge(snapshots::routes())
+        .merge(images::routes())
         .nest("/sandboxes/{sandbox}", in_sandbox);
     let (router, description) = Routes::new().nest("/api/v1", routes).split_for_parts();
     let description = Arc::new(openapi::complete(description));

@@ -7,13 +7,13 @@ use axum::extract::State;
 use axum::response::Response;
 use sandbank_api::{
     ExportSnapshot, FileInfo, GcReport, ImportSnapshot, ListFolder, ListLine, ListSnapshots,
-    ReadFile, SnapshotInfo, StatFile, VerifyReport,
+    NameSnapshot, ReadFile, SnapshotInfo, StatFile, VerifyReport,
 };
 use sandbank_engine::Engine;
 use utoipa_axum::routes;
 
 use super::Routes;
-use super::extract::{Id, Incoming, Query, Tracked};
+use super::extract::{Document, Id, Incoming, Query, Tracked};
 use super::reply::{BYTES, Failure, LINES, Reply, archive, file, listing};
 
 type WithEngine = State<Arc<Engine>>;
@@ -22,6 +22,7 @@ pub fn routes() -> Routes {
     Routes::new()
         .routes(routes!(list_snapshots, import_snapshot))
         .routes(routes!(get_snapshot, delete_snapshot))
+        .routes(routes!(name_snapshot))
         .routes(routes!(export_snapshot))
         .routes(routes!(stat_in_snapshot))
         .routes(routes!(list_in_snapshot))
@@ -54,6 +55,17 @@ async fn import_snapshot(
 #[utoipa::path(get, path = "/snapshots/{snapshot}", responses((status = OK, body = SnapshotInfo)))]
 async fn get_snapshot(State(engine): WithEngine, Id(snapshot): Id) -> Reply<SnapshotInfo> {
     Ok(Json(engine.snapshot_info(snapshot).await?))
+}
+
+/// Keeps a snapshot's files under a name, as a new snapshot that retention leaves alone.
+#[utoipa::path(post, path = "/snapshots/{snapshot}/name", request_body = NameSnapshot, responses((status = OK, body = SnapshotInfo)))]
+async fn name_snapshot(
+    State(engine): WithEngine,
+    Id(snapshot): Id,
+    tracked: Tracked,
+    Document(request): Document<NameSnapshot>,
+) -> Reply<SnapshotInfo> {
+    tracked.run(|cancel| async move { engine.name_snapshot(snapshot, request, cancel).await }).await
 }
 
 /// Deletes a snapshot. Sandboxes that started from it go on working.

@@ -24,7 +24,7 @@ pub fn on_own_thread<T: Send + 'static>(
     let slot = THREADS.try_acquire().map_err(|_| {
         Error::new(
             ErrorCode::LimitExceeded,
-            format!("the server already streams from or to {MAX_THREADS} snapshots"),
+            format!("the server already streams from or to {MAX_THREADS} snapshots and images"),
         )
     })?;
     let ((sender, outcome), runtime) = (oneshot::channel(), Handle::current());

@@ -1,0 +1,62 @@
+//! OCI images.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use axum::response::Response;
+use futures_util::StreamExt;
+use sandbank_api::{ImageInfo, ImportImage, PullEvent, PullImage, RemoveImage};
+use sandbank_engine::Engine;
+use utoipa_axum::routes;
+
+use super::Routes;
+use super::extract::{Document, Incoming, Query, Tracked};
+use super::reply::{BYTES, Failure, LINES, Reply, json_lines, streamed};
+
+type WithEngine = State<Arc<Engine>>;
+
+pub fn routes() -> Routes {
+    Routes::new()
+        .routes(routes!(list_images, remove_image))
+        .routes(routes!(pull_image))
+        .routes(routes!(import_image))
+}
+
+/// Lists the OCI images that the server has.
+#[utoipa::path(get, path = "/images", responses((status = OK, body = Vec<ImageInfo>)))]
+async fn list_images(State(engine): WithEngine) -> Json<Vec<ImageInfo>> {
+    Json(engine.list_images())
+}
+
+/// Pulls an image from its registry, with one line of JSON for each event.
+#[utoipa::path(post, path = "/images/pull", request_body = PullImage, responses((status = OK, body = PullEvent, content_type = LINES)))]
+async fn pull_image(
+    State(engine): WithEngine,
+    tracked: Tracked,
+    Document(request): Document<PullImage>,
+) -> Result<Response, Failure> {
+    let events = engine.pull_image(request, tracked.begin()?)?;
+    Ok(streamed(LINES, events.map(|event| json_lines([event?]))))
+}
+
+/// Adds the images in the body, which is a tar of an OCI layout or from `docker save`.
+#[utoipa::path(post, path = "/images/import", params(ImportImage), request_body(content_type = BYTES), responses((status = OK, body = Vec<ImageInfo>)))]
+async fn import_image(
+    State(engine): WithEngine,
+    Query(request): Query<ImportImage>,
+    tracked: Tracked,
+    Incoming(body): Incoming,
+) -> Reply<Vec<ImageInfo>> {
+    tracked.run(|cancel| async move { engine.import_image(request, body, cancel).await }).await
+}
+
+/// Removes an image's name, and with its last name the image.
+#[utoipa::path(delete, path = "/images", params(RemoveImage), responses((status = OK)))]
+async fn remove_image(
+    State(engine): WithEngine,
+    Query(request): Query<RemoveImage>,
+    tracked: Tracked,
+) -> Reply<()> {
+    tracked.run(|_| async move { engine.remove_image(request).await }).await
+}
