@@ -21,6 +21,11 @@ pub trait Store: Send + Sync + 'static {
     /// What the store lacks to hold `key`, if anything.
     fn key_problem(&self, key: &str) -> Option<&'static str>;
 
+    /// Whether content and attributes arrive together, so that a `write_id` tells whose an object is.
+    fn writes_at_once(&self) -> bool {
+        true
+    }
+
     async fn list(&self, folder: &str, page: Option<&str>, size: u32) -> Result<Page>;
 
     async fn head(&self, key: &str) -> Result<Option<Object>>;
@@ -108,9 +113,8 @@ impl Prefixed {
         size: u64,
     ) -> Result<Object> {
         let error = match outcome {
-            Err(error)
-                if matches!(error.code, ErrorCode::VersionConflict | ErrorCode::Unavailable) =>
-            {
+            Err(error) if error.code == ErrorCode::VersionConflict => error,
+            Err(error) if error.code == ErrorCode::Unavailable && self.store.writes_at_once() => {
                 error
             }
             outcome => return outcome,

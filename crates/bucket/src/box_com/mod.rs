@@ -134,6 +134,10 @@ impl Store for BoxCom {
         }
     }
 
+    fn writes_at_once(&self) -> bool {
+        false
+    }
+
     async fn list(&self, folder: &str, marker: Option<&str>, size: u32) -> Result<Page> {
         let mut page = Page::default();
         let id = if marker.is_none() && !folder.is_empty() {

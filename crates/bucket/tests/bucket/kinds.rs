@@ -5,7 +5,7 @@ use std::process::Command;
 
 use sandbank_api::ErrorCode::*;
 use sandbank_bucket::Condition::{Absent, Any};
-use sandbank_bucket::{Access, Content};
+use sandbank_bucket::{Access, Content, Target};
 use serde_json::json;
 
 use crate::support::*;
@@ -134,6 +134,15 @@ pub async fn box_mock(store: &Store) {
     let mounted = store.open("keys", "own").await;
     let object = mounted.create("name", b"content").await;
     assert_fails(mounted.put("NAME", b"x", Absent).await, InvalidPath);
+
+    // The content arrives and its attributes do not, so the caller tries again.
+    let attributes = object.attributes.as_ref().unwrap();
+    let target = Target { key: "name", attributes, condition: at(&object), notes: &mounted.notes };
+    store.fault(json!({"match": "/metadata/global", "do": "reset", "times": 5})).await;
+    assert_fails(mounted.bucket.put(None, target.clone()).await, Unavailable);
+    mounted.assert_holds(&mounted.bucket.put(None, target).await.unwrap(), b"").await;
+    let object = mounted.put("name", b"content", Any).await.unwrap();
+
     let others = store.open_with("keys", json!({"owned_by": "nobody"}), &Access::default());
     assert!(others.list("").await.folders.is_empty());
 
@@ -150,7 +159,7 @@ pub async fn box_mock(store: &Store) {
             .contains("allowed endpoints")
     );
 
-    // The source's refresh token was used up long ago.
+    // The source's own refresh token was used up by the contract's tests.
     let folder = tempfile::tempdir().unwrap();
     let access = Access { token_folder: Some(folder.path().into()), ..Access::default() };
     for way in ["refresh", "jwt", "refresh"] {
