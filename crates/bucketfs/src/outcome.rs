@@ -78,7 +78,7 @@ impl State {
         let Some(mut change) = self.take_rebased(&job.key, object.as_ref()) else { return };
         let is_current = job.spare_for.is_none() && change.latest <= job.clock;
         if !is_current {
-            change.earliest = change.earliest.max(job.clock + 1);
+            change.earliest = change.earliest.max(job.clock + 1).min(change.latest);
             self.ledger.put(&job.key, change);
         }
         let (Some(object), Some(sent)) = (object, &job.want) else { return };

@@ -55,8 +55,9 @@ impl Mount {
                     match scanned.as_mut().filter(|(_, folder, _)| *folder == checked.from) {
                         Some((scan, _, found)) => {
                             stored.append(found);
-                            stored
-                                .extend(state.scans.remove(&scan.1).into_iter().flat_map(|s| s.1));
+                            let meanwhile = state.scans.remove(&scan.1).unwrap_or_default().1;
+                            stored.retain(|key, _| !meanwhile.contains_key(key));
+                            stored.extend(meanwhile.into_iter().filter(|(_, now)| now.is_some()));
                         }
                         None => {
                             let id = state.new_id();
