@@ -9,19 +9,21 @@ use axum::http::{Method, StatusCode, Uri};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
-use axum::{Json, Router};
+use axum::{Extension, Json, Router};
 use sandbank_api::{Error, ErrorCode, Health, VERSION};
 use sandbank_engine::Engine;
 
-use crate::keys::Keys;
+use crate::connection::Peer;
+use crate::inbound::PortUrls;
 use crate::metrics::Metrics;
 use crate::native::{self, Failure};
 
 const HEALTH: &str = "/health";
 
-pub fn router(engine: &Arc<Engine>) -> Router {
+pub fn router(engine: &Arc<Engine>, port_urls: Arc<PortUrls>) -> Router {
     let metrics = Arc::new(Metrics::new(Arc::clone(engine)));
     native::router()
+        .layer(Extension(port_urls))
         .with_state(Arc::clone(engine))
         .route(HEALTH, get(async || Json(Health { version: VERSION.into() })))
         .route("/metrics", get(Metrics::render).with_state(Arc::clone(&metrics)))
@@ -69,7 +71,8 @@ async fn guard_and_record(
 fn has_key(request: &Request) -> bool {
     let credentials =
         request.headers().get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-    credentials.zip(request.extensions().get::<Keys>()).is_some_and(|((scheme, key), keys)| {
+    let keys = request.extensions().get::<Arc<Peer>>().and_then(|peer| peer.keys);
+    credentials.zip(keys).is_some_and(|((scheme, key), keys)| {
         scheme.eq_ignore_ascii_case("bearer") && keys.accepts(key.trim())
     })
 }

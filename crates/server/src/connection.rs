@@ -1,22 +1,34 @@
 //! Serves HTTP on accepted connections.
 
+use std::convert::Infallible;
+use std::net::{IpAddr, Ipv4Addr};
+use std::pin::Pin;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use axum::Router;
+use axum::body::Body;
+use axum::http::Request;
+use axum::response::{IntoResponse, Response};
+use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use parking_lot::Mutex;
 use sandbank_api::limits::IDLE_CONNECTION;
-use sandbank_engine::Cancel;
+use sandbank_api::{Error, ErrorCode};
+use sandbank_engine::{Cancel, Engine};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, UnixStream};
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::task::TaskTracker;
 
+use crate::inbound::{self, Address, Upstream};
 use crate::keys::Keys;
+use crate::native::Failure;
 
 /// Bounds a request's head, and is the most of a body that is read at once.
 const BUFFER_BYTES: usize = 512 * 1024;
@@ -24,6 +36,7 @@ const BUFFER_BYTES: usize = 512 * 1024;
 const LINGER: Duration = Duration::from_secs(2);
 
 pub struct Connections {
+    engine: Arc<Engine>,
     router: Router,
     keys: Keys,
     open: TaskTracker,
@@ -31,9 +44,21 @@ pub struct Connections {
     closing: Cancel,
 }
 
+/// The other end of one connection.
+pub struct Peer {
+    pub address: IpAddr,
+    pub is_secure: bool,
+    /// The keys that hold on this connection. With none, it does not reach the API.
+    pub keys: Option<Keys>,
+    pub upstream: Mutex<Option<Upstream>>,
+    open: TaskTracker,
+    closing: Cancel,
+}
+
 impl Connections {
-    pub fn new(router: Router, keys: Keys) -> Self {
-        Self { router, keys, open: TaskTracker::new(), accepted: 0.into(), closing: Cancel::new() }
+    pub fn new(engine: Arc<Engine>, router: Router, keys: Keys) -> Self {
+        let (open, closing) = (TaskTracker::new(), Cancel::new());
+        Self { engine, router, keys, open, accepted: 0.into(), closing }
     }
 
     pub fn open(&self) -> usize {
@@ -45,49 +70,61 @@ impl Connections {
     }
 
     pub fn serve_local(&self, stream: UnixStream) {
-        self.spawn(async { Some(stream) }, self.keys);
+        let peer = self.peer(Ipv4Addr::LOCALHOST.into(), Some(self.keys));
+        self.spawn(async { Some(stream) }, peer);
     }
 
-    pub fn serve_remote(&self, stream: TcpStream, tls: Option<TlsAcceptor>) {
+    pub fn serve_remote(&self, stream: TcpStream, address: IpAddr, tls: Option<TlsAcceptor>) {
+        let peer = self.peer(address, Some(self.keys.remote()));
         match tls {
-            None => self.spawn(async { Some(stream) }, self.keys.remote()),
+            None => self.spawn(async { Some(stream) }, peer),
             Some(tls) => {
                 let handshake = timeout(IDLE_CONNECTION, tls.accept(stream));
-                self.spawn(async { handshake.await.ok()?.ok() }, self.keys.remote());
+                self.spawn(async { handshake.await.ok()?.ok() }, Peer { is_secure: true, ..peer });
             }
         }
     }
 
-    fn spawn<S>(&self, connecting: impl Future<Output = Option<S>> + Send + 'static, keys: Keys)
+    pub fn serve_ports_only(&self, stream: TcpStream, address: IpAddr) {
+        self.spawn(async { Some(stream) }, self.peer(address, None));
+    }
+
+    fn peer(&self, address: IpAddr, keys: Option<Keys>) -> Peer {
+        Peer {
+            address: address.to_canonical(),
+            is_secure: false,
+            keys,
+            upstream: Mutex::default(),
+            open: self.open.clone(),
+            closing: self.closing.clone(),
+        }
+    }
+
+    fn spawn<S>(&self, connecting: impl Future<Output = Option<S>> + Send + 'static, peer: Peer)
     where
         S: AsyncRead + AsyncWrite + Send + Unpin + 'static,
     {
         self.accepted.fetch_add(1, Ordering::Relaxed);
-        let (router, closing) =
-            (TowerToHyperService::new(self.router.clone()), self.closing.clone());
+        let (engine, router) = (Arc::clone(&self.engine), self.router.clone());
+        let (peer, closing) = (Arc::new(peer), self.closing.clone());
         self.open.spawn(async move {
-            let Some(mut stream) = connecting.await else { return };
-            let service = service_fn(move |mut request: hyper::Request<hyper::body::Incoming>| {
-                request.extensions_mut().insert(keys);
-                router.call(request)
+            let Some(stream) = connecting.await else { return };
+            let service = service_fn(move |request: Request<Incoming>| {
+                answer(Arc::clone(&engine), router.clone(), Arc::clone(&peer), request)
             });
-            let ended_well = {
-                let connection = http1::Builder::new()
-                    .timer(TokioTimer::new())
-                    .header_read_timeout(IDLE_CONNECTION)
-                    .max_buf_size(BUFFER_BYTES)
-                    .serve_connection(TokioIo::new(&mut stream), service);
-                tokio::pin!(connection);
-                match closing.run_until_cancelled(&mut connection).await {
-                    Some(outcome) => outcome.is_ok(),
-                    None => {
-                        connection.as_mut().graceful_shutdown();
-                        let _ = connection.await;
-                        false
-                    }
-                }
+            let mut connection = http1::Builder::new()
+                .timer(TokioTimer::new())
+                .header_read_timeout(IDLE_CONNECTION)
+                .max_buf_size(BUFFER_BYTES)
+                .serve_connection(TokioIo::new(stream), service)
+                .with_upgrades();
+            let Some(outcome) = closing.run_until_cancelled(&mut connection).await else {
+                Pin::new(&mut connection).graceful_shutdown();
+                let _ = connection.await;
+                return;
             };
-            if ended_well {
+            let stream = connection.into_parts().map(|parts| parts.io.into_inner());
+            if let (Ok(()), Some(mut stream)) = (outcome, stream) {
                 let _ = timeout(LINGER, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await;
             }
         });
@@ -103,4 +140,29 @@ impl Connections {
     pub async fn await_closed(&self) {
         let _ = timeout(LINGER, self.open.wait()).await;
     }
+}
+
+impl Peer {
+    /// Runs what follows an upgrade. It counts as an open connection, and ends with the server.
+    pub fn carry_on(&self, work: impl Future<Output = ()> + Send + 'static) {
+        self.open.spawn(self.closing.clone().run_until_cancelled_owned(work));
+    }
+}
+
+async fn answer(
+    engine: Arc<Engine>,
+    router: Router,
+    peer: Arc<Peer>,
+    request: Request<Incoming>,
+) -> Result<Response, Infallible> {
+    let mut request = request.map(Body::new);
+    if let Some(address) = Address::of(&request) {
+        return Ok(inbound::serve(&engine, &peer, address, request).await);
+    }
+    if peer.keys.is_none() {
+        let message = "only sandboxes' ports are served here, by the host PORT-SANDBOX.localhost";
+        return Ok(Failure(Error::new(ErrorCode::NotFound, message)).into_response());
+    }
+    request.extensions_mut().insert(peer);
+    TowerToHyperService::new(router).call(request).await
 }

@@ -4,6 +4,7 @@ mod app;
 mod config;
 mod connection;
 mod data_dir;
+mod inbound;
 mod keys;
 mod listen;
 mod metrics;
@@ -12,6 +13,7 @@ mod tls;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -23,6 +25,7 @@ use tracing_subscriber::EnvFilter;
 use config::Config;
 use connection::Connections;
 use data_dir::DataDir;
+use inbound::PortUrls;
 use keys::Keys;
 use listen::Listeners;
 pub use sandbank_engine::run_as_helper;
@@ -46,6 +49,7 @@ pub struct ServeOptions {
 pub fn serve(options: ServeOptions) -> Result<()> {
     let config = Config::load(&options)?;
     let tls = config.tls.as_ref().map(tls::acceptor).transpose()?;
+    let urls = PortUrls::new(config.port_domain())?;
     let data_dir = DataDir::claim(&config.data_dir()?)?;
     start_logging();
     // Each sandbox, connection and transfer holds descriptors.
@@ -56,14 +60,18 @@ pub fn serve(options: ServeOptions) -> Result<()> {
     let outcome = runtime.block_on(async {
         let keys = Keys::load(&data_dir.path, config.api_key.as_deref())?;
         let engine = Engine::open(config.settings(&data_dir.path)).await?;
-        let connections = Connections::new(app::router(&engine), keys);
-        let served = async {
-            let address = (!options.private).then(|| config.listen());
-            let listeners = Listeners::bind(&data_dir.path, address, tls).await?;
-            let idle_exit = options.private.then(|| config.idle_exit());
-            listen_until_stopped(listeners, &connections, &engine, idle_exit).await
+        let address = (!options.private).then(|| config.listen());
+        let listeners = match Listeners::bind(&data_dir.path, address, tls, urls).await {
+            Ok(listeners) => listeners,
+            Err(error) => {
+                engine.stop().await;
+                return Err(error);
+            }
         };
-        let served = served.await;
+        let router = app::router(&engine, Arc::clone(&listeners.port_urls));
+        let connections = Connections::new(Arc::clone(&engine), router, keys);
+        let idle_exit = options.private.then(|| config.idle_exit());
+        let served = listen_until_stopped(listeners, &connections, &engine, idle_exit).await;
         connections.close_when_idle();
         let _ = tokio::time::timeout(STOP_GRACE, engine.operations.all_ended()).await;
         engine.stop().await;

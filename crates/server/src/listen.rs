@@ -6,6 +6,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::net::sockopt;
@@ -17,11 +18,13 @@ use tokio::time::sleep;
 use tokio_rustls::TlsAcceptor;
 
 use crate::connection::Connections;
+use crate::inbound::PortUrls;
 
 const IDLE_CHECK: Duration = Duration::from_millis(100);
 
 pub struct Listeners {
     pub url: String,
+    pub port_urls: Arc<PortUrls>,
     port: Option<TcpListener>,
     tls: Option<TlsAcceptor>,
     socket: UnixListener,
@@ -33,6 +36,7 @@ impl Listeners {
         data_dir: &Path,
         address: Option<&str>,
         tls: Option<TlsAcceptor>,
+        port_urls: PortUrls,
     ) -> Result<Self> {
         let port = match address {
             Some(address) => Some(TcpListener::bind(address).await.map_err(|error| {
@@ -43,13 +47,13 @@ impl Listeners {
         let socket_path = data_dir.join(SOCKET_FILE);
         let socket = bind_socket(data_dir)
             .during(format_args!("cannot listen on {}", socket_path.display()))?;
-        let url = match &port {
-            Some(port) => {
-                format!("{}://{}", if tls.is_some() { "https" } else { "http" }, port.local_addr()?)
-            }
+        let bound = port.as_ref().map(TcpListener::local_addr).transpose()?;
+        let url = match bound {
+            Some(bound) => format!("{}://{bound}", if tls.is_some() { "https" } else { "http" }),
             None => format!("unix://{}", socket_path.display()),
         };
-        Ok(Self { url, port, tls, socket, socket_path })
+        let port_urls = Arc::new(port_urls.served_at(bound.map(|at| at.port()), tls.is_some()));
+        Ok(Self { url, port_urls, port, tls, socket, socket_path })
     }
 
     pub async fn accept_all(&self, connections: &Connections) -> Infallible {
@@ -57,15 +61,18 @@ impl Listeners {
             let from_port = async {
                 match &self.port {
                     Some(port) => port.accept().await,
-                    None => std::future::pending().await,
+                    None => self.port_urls.loopback().await.accept().await,
                 }
             };
             let accepted = tokio::select! {
                 accepted = self.socket.accept() => accepted.map(|(stream, _)| connections.serve_local(stream)),
-                accepted = from_port => accepted.map(|(stream, _)| {
+                accepted = from_port => accepted.map(|(stream, client)| {
                     // These fail only on a connection that is already dead.
                     let _ = tune(&stream);
-                    connections.serve_remote(stream, self.tls.clone());
+                    match self.port {
+                        Some(_) => connections.serve_remote(stream, client.ip(), self.tls.clone()),
+                        None => connections.serve_ports_only(stream, client.ip()),
+                    }
                 }),
             };
             if let Err(error) = accepted {
