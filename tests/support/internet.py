@@ -1,0 +1,106 @@
+"""A small internet, in network namespaces that have no route to anywhere else.
+
+One namespace is the "host", where Sandbank servers run. The other, at the far end of a veth pair,
+runs `internet_servers.py`. The addresses only look public: no packet can leave the two.
+"""
+
+import ctypes
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+HOST = "11.0.0.1"
+PUBLIC = "11.0.0.2"
+OTHER_PUBLIC = "11.0.0.3"
+PRIVATE = "10.9.0.2"
+ZONE = {
+    **dict.fromkeys(["site.test", "pypi.test", "npm.test", "git.test", "a.cdn.test"], PUBLIC),
+    "other.test": OTHER_PUBLIC,
+    "private.test": PRIVATE,
+}
+SETNS = ctypes.CDLL(None, use_errno=True).setns
+
+
+class Namespaces:
+    """A network and a mount namespace, which last until `close`."""
+
+    def __init__(self):
+        command = ["unshare", "--net", "--mount", "sh", "-c", "ip link set lo up && echo && cat"]
+        self.holder = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        assert self.holder.stdout.readline() == b"\n"
+
+    def enter(self):
+        """For `preexec_fn`."""
+        for kind in ["net", "mnt"]:
+            if SETNS(os.open(f"/proc/{self.holder.pid}/ns/{kind}", os.O_RDONLY), 0):
+                raise OSError(ctypes.get_errno(), "setns")
+
+    def sh(self, script):
+        subprocess.run(["sh", "-ec", script], preexec_fn=self.enter, check=True)
+
+    def close(self):
+        self.holder.communicate()
+
+
+class Internet:
+    """`www` is served over HTTP and HTTPS for every name, and `certificate` vouches for them."""
+
+    def __init__(self, folder, cleanup):
+        self.folder, self.www, self.certificate = folder, folder / "www", folder / "cert.pem"
+        self.www.mkdir()
+        (self.www / "hello").write_text("hello")
+        self.point()
+        self.make_certificate()
+        self.host, far = Namespaces(), Namespaces()
+        cleanup.callback(self.host.close)
+        cleanup.callback(far.close)
+        (folder / "resolv.conf").write_text(f"nameserver {PUBLIC}\n")
+        (folder / "nsswitch.conf").write_text("passwd: files\ngroup: files\nhosts: files dns\n")
+        self.host.sh(f"""
+            mount --bind {folder}/resolv.conf /etc/resolv.conf
+            mount --bind {folder}/nsswitch.conf /etc/nsswitch.conf
+            if [ -d /run/nscd ]; then mount -t tmpfs none /run/nscd; fi
+            ip link add near type veth peer name far netns {far.holder.pid}
+            ip address add {HOST}/24 dev near
+            ip link set near up
+            ip route add {PRIVATE} dev near
+        """)
+        far.sh(f"""
+            for a in {PUBLIC}/24 {OTHER_PUBLIC}/24 {PRIVATE}; do ip address add $a dev far; done
+            ip link set far up
+        """)
+        # The host has the same services, so that a refusal is all that keeps a sandbox from them.
+        for place, name_server in [(far, PUBLIC), (self.host, HOST)]:
+            program = Path(__file__).with_name("internet_servers.py")
+            servers = subprocess.Popen(
+                [sys.executable, "-I", program, folder, name_server],
+                preexec_fn=place.enter,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+            )
+            cleanup.callback(servers.communicate)
+            assert servers.stdout.readline() == b"ready\n"
+
+    def make_certificate(self):
+        names = ",".join(f"DNS:{name}" for name in ZONE)
+        command = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256"
+        command += f" -subj /CN=internet -addext subjectAltName={names} -keyout key.pem"
+        command += " -out cert.pem"
+        subprocess.run(command.split(), cwd=self.folder, check=True, capture_output=True)
+
+    def start_sandbank(self, start_server, **options):
+        """Starts a server on the host. Tests reach it by its Unix socket."""
+        server = start_server(preexec_fn=self.host.enter, **options)
+        server.url = f"unix://{server.data_dir}/sandbank.sock"
+        return server
+
+    def point(self, changes=None):
+        """Makes the zone `ZONE` with these changes, and forgets what was asked."""
+        (self.folder / "zone.json").write_text(json.dumps(ZONE | (changes or {})))
+        (self.folder / "asked").write_text("")
+
+    def asked(self):
+        """The names that have reached the name server."""
+        return set((self.folder / "asked").read_text().split())
