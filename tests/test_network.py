@@ -6,6 +6,7 @@ import hashlib
 import io
 import json
 import os
+import shlex
 import subprocess
 import tarfile
 import zipfile
@@ -54,7 +55,7 @@ def server(lasting_internet, start_lasting_server):
 
 
 def python(box, code):
-    return sh(box, ["python3", "-c", PRELUDE + code]).strip()
+    return sh(box, f"python3 -c {shlex.quote(PRELUDE + code)}").strip()
 
 
 def reaches(box, host, port=7):
@@ -166,7 +167,7 @@ def test_look_ups(internet, start_server, resolvers):
         dns.resolve4("site.test"), dns.resolveTxt("site.test").then(all => all.join("").length),
         dns.resolve6("site.test").catch(error => error.code),
     ]).then(all => console.log(all.join()))"""
-    assert sh(box, ["node", "-e", ask]) == f"{PUBLIC},800,ENODATA\n"
+    assert sh(box, f"node -e {shlex.quote(ask)}") == f"{PUBLIC},800,ENODATA\n"
 
 
 def test_a_malformed_query_gets_an_error(box):

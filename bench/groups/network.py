@@ -20,7 +20,7 @@ CLONE_NEWNET = 0x40000000
 
 @contextmanager
 def own_network() -> Iterator[None]:
-    """Puts this thread and what it starts where `ADDRESS` is local, and nothing else is in reach."""
+    """Puts this thread and what it starts where `ADDRESS` is local, and all there is."""
     libc = ctypes.CDLL(None, use_errno=True)
     with open("/proc/thread-self/ns/net", "rb") as before:
         if libc.unshare(CLONE_NEWNET):
