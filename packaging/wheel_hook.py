@@ -7,6 +7,7 @@ compiled once.
 from __future__ import annotations
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -24,8 +25,9 @@ def build_with_cargo(root: str) -> tuple[Path, Path]:
     cargo = shutil.which("cargo") or shutil.which("cargo", path=Path.home() / ".cargo" / "bin")
     if cargo is None:
         sys.exit("Building Sandbank needs Rust and a C compiler. Get Rust at https://rustup.rs")
-    command = [cargo, "build", "--release", "--locked", "--message-format=json-render-diagnostics"]
-    command += ["-p", "sandbank-cli", "-p", "sandbank-python"]
+    profile = os.environ.get("SANDBANK_BUILD_PROFILE", "release")
+    command = [cargo, "build", "--locked", "--message-format=json-render-diagnostics"]
+    command += ["--profile", profile, "-p", "sandbank-cli", "-p", "sandbank-python"]
     build = subprocess.run(command, cwd=root, stdout=subprocess.PIPE, check=False)
     if build.returncode != 0:
         sys.exit("cargo could not build Sandbank; its messages are above")

@@ -17,6 +17,22 @@ install_packages() {
     fi
 }
 
+# As install_packages, for a package that would start a server of its own on every address.
+install_packages_without_services() {
+    local policy=/usr/sbin/policy-rc.d
+    if [[ -e $policy ]] || command -v "$1" >/dev/null; then
+        install_packages "$@"
+        return
+    fi
+    (
+        trap 'rm -f "$policy"' EXIT
+        printf '#!/bin/sh\nexit 101\n' >"$policy"
+        chmod +x "$policy"
+        install_packages "$@"
+        systemctl disable "$@" 2>/dev/null || true
+    )
+}
+
 # Makes a virtual environment with the pinned test tools, or brings it up to date.
 make_venv() {
     [[ -x $1/bin/pip ]] || python3 -m venv "$1"
@@ -55,5 +71,3 @@ if ! command -v cargo >/dev/null; then
     exit 1
 fi
 export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$PWD/target}
-# Holds the release wheel as a user would have it, apart from the debug build in .venv.
-TEST_VENV=$CARGO_TARGET_DIR/test-venv

@@ -36,12 +36,10 @@ def venv(tmp_path_factory, repository):
     # The dependencies are then not compiled again.
     target = os.environ.get("CARGO_TARGET_DIR", CHECKOUT / "target")
     install = [venv / "bin/pip", "install", "--no-cache-dir", f"git+{repository.as_uri()}"]
-    env = clean_environment(CARGO_TARGET_DIR=target)
+    env = clean_environment(CARGO_TARGET_DIR=target, SANDBANK_BUILD_PROFILE="dev")
     subprocess.run(install, env=env, check=True)
     # cargo would take these builds of a copy for builds of the checkout, even an edited one.
-    subprocess.run(
-        ["cargo", "clean", "--release", "--workspace"], cwd=CHECKOUT, env=env, check=True
-    )
+    subprocess.run(["cargo", "clean", "--workspace"], cwd=CHECKOUT, env=env, check=True)
     return venv
 
 
