@@ -17,20 +17,14 @@ install_packages() {
     fi
 }
 
-# As install_packages, for a package that would start a server of its own on every address.
-install_packages_without_services() {
-    local policy=/usr/sbin/policy-rc.d
-    if [[ -e $policy ]] || command -v "$1" >/dev/null; then
-        install_packages "$@"
-        return
-    fi
-    (
-        trap 'rm -f "$policy"' EXIT
-        printf '#!/bin/sh\nexit 101\n' >"$policy"
-        chmod +x "$policy"
-        install_packages "$@"
-        systemctl disable "$@" 2>/dev/null || true
-    )
+# Unpacks Debian's image registry. To install the package would start a server on every address.
+install_registry() {
+    local folder=$CARGO_TARGET_DIR/tools/registry
+    PATH=$PATH:$folder/usr/bin
+    command -v docker-registry >/dev/null && return
+    mkdir -p "$folder"
+    apt-get update -q
+    (cd "$folder" && apt-get download docker-registry && dpkg-deb -x docker-registry_*.deb .)
 }
 
 # Makes a virtual environment with the pinned test tools, or brings it up to date.
