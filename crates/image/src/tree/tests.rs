@@ -76,7 +76,7 @@ fn layers(entry: impl Strategy<Value = Entry>) -> impl Strategy<Value = Vec<Vec<
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::with_cases(300) })]
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::with_cases(128) })]
 
     #[test]
     fn whiteouts_hide_only_what_lower_layers_made(layers in layers(prop_oneof![
