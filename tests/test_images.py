@@ -30,9 +30,9 @@ CHECKED = ["new", "kept", "edit", "sub", "kept", "hello=world"]
 
 @pytest.fixture(scope="module")
 def app():
-    raw_sockets = struct.pack("<5I", 0x02000001, 1 << 13, 0, 0, 0).decode()
+    low_ports = struct.pack("<5I", 0x02000001, 1 << 10, 0, 0, 0).decode()
     with open("/bin/busybox", "rb") as busybox:
-        capable = {"mode": 0o755, "pax_headers": {"SCHILY.xattr.security.capability": raw_sockets}}
+        capable = {"mode": 0o755, "pax_headers": {"SCHILY.xattr.security.capability": low_ports}}
         cat = member("capable/cat", busybox.read(), **capable)
     files = tar_of(
         member("etc/passwd", b"root:x:0:0::/root:/bin/ash\nnode:x:1000:1000::/n:/bin/sh\n"),
@@ -83,7 +83,7 @@ def test_commands_run_as_user_with_the_images_environment(server, name, box):
     assert box.run(["tool"]).stdout == "tool\n"
     assert "musl libc" in box.run([f"/{MUSL}"]).stderr
     assert sh(box, "cat /etc/resolv.conf; hostname -i").split()[::2] == ["nameserver", "127.0.0.1"]
-    assert "CapEff:\t0000000000002000" in sh(box, "/capable/cat /proc/self/status")
+    assert "CapEff:\t0000000000000400" in sh(box, "/capable/cat /proc/self/status")
     with server.create(image=name, env={"GREETING": "mine"}) as other:
         assert sh(other, "echo $GREETING; tool; ls").split() == ["mine", "tool"]
 
@@ -110,10 +110,10 @@ def test_files_need_no_shell(server):
     with server.create(image=info.id) as box:
         before = box.snapshot()
         box.files.write("a/b.txt", "text")
-        assert (box.files.read_text("a/b.txt"), names(box)) == ("text", ["a"])
+        assert (box.files.read("a/b.txt"), names(box)) == ("text", ["a"])
         assert kinds(box.diff(before)) == {"/workspace/a": "added", "/workspace/a/b.txt": "added"}
         assert box.run(["sudo", "-l"]).stdout == "(ALL : ALL) NOPASSWD: ALL\n"
-        with pytest.raises(errors.NotFound, match="/bin/sh"):
+        with pytest.raises(errors.NotFound, match="shell"):
             box.run("true")
 
 
@@ -125,7 +125,7 @@ def test_diffs_forks_and_restores(server, box):
         **dict.fromkeys(["/app/gone", "/app/sub", "/app/sub/file"], "removed"),
         **dict.fromkeys(["/moved", "/moved/file", "/workspace/new"], "added"),
     }
-    assert Store(**server.access).files(before).read_text("/app/kept") == "kept\n"
+    assert Store(**server.access).files(before).read("/app/kept") == "kept\n"
     with box.fork() as fork:
         assert sh(fork, CHECK).split() == CHECKED
     box.restore(before)
@@ -163,7 +163,7 @@ def test_an_image_under_snapshots_goes_only_by_force(start_server, app):
     with server.create(image="localhost/app:1") as box:
         sh(box, CHANGES)
         snapshot = box.snapshot()
-        assert Store(**server.access).files(snapshot).read_text("new") == "new\n"
+        assert Store(**server.access).files(snapshot).read("new") == "new\n"
     with pytest.raises(errors.Busy, match="snapshot"):
         images.remove("localhost/app:1")
     images.remove("localhost/app:1", force=True)
@@ -187,12 +187,13 @@ def test_a_second_server_fetches_the_very_image(start_server, registry, app, tmp
     assert [(info.id, info.names) for info in Images(**second.access).list()] == [(app.id, [])]
 
 
-def test_an_export_fits_the_same_image_however_it_came(server, box, start_server, app, tmp_path):
+def test_an_export_fits_the_same_image_however_it_came(server, box, start_server, app):
     sh(box, CHANGES)
-    Store(**server.access).export_tar(box.snapshot(), tmp_path / "snapshot.tar")
+    exported = io.BytesIO()
+    Store(**server.access).export_tar(box.snapshot(), exported)
     other = start_server()
     load(other, saved_by_old_docker("localhost/another:name", app))
-    snapshot = Store(**other.access).import_tar(tmp_path / "snapshot.tar")
+    snapshot = Store(**other.access).import_tar(io.BytesIO(exported.getvalue()))
     with other.create(snapshot=snapshot) as copy:
         assert sh(copy, CHECK).split() == CHECKED
 

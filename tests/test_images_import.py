@@ -84,7 +84,7 @@ def test_each_kind_of_archive(server, images, pack, request):
     [info] = load(images, pack("localhost/app:1", image))
     assert (info.id, info.names) == (image.id, ["localhost/app:1"])
     with server.create(image=info.id) as box:
-        assert box.files.read_text("/said") == "again"
+        assert box.files.read("/said") == "again"
         assert "also" in names(box, "/")
 
 
@@ -190,7 +190,7 @@ def test_links_lead_nowhere_outside(unpack, tmp_path):
     secret = tmp_path / "passwd"
     secret.write_text("secret")
     before = tmp_path.stat(), secret.stat()
-    links = [symlink(name, tmp_path) for name in ("a", "etc", "usr", "home", "tmp", "proc")]
+    links = [symlink(name, tmp_path) for name in ("a", "etc", "usr", "home", "dev", "proc")]
     climbing = symlink("b", f"{'../' * 30}{tmp_path}")
     top = unpack(
         tar_of(*links, climbing, symlink("c", secret)),
@@ -201,7 +201,7 @@ def test_links_lead_nowhere_outside(unpack, tmp_path):
     inside = top / tmp_path.relative_to("/")
     assert {"one", "two", "hosts"} <= set(below(inside))
     assert "secret" not in (inside / "passwd").read_text()
-    assert not any((top / name).is_symlink() for name in ("c", "tmp", "proc"))
+    assert not any((top / name).is_symlink() for name in ("c", "dev", "proc"))
     with pytest.raises(errors.Corrupt, match="no file of the image"):
         unpack(tar_of(symlink("a", tmp_path), hard_link("stolen", "a/passwd")))
 

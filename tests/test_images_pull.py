@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -48,7 +49,7 @@ def closing():
 
 def said(server, name):
     with server.create(image=name) as box:
-        return box.files.read_text("/said")
+        return box.files.read("/said")
 
 
 def large(seed):
@@ -78,7 +79,7 @@ def test_a_name_moves_only_when_it_is_pulled(server, images, registry):
         registry.push("moving", new)
         assert said(server, name) == "old"
         assert images.pull(name).names == [f"{name}:latest"]
-        assert (said(server, name), box.files.read_text("/said")) == ("new", "old")
+        assert (said(server, name), box.files.read("/said")) == ("new", "old")
     assert [info.names for info in images.list() if info.id == old.id] == [[]]
     assert said(server, old.id) == said(server, f"{name}@{old.digest}") == "old"
 
@@ -184,6 +185,24 @@ def test_blob_storage_never_sees_credentials(images, registry, closing):
     assert [request.headers["Authorization"] for request in storage.requests] == [None] * 4
 
 
+def test_a_registry_may_ask_only_at_its_top_and_let_tokens_lapse(images, registry, closing):
+    def answer(request):
+        if request.path.startswith("/token"):
+            tokens.append(f"token-{len(tokens)}")
+            return request.reply(200, body=json.dumps({"access_token": tokens[-1]}).encode())
+        given = request.headers["Authorization"]
+        if given is None and request.path != "/v2/":
+            return request.reply(404)
+        if given is None or (given == "Bearer token-0" and "/blobs/" in request.path):
+            return request.reply(401, {"WWW-Authenticate": 'Bearer realm="/token"'})
+        return request.reply(*request.fetch_from(registry))
+
+    image, tokens = saying("hidden"), []
+    registry.push("hidden", image)
+    assert images.pull(f"{closing(Site(answer)).host}/hidden", **CREDENTIALS).id == image.id
+    assert len(tokens) == 2
+
+
 @pytest.mark.parametrize("has_ranges", [True, False])
 def test_a_broken_download_goes_on(images, registry, closing, has_ranges):
     def answer(request):
@@ -265,12 +284,13 @@ class Stall:
         return self.dropped.set()
 
 
-def test_a_cancelled_pull_leaves_nothing(server, images, registry, closing, tmp_path):
-    image = large(seed=3)
+@pytest.mark.parametrize("words", ["image pull", "create --image"])
+def test_a_cancelled_pull_leaves_nothing(server, images, registry, closing, tmp_path, words):
+    image = large(seed=words)
     registry.push("cancelled", image)
     stall = Stall(registry, image)
     name = f"{closing(Site(stall)).host}/cancelled"
-    with Cli(server.env, tmp_path).start("image", "pull", name) as command:
+    with Cli(server.env, tmp_path).start(*words.split(), name) as command:
         assert stall.reached.wait(PATIENCE)
         command.terminate()
         assert stall.dropped.wait(PATIENCE / 2)

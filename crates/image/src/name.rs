@@ -107,7 +107,8 @@ pub fn normal_host(text: &str) -> Option<String> {
 
 pub fn is_loopback(host: &str) -> bool {
     let name = split_port(host).0.trim_matches(['[', ']']);
-    name == "localhost" || name.parse::<IpAddr>().is_ok_and(|ip| ip.to_canonical().is_loopback())
+    let address = name.parse::<IpAddr>().map(|address| address.to_canonical());
+    name == "localhost" || address.is_ok_and(|ip| ip.is_loopback() || ip.is_unspecified())
 }
 
 fn is_path_part(part: &str) -> bool {

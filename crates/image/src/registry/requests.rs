@@ -58,13 +58,14 @@ impl Session {
         url.set_path(&format!("/v2/{}/{path}", self.repository));
         // A blob is checked against its digest, so it may travel by any way.
         let is_blob = path.starts_with("blobs/");
-        let known = self.authorization.lock().clone();
+        let mut known = self.authorization.lock().clone();
+        // Some registries hide a private image from strangers, and ask who is there only at the top.
+        if known.is_none() && self.settings.username.is_some() {
+            let top = self.follow(&self.base, None, 0, false).await?;
+            known = self.sign_in(&top).await?;
+        }
         let mut reply = self.follow(&url, known, start, is_blob).await?;
-        if reply.status() == StatusCode::UNAUTHORIZED
-            && reply.url().origin() == url.origin()
-            && let Some(fresh) = self.sign_in(&reply).await?
-        {
-            *self.authorization.lock() = Some(fresh.clone());
+        if let Some(fresh) = self.sign_in(&reply).await? {
             reply = self.follow(&url, Some(fresh), start, is_blob).await?;
         }
         self.successful(reply, &url).await
@@ -101,8 +102,18 @@ impl Session {
         Err(corrupt(format!("the registry redirects more than {MAX_REDIRECTS} times")))
     }
 
-    /// What to send as `Authorization`, if there is anything to try.
-    async fn sign_in(&self, refusal: &Response) -> Result<Option<HeaderValue>> {
+    /// What to send as `Authorization` from now on, if `reply` is the registry's demand for one.
+    async fn sign_in(&self, reply: &Response) -> Result<Option<HeaderValue>> {
+        if reply.status() != StatusCode::UNAUTHORIZED || reply.url().origin() != self.base.origin()
+        {
+            return Ok(None);
+        }
+        let fresh = self.answer(reply).await?;
+        self.authorization.lock().clone_from(&fresh);
+        Ok(fresh)
+    }
+
+    async fn answer(&self, refusal: &Response) -> Result<Option<HeaderValue>> {
         let Registry { username, password, .. } = &self.settings;
         let basic = username.as_ref().zip(password.as_ref()).and_then(|(username, password)| {
             secret_header("Basic", &STANDARD.encode(format!("{username}:{}", password.expose())))
@@ -214,6 +225,7 @@ mod tests {
             ("https://r.example", "http://auth.example", false, false),
             ("https://r.example", "https://127.0.0.1", true, false),
             ("https://r.example", "http://[::ffff:7f00:1]", true, false),
+            ("https://r.example", "http://0.0.0.0", true, false),
             ("https://r.example", "file:///etc/passwd", true, false),
             ("http://r.example", "http://auth.example", false, true),
             ("http://localhost:1", "http://127.0.0.1:2", false, true),

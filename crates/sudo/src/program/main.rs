@@ -67,7 +67,8 @@ fn unknown(kind: &str, name: &[u8]) -> String {
 fn authorize(accounts: &Accounts) -> Result<(), &'static str> {
     let map = kernel::read(c"/proc/self/uid_map");
     if !String::from_utf8_lossy(&map).split_ascii_whitespace().eq(["0", "0", "65536"]) {
-        return Err("Sandbank acts as sudo only inside a sandbox");
+        return Err("there is no root to become: this is not a sandbox, or its server has a \
+            single id; see sandbank doctor");
     }
     let is_member = |gid| kernel::groups().contains(&gid);
     if [0, USER_ID].contains(&kernel::uid()) || accounts.find_group(b"sudo").is_some_and(is_member)
