@@ -304,7 +304,7 @@ def test_a_crash_during_a_pull_is_cleared_up(start_server, registry, closing, tm
     registry.push("crashed", image)
     stall = Stall(registry, image)
     name = f"{closing(Site(stall)).host}/crashed"
-    with Cli(server.env, tmp_path).start("image", "pull", name):
+    with Cli(server.env, tmp_path).start("create", "--image", name):
         assert stall.reached.wait(PATIENCE)
         server.kill()
     assert leftovers(server)
