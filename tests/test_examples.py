@@ -14,6 +14,7 @@ EXPECTED = {
     "mount_a_bucket.py": "a new sandbox reads: total 16",
     "run_a_project.py": "fetched area.",
     "safe_edits.py": "8 tasks, none lost",
+    "serve_a_page.py": "<h1>Hello from the sandbox</h1>",
     "stream_and_watch.py": "created /workspace/out/3.txt",
     "undo.py": "after the undo: 3 rows",
 }

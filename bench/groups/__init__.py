@@ -1,6 +1,6 @@
 """The benchmarks. To add a group, write a module with a `GROUP` and name it here."""
 
-from bench.groups import buckets, folders, heartbeat, history, large_file, small_files, start
+from bench.groups import buckets, folders, heartbeat, history, large_file, small_files, start, work
 
 GROUPS = {
     "start": start.GROUP,
@@ -8,6 +8,7 @@ GROUPS = {
     "large": large_file.GROUP,
     "folders": folders.GROUP,
     "heartbeat": heartbeat.GROUP,
+    "work": work.GROUP,
     "history": history.GROUP,
     "buckets": buckets.GROUP,
 }

@@ -21,7 +21,7 @@ pub struct SandboxArguments {
     /// A TOML, YAML or JSON file that declares the sandbox; other options come before it
     #[arg(long, value_name = "FILE")]
     manifest: Option<PathBuf>,
-    /// The image [default: host]
+    /// An OCI image, pulled if it is missing, or the name of a snapshot [default: host]
     #[arg(long, value_name = "NAME")]
     image: Option<String>,
     /// Start with this snapshot's files
@@ -45,17 +45,41 @@ pub struct SandboxArguments {
     /// Show a bucket at PATH, like s3://bucket/prefix:/mnt/data; see `sandbank mount --help`
     #[arg(long, value_name = MOUNT_SYNTAX)]
     mount: Vec<String>,
+    /// Let no connection out
+    #[arg(long, conflicts_with_all = ["allow", "deny"])]
+    no_network: bool,
+    /// Let connections out only to these: an address, a CIDR, a name, or *. and a name
+    #[arg(long, value_name = "ENTRY")]
+    allow: Vec<String>,
+    /// Let no connection out to this; it wins over --allow
+    #[arg(long, value_name = "ENTRY")]
+    deny: Vec<String>,
 }
 
 impl SandboxArguments {
+    /// The request has the manifest's settings too.
     pub fn request(self) -> Result<(CreateSandbox, Manifest)> {
-        let Self { manifest, image, snapshot, memory, cpus, processes, disk, grant, mount } = self;
+        let Self { manifest, image, snapshot, memory, cpus, processes, disk, grant, mount, .. } =
+            self;
         let mut request = CreateSandbox::default();
         (request.image, request.snapshot) = (image, snapshot);
         request.limits = Limits { memory, cpus, processes, disk };
         request.grants = grant.iter().map(|text| parse_grant(text)).collect::<Result<_>>()?;
         request.mounts = mount.iter().map(|text| parse_mount(text)).collect::<Result<_>>()?;
-        Ok((request, manifest.as_deref().map(Manifest::read).transpose()?.unwrap_or_default()))
+        let manifest = manifest.as_deref().map(Manifest::read).transpose()?.unwrap_or_default();
+        let mut request = manifest.complete(request);
+        // Rule by rule, or a --deny would drop the manifest's allow list and so open more.
+        if self.no_network {
+            request.network.get_or_insert_default().enabled = false;
+        }
+        if !self.allow.is_empty() {
+            let rules = request.network.get_or_insert_default();
+            (rules.enabled, rules.allow) = (true, Some(self.allow));
+        }
+        if !self.deny.is_empty() {
+            request.network.get_or_insert_default().deny.extend(self.deny);
+        }
+        Ok((request, manifest))
     }
 }
 

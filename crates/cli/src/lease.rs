@@ -31,12 +31,11 @@ enum Uploads {
 /// it. Gives the status to exit with.
 pub fn with_sandbox(
     client: &Client,
-    request: CreateSandbox,
+    mut request: CreateSandbox,
     manifest: &Manifest,
     keep: bool,
     work: impl FnOnce(&Sandbox) -> Result<u8>,
 ) -> Result<u8> {
-    let mut request = manifest.complete(request);
     request.timeout = (!keep).then_some(LEASE.as_secs_f64());
     let writable = request.mounts.iter().any(|mount| !mount.read_only);
     let sandbox = &client.create(&request, &signals::control())?;

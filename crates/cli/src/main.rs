@@ -4,6 +4,7 @@ mod arguments;
 mod changes;
 mod commands;
 mod copy_back;
+mod docker_config;
 mod execution;
 mod failure;
 mod holder;
@@ -18,8 +19,8 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use commands::{
-    completions, cp, create, diff, exec, export, fork, import, log, ls, mount, restore, rm, run,
-    shell, snapshot, state, store, watch,
+    completions, cp, create, diff, exec, export, fork, forward, image, import, log, ls, mount,
+    network, restore, rm, run, shell, snapshot, state, store, url, watch,
 };
 use sandbank_api::{Result, local};
 use sandbank_client::{Client, ClientOptions, Sandbox};
@@ -62,7 +63,16 @@ enum Action {
     Watch(watch::Arguments),
     /// Show a bucket in a sandbox, or list, flush or remove its mounts
     Mount(mount::Arguments),
-    /// Take a snapshot of a sandbox's files and print its id, or list or remove snapshots
+    /// Show or change where a sandbox may connect, and what was refused
+    Network(network::Arguments),
+    /// Print the URL of a port in a sandbox
+    Url(url::Arguments),
+    /// Lead a local port to a port in a sandbox, until interrupted
+    Forward(forward::Arguments),
+    /// List, pull, import or remove images
+    #[command(subcommand)]
+    Image(image::Action),
+    /// Take a snapshot of a sandbox's files and print its id, or list, name or remove snapshots
     Snapshot(snapshot::Arguments),
     /// List a sandbox's commands, snapshots and restores
     Log(log::Arguments),
@@ -115,6 +125,10 @@ fn main() -> ExitCode {
         Action::Cp(arguments) => cp::main(arguments),
         Action::Watch(arguments) => watch::main(arguments),
         Action::Mount(arguments) => mount::main(arguments),
+        Action::Network(arguments) => network::main(arguments),
+        Action::Url(arguments) => url::main(arguments),
+        Action::Forward(arguments) => forward::main(arguments),
+        Action::Image(action) => image::main(action),
         Action::Snapshot(arguments) => snapshot::main(arguments),
         Action::Log(arguments) => log::main(arguments),
         Action::Diff(arguments) => diff::main(arguments),

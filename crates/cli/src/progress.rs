@@ -1,10 +1,11 @@
 //! What the user sees of a transfer.
 
+use std::collections::HashMap;
 use std::io::{self, IsTerminal};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 use sandbank_api::{Result, TransferReport};
 use sandbank_client::Control;
 
@@ -45,6 +46,31 @@ fn new_bar(done: u64, total: Option<u64>) -> ProgressBar {
     let bar = bar.with_style(style).with_position(done);
     bar.reset_eta();
     bar
+}
+
+/// A bar for each layer of an image, on standard error if that is a terminal.
+#[derive(Default)]
+pub struct LayerBars {
+    all: MultiProgress,
+    by_layer: HashMap<String, ProgressBar>,
+}
+
+impl LayerBars {
+    pub fn show(&mut self, layer: &str, done: u64, total: u64) {
+        let bar = self.by_layer.entry(layer.into()).or_insert_with(|| {
+            let style =
+                ProgressStyle::with_template("{prefix} {wide_bar} {bytes:>11} of {total_bytes:11}");
+            let bar = self.all.add(ProgressBar::new(total));
+            let bar = bar.with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
+            bar.with_prefix(short_digest(layer))
+        });
+        bar.set_position(done);
+    }
+}
+
+pub fn short_digest(digest: &str) -> String {
+    let digits = digest.split_once(':').map_or(digest, |(_, digits)| digits);
+    printable(&digits.chars().take(12).collect::<String>())
 }
 
 /// Names what was skipped. What the user excluded is only counted, lest it bury the surprises.

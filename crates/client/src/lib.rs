@@ -37,5 +37,6 @@ pub use commands::{Command, Output, OutputStream, Stdin};
 pub use control::{CancelToken, Control, DEFAULT_TIMEOUT, Interrupt, Progress};
 pub use files::{DownloadOptions, FileReader, FileWriter, Files, UploadOptions, Watch};
 pub use history::{Changes, Snapshot};
+pub use http::Tunnel;
 pub use sandbank_api as api;
 pub use sandbox::Sandbox;

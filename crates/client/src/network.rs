@@ -1,9 +1,9 @@
-//! Connections out of a sandbox, and URLs that lead into it.
+//! Connections out of a sandbox, and into it.
 
 use sandbank_api::{ExposePort, NetworkInfo, NetworkRules, PORT_TOKEN, PortInfo, Result};
 
 use crate::call::Call;
-use crate::http::{Request, segment};
+use crate::http::{Patience, Payload, Reply, Request, Tunnel, segment};
 use crate::{Control, Sandbox};
 
 impl Sandbox {
@@ -23,6 +23,13 @@ impl Sandbox {
         let mut request = ExposePort::default();
         request.public = public;
         self.post(&format!("/ports/{port}"), &request, control)
+    }
+
+    /// Connects to a port, whatever its protocol. Fails if nothing listens there.
+    pub fn tunnel(&self, port: u16, control: &Control) -> Result<Tunnel> {
+        let get = Request::get(self.route(&format!("/ports/{port}/tunnel")));
+        let upgrade = get.carrying(Payload::Upgrade, Patience::NONE);
+        self.client.fetch_with(&Call::new(control), upgrade, Reply::tunnel)
     }
 
     /// A URL that needs nothing else: a private port's has the token in its query.

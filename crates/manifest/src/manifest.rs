@@ -3,19 +3,29 @@
 use std::path::{self, Path, PathBuf};
 
 use sandbank_api::{
-    Context, CreateSandbox, Error, ErrorCode, Grant, Limits, Mount, RawPath, Result,
+    Context, CreateSandbox, Error, ErrorCode, Grant, Limits, Mount, NetworkRules, RawPath, Result,
 };
 
 use crate::document::{Node, from_json, from_toml};
-use crate::fields::{Field, Table, read_text};
+use crate::fields::{Field, Table, plain_key, read_text};
 use crate::git::Repository;
 use crate::mount;
 use crate::mount_url::add_url;
 use crate::yaml::from_yaml;
 
 const VERSION: u64 = 1;
-const KEYS: &[&str] =
-    &["version", "image", "env", "limits", "repositories", "folders", "files", "grants", "mounts"];
+const KEYS: &[&str] = &[
+    "version",
+    "image",
+    "env",
+    "limits",
+    "network",
+    "repositories",
+    "folders",
+    "files",
+    "grants",
+    "mounts",
+];
 
 /// What a sandbox is to be made of. The default asks for nothing.
 #[derive(Debug, Default)]
@@ -81,6 +91,7 @@ impl Manifest {
             settings.env.insert(name.clone(), value.text()?);
         }
         settings.limits = top.optional("limits", limits)?.unwrap_or_default();
+        settings.network = top.optional("network", network)?;
         settings.grants = top.each("grants", |field| grant(field, base))?;
         settings.mounts = top.each("mounts", |field| mount(field, base))?;
         let mut entries = top.each("repositories", |field| repository(field, base))?;
@@ -91,9 +102,10 @@ impl Manifest {
 
     /// Adds its settings to `request`. Where both have one, the request's stands.
     pub fn complete(&self, mut request: CreateSandbox) -> CreateSandbox {
-        let CreateSandbox { image, mut env, limits, mut grants, mut mounts, .. } =
+        let CreateSandbox { image, mut env, limits, network, mut grants, mut mounts, .. } =
             self.settings.clone();
         request.image = request.image.or(image);
+        request.network = request.network.or(network);
         env.append(&mut request.env);
         request.limits = Limits {
             memory: request.limits.memory.or(limits.memory),
@@ -134,6 +146,27 @@ fn limits(field: &Field) -> Result<Limits> {
         processes: table.optional("processes", Field::count)?,
         disk: table.optional("disk", Field::size)?,
     })
+}
+
+fn network(field: &Field) -> Result<NetworkRules> {
+    let mut rules = NetworkRules::default();
+    if !matches!(field.node, Node::Table(_)) || field.text().is_ok() {
+        let expected = |_| field.fault("expected true, false, or a table with `allow` or `deny`");
+        rules.enabled = field.flag().map_err(expected)?;
+        return Ok(rules);
+    }
+    let table = field.table_of(&["enabled", "allow", "deny"])?;
+    let entry = |field: &Field| Ok(field.text()?.trim().to_owned());
+    rules.enabled = table.optional("enabled", Field::flag)?.unwrap_or(true);
+    rules.deny = table.each("deny", entry)?;
+    // Taken as absent, a list whose entries were all struck out would allow everything.
+    rules.allow = match field.entries(plain_key)?.get("allow") {
+        Some(allow) if allow.node == Node::Null => {
+            return Err(allow.fault("write [] to allow nothing, or leave the key out"));
+        }
+        allow => allow.map(|_| table.each("allow", entry)).transpose()?,
+    };
+    Ok(rules)
 }
 
 fn grant(field: &Field, base: &Path) -> Result<Grant> {

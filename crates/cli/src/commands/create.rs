@@ -3,6 +3,7 @@
 use sandbank_api::{Error, Result};
 use sandbank_client::{Control, Sandbox};
 
+use super::image::pull_if_missing;
 use crate::arguments::{SandboxArguments, environment, parse_seconds};
 use crate::signals;
 use crate::stdio::{note, print_json, print_line, printable};
@@ -34,9 +35,11 @@ pub fn parse_note(text: &str) -> Result<(String, String)> {
 pub fn main(arguments: Arguments) -> Result<u8> {
     let (mut request, manifest) = arguments.sandbox.request()?;
     request.timeout = arguments.timeout;
-    request.env = environment(&arguments.env)?;
+    request.env.extend(environment(&arguments.env)?);
     request.metadata = arguments.metadata.into_iter().collect();
-    tell(&manifest.create(&crate::client()?, request, &signals::control())?, arguments.json)
+    let client = crate::client()?;
+    pull_if_missing(&client, request.image.as_deref())?;
+    tell(&manifest.create(&client, request, &signals::control())?, arguments.json)
 }
 
 pub fn warn(warnings: &[String]) {

@@ -14,6 +14,8 @@ use sandbank_manifest::give_to_user;
 
 use super::cp::remote_file_path;
 use super::create::warn;
+use super::image::pull_if_missing;
+use super::network::tell_refusals;
 use crate::arguments::{SandboxArguments, local_name, raw, split_at_last_colon};
 use crate::copy_back::{Origin, copy_back, resolve};
 use crate::execution::{self, CommandArguments, Ended, OWN_FAILURE};
@@ -79,6 +81,7 @@ pub fn main(arguments: Arguments) -> Result<u8> {
     let mut options = UploadOptions::default();
     options.exclude = arguments.exclude;
     let client = crate::client()?;
+    pull_if_missing(&client, request.image.as_deref())?;
     let work = |sandbox: &Sandbox| {
         warn(sandbox.warnings());
         let sent: Vec<_> =
@@ -93,7 +96,9 @@ pub fn main(arguments: Arguments) -> Result<u8> {
             (origin, sent.target)
         });
         let wanted = Wanted { root, patch: arguments.patch, origins: origins.collect() };
-        match execution::run(sandbox, &command)? {
+        let ended = execution::run(sandbox, &command);
+        tell_refusals(sandbox);
+        match ended? {
             Ended { status, command: Some(ran) } if command.track => {
                 let done = changes::tell(&ran, &wanted.root)?;
                 let delivered = wanted.deliver(&client, done.as_ref())?;

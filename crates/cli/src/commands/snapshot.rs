@@ -8,11 +8,11 @@ use crate::{failure, signals};
 
 #[derive(clap::Args)]
 #[command(
-    override_usage = "sandbank snapshot [OPTIONS] <ID>\n       sandbank snapshot --list [--all] [ID]\n       sandbank snapshot --rm <SNAPSHOT>..."
+    override_usage = "sandbank snapshot [OPTIONS] <ID>\n       sandbank snapshot --from <SNAPSHOT> --name <NAME>\n       sandbank snapshot --list [--all] [ID]\n       sandbank snapshot --rm <SNAPSHOT>..."
 )]
 pub struct Arguments {
     /// The sandbox
-    #[arg(required_unless_present_any = ["list", "rm"])]
+    #[arg(required_unless_present_any = ["from", "list", "rm"])]
     id: Option<String>,
     /// A name that serves wherever the snapshot's id does; of several, the newest is meant
     #[arg(long)]
@@ -20,6 +20,10 @@ pub struct Arguments {
     /// Leave out what this .gitignore line matches; a leading / is the sandbox's root
     #[arg(long, value_name = "PATTERN")]
     exclude: Vec<String>,
+    /// Give --name to a new snapshot with this one's files
+    #[arg(long, value_name = "SNAPSHOT", requires = "name")]
+    #[arg(conflicts_with_all = ["id", "exclude", "list", "rm"])]
+    from: Option<String>,
     /// List the snapshots, or those of one sandbox
     #[arg(long, conflicts_with_all = ["name", "exclude"])]
     list: bool,
@@ -35,8 +39,11 @@ pub struct Arguments {
     json: bool,
 }
 
-pub fn main(Arguments { id, name, exclude, list, all, rm, json }: Arguments) -> Result<u8> {
+pub fn main(Arguments { id, name, exclude, from, list, all, rm, json }: Arguments) -> Result<u8> {
     let (client, control) = (crate::client()?, signals::control());
+    if let (Some(from), Some(name)) = (&from, &name) {
+        return tell(&client.snapshot(from).name(name, &control)?, json);
+    }
     match id {
         _ if list => {
             let mut request = ListSnapshots::default();

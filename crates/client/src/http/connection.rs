@@ -20,8 +20,8 @@ use crate::call::{Attempt, Call, Fault};
 const BUFFER_BYTES: usize = 32 * 1024;
 
 pub(super) struct Connection {
-    socket: Socket,
-    tls: Option<Box<ClientConnection>>,
+    pub socket: Socket,
+    pub tls: Option<Box<ClientConnection>>,
     /// The lines that every request on this connection carries.
     pub headers: String,
     /// The process that opened it. A forked child must leave it alone.
@@ -83,7 +83,7 @@ pub(crate) fn connect_unix(call: &Call, path: &Path) -> Attempt<Socket> {
 }
 
 /// Writes without raising `SIGPIPE`.
-struct Quiet<'a>(&'a Socket);
+pub(super) struct Quiet<'a>(pub &'a Socket);
 
 impl Write for Quiet<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
@@ -166,7 +166,7 @@ impl Connection {
         Ok(count)
     }
 
-    fn try_fill(&mut self) -> io::Result<usize> {
+    pub fn try_fill(&mut self) -> io::Result<usize> {
         self.buffer.copy_within(self.unread.clone(), 0);
         self.unread = 0..self.unread.len();
         let count = try_receive(&self.socket, &mut self.tls, &mut self.buffer[self.unread.end..])?;

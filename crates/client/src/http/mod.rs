@@ -9,9 +9,11 @@ mod endpoint;
 mod pool;
 mod reply;
 mod request;
+mod tunnel;
 
 pub(crate) use connection::connect_unix;
 pub(crate) use endpoint::Endpoint;
 pub(crate) use pool::Pool;
 pub(crate) use reply::{Records, Reply};
 pub(crate) use request::{Patience, Payload, Request, Span, query, segment};
+pub use tunnel::Tunnel;

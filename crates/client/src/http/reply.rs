@@ -7,6 +7,7 @@ use sandbank_api::local::KEY_VARIABLE;
 use sandbank_api::{Error, ErrorCode, frame};
 use serde::de::DeserializeOwned;
 
+use super::Tunnel;
 use super::connection::Connection;
 use crate::Client;
 use crate::call::{Attempt, Call, Fault};
@@ -53,7 +54,7 @@ impl Reply {
     ) -> Attempt<Self> {
         let (status, headers) = loop {
             match take_head(&mut connection)? {
-                Some((100..200, _)) => {}
+                Some((100 | 102..200, _)) => {}
                 Some(head) => break head,
                 None => match connection.fill(call) {
                     Err(Fault::Idle(_)) if keep_waiting() => {}
@@ -64,6 +65,9 @@ impl Reply {
         let (client, connection) = (client.clone(), Some(connection));
         let mut reply =
             Self { client, connection, reusable: false, headers, framing: Framing::Length(0) };
+        if status == 101 {
+            return Ok(reply);
+        }
         let has = |name, token: &str| {
             reply.header(name).is_some_and(|value| value.eq_ignore_ascii_case(token))
         };
@@ -150,6 +154,12 @@ impl Reply {
 
     pub fn json<T: DeserializeOwned>(mut self, call: &Call) -> Attempt<T> {
         parse(&self.read_all(call, usize::MAX)?)
+    }
+
+    pub fn tunnel(self) -> Attempt<Tunnel> {
+        let upgraded = self.header("upgrade").is_some();
+        let connection = self.connection.filter(|_| upgraded);
+        connection.map(Tunnel).ok_or_else(|| not_understood("the connection was not upgraded"))
     }
 
     pub fn records(self) -> Records {

@@ -35,6 +35,8 @@ impl Patience {
 
 pub(crate) enum Payload<'a> {
     Empty,
+    /// None, and the connection is to become a tunnel.
+    Upgrade,
     Json(Vec<u8>),
     /// `done` and `total` place these bytes in the whole transfer, for the progress callback.
     Sized {
@@ -135,6 +137,7 @@ impl<'a> Request<'a> {
         let _ = match &self.payload {
             Payload::Empty if self.method == "GET" => Ok(()),
             Payload::Empty => write!(head, "content-length: 0\r\n"),
+            Payload::Upgrade => write!(head, "connection: upgrade\r\nupgrade: sandbank-tunnel\r\n"),
             Payload::Json(json) => {
                 write!(head, "content-type: application/json\r\ncontent-length: {}\r\n", json.len())
             }
@@ -144,7 +147,7 @@ impl<'a> Request<'a> {
         head.push_str("\r\n");
         let head = head.as_bytes();
         match &mut self.payload {
-            Payload::Empty => connection.send(call, [head]),
+            Payload::Empty | Payload::Upgrade => connection.send(call, [head]),
             Payload::Json(json) => connection.send(call, [head, json]),
             Payload::Sized { span, done, total } => {
                 send_span(call, connection, head, *span, &|sent| call.report(*done + sent, *total))

@@ -1,0 +1,140 @@
+//! `sandbank image`
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use sandbank_api::{Context, Error, ImageInfo, ImportImage, PullImage, RemoveImage, Result};
+use sandbank_client::Client;
+
+use crate::docker_config::{Login, login_for};
+use crate::progress::{LayerBars, short_digest, with_bar};
+use crate::stdio::{Stdin, print_json, print_table, printable, size, timestamp};
+use crate::{failure, signals};
+
+const MAX_PASSWORD_BYTES: u64 = 64 * 1024;
+
+#[derive(clap::Subcommand)]
+pub enum Action {
+    /// List the server's images
+    Ls {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Fetch an image from its registry
+    Pull {
+        /// Like python:3.12-slim, or registry.example/team/app@sha256:DIGEST
+        name: String,
+        /// Whom to log in as [default: from Docker's config file, else from the server's]
+        #[arg(long, value_name = "NAME", requires = "password_stdin")]
+        username: Option<String>,
+        /// Read the password from standard input
+        #[arg(long, requires = "username")]
+        password_stdin: bool,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Add the images in an OCI layout, or in a tar from `docker save`
+    Import {
+        /// A tar, a folder, or - for standard input
+        path: PathBuf,
+        /// The name for the archive's one image [default: the names in the archive]
+        #[arg(long)]
+        name: Option<String>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Remove images
+    Rm {
+        /// Names or ids
+        #[arg(value_name = "IMAGE", required = true)]
+        names: Vec<String>,
+        /// Remove them although snapshots stand on them
+        #[arg(long)]
+        force: bool,
+    },
+}
+
+pub fn main(action: Action) -> Result<u8> {
+    let (client, control) = (crate::client()?, signals::control());
+    let (images, json) = match action {
+        Action::Ls { json } => (client.images(&control)?, json),
+        Action::Pull { name, username, json, .. } => {
+            let login = match username {
+                Some(username) => Some(Login { username, password: read_password()?.into() }),
+                None => login_for(&name),
+            };
+            let image = pull(&client, &name, login, false)?;
+            if json {
+                return print_json(&image).map(|()| 0);
+            }
+            (Vec::from_iter(image), false)
+        }
+        Action::Import { path, name, json } => {
+            let mut request = ImportImage::default();
+            request.name = name;
+            let images = with_bar(|control| match path == Path::new("-") {
+                true => client.import_images(&request, &mut Stdin, control),
+                false => client.import_images_at(&request, &path, control),
+            });
+            (images?, json)
+        }
+        Action::Rm { names, force } => {
+            return failure::for_each(&names, |name| {
+                let mut request = RemoveImage::default();
+                (request.name, request.force) = (name.into(), force);
+                client.remove_image(&request, &control)
+            });
+        }
+    };
+    let heading = ["ID", "PLATFORM", "SIZE", "ADDED", "NAMES"].map(String::from);
+    let rows: Vec<_> = [heading].into_iter().chain(images.iter().map(row)).collect();
+    if json { print_json(&images) } else { print_table(&rows) }.map(|()| 0)
+}
+
+/// Making the sandbox would pull it too, but with no bars and without the user's credentials.
+pub fn pull_if_missing(client: &Client, image: Option<&str>) -> Result<()> {
+    let Some(name) = image.filter(|name| *name != "host") else { return Ok(()) };
+    // Most often the server has it, and then no credential need be unlocked or sent.
+    let Err(error) = pull(client, name, None, true) else { return Ok(()) };
+    signals::check()?;
+    pull(client, name, Some(login_for(name).ok_or(error)?), true).map(drop)
+}
+
+fn pull(
+    client: &Client,
+    name: &str,
+    login: Option<Login>,
+    if_missing: bool,
+) -> Result<Option<ImageInfo>> {
+    let mut request = PullImage::default();
+    (request.name, request.if_missing) = (name.into(), if_missing);
+    (request.username, request.password) = login.map(|it| (it.username, it.password)).unzip();
+    let mut bars = LayerBars::default();
+    let on_layer = &mut |layer: &str, done, total| bars.show(layer, done, total);
+    client.pull_image(&request, on_layer, &signals::control())
+}
+
+fn read_password() -> Result<String> {
+    let mut text = String::new();
+    Stdin.take(MAX_PASSWORD_BYTES + 1).read_to_string(&mut text).during("--password-stdin")?;
+    match text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']) {
+        "" => Err(Error::invalid("--password-stdin: the input is empty")),
+        _ if text.len() as u64 > MAX_PASSWORD_BYTES => {
+            Err(Error::invalid("--password-stdin: the input is longer than the limit of 64 KiB"))
+        }
+        password => Ok(password.into()),
+    }
+}
+
+fn row(image: &ImageInfo) -> [String; 5] {
+    [
+        short_digest(&image.id),
+        printable(&image.platform),
+        size(image.size),
+        timestamp(image.added_at_ms as i64),
+        if image.names.is_empty() { "-".into() } else { printable(&image.names.join(" ")) },
+    ]
+}
