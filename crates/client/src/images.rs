@@ -38,7 +38,12 @@ impl Client {
         let read = |reply: Reply| {
             let mut events = reply.records();
             let outcome = loop {
-                match events.line(&call)? {
+                let event = match events.line(&call) {
+                    // Unpacking can be silent for long. The server itself gives up on a registry.
+                    Err(Fault::Idle(_)) if self.health(control).is_ok() => continue,
+                    event => event?,
+                };
+                match event {
                     PullEvent::Progress { layer, done, total } => {
                         on_layer(&layer, done, total);
                         layers.insert(layer, (done, total));
