@@ -1,6 +1,16 @@
 """The benchmarks. To add a group, write a module with a `GROUP` and name it here."""
 
-from bench.groups import buckets, folders, heartbeat, history, large_file, small_files, start, work
+from bench.groups import (
+    buckets,
+    folders,
+    heartbeat,
+    history,
+    large_file,
+    network,
+    small_files,
+    start,
+    work,
+)
 
 GROUPS = {
     "start": start.GROUP,
@@ -9,6 +19,7 @@ GROUPS = {
     "folders": folders.GROUP,
     "heartbeat": heartbeat.GROUP,
     "work": work.GROUP,
+    "network": network.GROUP,
     "history": history.GROUP,
     "buckets": buckets.GROUP,
 }
