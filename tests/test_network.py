@@ -189,10 +189,9 @@ def test_what_is_not_carried_fails_at_once(box):
 print(outcome(lambda: create_connection(("2001:db8::1", 7))))
 other = socket(AF_INET, SOCK_DGRAM)
 other.connect(("{PUBLIC}", 53))
-other.send(b"x")
-print(outcome(lambda: other.recv(1)))
+print(outcome(lambda: other.send(b"x")))
 """
-    assert python(box, code).split() == ["OSError", "ConnectionRefusedError"]
+    assert python(box, code).split() == ["OSError", "PermissionError"]
     assert reaches(box, f"::ffff:{PUBLIC}")
 
 
@@ -326,20 +325,15 @@ def test_connections_are_limited_and_leave_nothing_behind(internet, start_server
     code = f"""
 import resource
 resource.setrlimit(resource.RLIMIT_NOFILE, (4096, 4096))
-connections = []
-def add_one():
-    connection = create_connection(("{PUBLIC}", 7))
-    assert echoes(connection)
-    connections.append(connection)
-while outcome(add_one) is None:
-    assert len(connections) < 3000
-open("count", "w").write(str(len(connections)))
-os.rename("count", "connected")
+connections = [create_connection(("{PUBLIC}", 11)) for _ in range(2047)]
+last = create_connection(("{PUBLIC}", 7))
+assert echoes(last)
+outcome(lambda: create_connection(("{PUBLIC}", 8)).recv(1))
 time.sleep(60)
 """
     with server.create() as box:
         box.start(["python3", "-c", PRELUDE + code])
-        wait_until(lambda: box.files.exists("connected"))
-        assert sh(box, "cat connected") == "2048"
-        assert "2048 connections" in refusals(box)[f"{PUBLIC}:7"].reason
+        [refusal] = wait_until(lambda: box.network().refusals)
+        assert refusal.target == f"{PUBLIC}:8" and "2048 connections" in refusal.reason
+        assert len(held() - before) > 2048
     wait_until(lambda: held() <= before, "the server to close its descriptors")

@@ -95,5 +95,7 @@ for server in [
     *(Server(("", port), handler) for port, handler in plain.items()),
 ]:
     threading.Thread(target=server.serve_forever, daemon=True).start()
+# Connections wait here for ever, and cost no thread.
+waiting_room = socket.create_server(("", 11), backlog=4096)
 print("ready", flush=True)
 sys.stdin.read()

@@ -12,6 +12,8 @@ pub const LOOKUPS: usize = 32;
 pub const RESOLVER_THREADS: usize = 128;
 /// Pairs of a name and an address that are remembered.
 pub const KNOWN_NAMES: usize = 4096;
+/// Of those, how many count for one address. Each connection keeps a copy of them.
+pub const NAMES_OF_AN_ADDRESS: usize = 64;
 pub const REFUSALS: usize = 100;
 pub const LOGGED_REFUSALS_A_MINUTE: u32 = 20;
 pub const CONNECT_TIME: Duration = Duration::from_secs(30);

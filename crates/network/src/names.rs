@@ -19,6 +19,6 @@ impl KnownNames {
     /// The latest first.
     pub fn of(&self, address: Ipv4Addr) -> Vec<String> {
         let pairs = self.0.iter().rev().filter(|(known, _)| *known == address);
-        pairs.map(|(_, name)| name.clone()).collect()
+        pairs.take(limits::NAMES_OF_AN_ADDRESS).map(|(_, name)| name.clone()).collect()
     }
 }

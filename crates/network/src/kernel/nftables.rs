@@ -6,12 +6,14 @@
 //!         type nat hook output priority -100
 //!         ip protocol tcp ip daddr != 127.0.0.0/8 ip daddr != OWN_ADDRESS dnat to LISTENER
 //!         ip daddr RESOLVER th dport 53 dnat to LISTENER
+//!         ip daddr != 127.0.0.0/8 ip daddr != OWN_ADDRESS drop
 //!     }
 //! }
 //! ```
 //!
-//! The second rule leaves port 53 free for the sandbox's own programs. The numbers of attributes
-//! are those of `linux/netfilter/nf_tables.h`.
+//! The second rule leaves port 53 free for the sandbox's own programs. The third makes any other
+//! send fail, where it would wait for a reply. The numbers of attributes are those of
+//! `linux/netfilter/nf_tables.h`.
 
 use std::ffi::CStr;
 use std::io;
@@ -33,8 +35,7 @@ const PORT: Field = (libc::NFT_PAYLOAD_TRANSPORT_HEADER, 2);
 pub fn divert(netlink: &Netlink) -> io::Result<()> {
     let connections = [
         compare(PROTOCOL, NFT_CMP_EQ, &[libc::IPPROTO_TCP as u8]),
-        compare(ADDRESS, NFT_CMP_NEQ, &[127]),
-        compare(ADDRESS, NFT_CMP_NEQ, &OWN_ADDRESS.octets()),
+        is_for_outside(),
         to_listener(),
     ];
     let lookups = [
@@ -48,6 +49,7 @@ pub fn divert(netlink: &Netlink) -> io::Result<()> {
         chain(),
         rule(&connections),
         rule(&lookups),
+        rule(&[is_for_outside(), discard()]),
         batch_mark(libc::NFNL_MSG_BATCH_END),
     ];
     netlink.send(&batch).map(drop)
@@ -83,6 +85,16 @@ fn compare((header, offset): Field, operator: i32, bytes: &[u8]) -> Vec<u8> {
     let load = [number(1, NFT_REG_1), number(2, header), number(3, offset), number(4, length)];
     let test = [number(1, NFT_REG_1), number(2, operator), value(3, bytes)];
     [expression(c"payload", &load), expression(c"cmp", &test)].concat()
+}
+
+fn is_for_outside() -> Vec<u8> {
+    let own = OWN_ADDRESS.octets();
+    [compare(ADDRESS, NFT_CMP_NEQ, &[127]), compare(ADDRESS, NFT_CMP_NEQ, &own)].concat()
+}
+
+fn discard() -> Vec<u8> {
+    let verdict = nested(2, &[nested(2, &[number(1, libc::NF_DROP)])]);
+    expression(c"immediate", &[number(1, libc::NFT_REG_VERDICT), verdict])
 }
 
 fn to_listener() -> Vec<u8> {
