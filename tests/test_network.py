@@ -313,7 +313,9 @@ def test_connections_are_limited_and_leave_nothing_behind(internet, start_server
 
     def held():
         """Its pipes, and its sockets other than Unix ones, which clients keep open."""
-        local = Path(f"/proc/{server.pid}/net/unix").read_text().splitlines()
+        # An accepted Unix socket is listed in its client's namespace.
+        tables = [Path(f"/proc/{pid}/net/unix").read_text() for pid in [server.pid, "self"]]
+        local = "".join(tables).splitlines()
         local = {f"socket:[{line.split()[6]}]" for line in local}
         links = set()
         for descriptor in Path(f"/proc/{server.pid}/fd").iterdir():
