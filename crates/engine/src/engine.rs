@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs::File;
+use std::path::Path;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -9,7 +10,7 @@ use futures_util::future::join_all;
 use parking_lot::RwLock;
 use sandbank_api::{Context, Result, SandboxInfo, SandboxState, now_ms};
 use sandbank_image::{Images, Owners};
-use sandbank_jail::{FIRST_HOST_ID, IMAGES, Jail};
+use sandbank_jail::{FIRST_HOST_ID, IMAGES, Jail, Privilege};
 use sandbank_network::Host;
 
 use crate::history::History;
@@ -53,6 +54,12 @@ pub struct Usage {
 }
 
 impl Engine {
+    /// Comes before [`Self::open`], while the process has one thread: an ordinary user's process
+    /// moves into a user namespace. A data folder whose files have other owners is refused.
+    pub fn prepare(data_dir: &Path) -> Result<()> {
+        sandbank_jail::claim_data_folder(data_dir)
+    }
+
     /// Sandboxes from an earlier run come back without processes, and start when first used.
     pub async fn open(settings: Settings) -> Result<Arc<Self>> {
         check_limits(&settings.default_limits).during("the config's defaults")?;
@@ -61,7 +68,8 @@ impl Engine {
             let network = Host::new(&settings.network).during("the config's network")?;
             let state = State::open(&settings.data_dir)?;
             let jail = Jail::open(&settings.data_dir, settings.cgroups)?;
-            let owners = Owners { first_id: FIRST_HOST_ID, is_single: false };
+            let is_single = Privilege::current() == Privilege::SingleId;
+            let owners = Owners { first_id: FIRST_HOST_ID, is_single };
             let images =
                 Images::open(&settings.data_dir.join(IMAGES), settings.registries.clone(), owners)?;
             let history = History::open(&settings)?;

@@ -8,12 +8,13 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use sandbank_api::{Error, ErrorCode, Result, SandboxInfo, SandboxState};
-use sandbank_history::Stack;
-use sandbank_jail::{OpenGrant, RootFs, remove_path};
+use sandbank_history::{Files, Stack};
+use sandbank_jail::{OpenGrant, Privilege, RootFs, remove_path};
 use sandbank_store::Snapshot;
 use tokio::sync::OwnedRwLockWriteGuard;
 
 use crate::engine::Shared;
+use crate::history::files_of;
 use crate::images::Ground;
 use crate::live::Live;
 use crate::sandbox::gone;
@@ -55,7 +56,7 @@ impl Sandbox {
     }
 
     pub(crate) fn has_processes(&self) -> bool {
-        self.current_guest().is_some_and(|live| live.cgroup.has_processes())
+        self.current_guest().is_some_and(|live| live.group.has_processes())
     }
 
     /// The root filesystem, mounted first if it is not.
@@ -76,9 +77,8 @@ impl Sandbox {
         let (root, stack, record) = blocking(move || {
             shared.ground_of(&record)?;
             let mut stack = None;
-            if let Some(base) =
-                record.base.as_ref().filter(|_| record.layers.is_empty()).map(Snapshot::from)
-            {
+            let lacks_layers = Privilege::current() == Privilege::Root && record.layers.is_empty();
+            if let Some(base) = record.base.as_ref().filter(|_| lacks_layers).map(Snapshot::from) {
                 let built =
                     stack.insert(stack_under(&shared, &record, &base, relative.as_ref(), &cancel)?);
                 record.layers = built.names.clone();
@@ -90,6 +90,8 @@ impl Sandbox {
                 &record.image_layer,
                 record.limits.disk,
             );
+            let root =
+                root.and_then(|root| fill(&shared, &mut record, &root, &cancel).map(|()| root));
             Ok((root, stack, record))
         })
         .await?;
@@ -131,9 +133,9 @@ impl Sandbox {
                 }
             });
             let grants = grants.collect::<Result<_>>()?;
-            let (guest, cgroup) = shared.jail.launch(&record.id, &root, grants, &record.limits)?;
+            let (guest, group) = shared.jail.launch(&record.id, &root, grants, &record.limits)?;
             let spool = shared.settings.data_dir.clone();
-            Ok((Arc::new(Live::new(guest, cgroup, gate, spool)?), missing_grants))
+            Ok((Arc::new(Live::new(guest, group, gate, spool)?), missing_grants))
         })
         .await?;
         let (sandbox, guest) = (Arc::clone(self), Arc::clone(&live));
@@ -203,15 +205,15 @@ impl Sandbox {
             _ if current == wanted => {}
             (SandboxState::Stopped, SandboxState::Paused) => {}
             (_, SandboxState::Paused) => {
-                let cgroup = guest.as_ref().map(|live| Arc::clone(&live.cgroup));
-                blocking(move || cgroup.map_or(Ok(()), |cgroup| cgroup.freeze())).await?;
+                let group = guest.as_ref().map(|live| Arc::clone(&live.group));
+                blocking(move || group.map_or(Ok(()), |group| group.freeze())).await?;
                 let recorded = self.update(|record| record.state = wanted).await;
-                recorded.inspect_err(|_| guest.iter().for_each(|live| live.cgroup.thaw()))?;
+                recorded.inspect_err(|_| guest.iter().for_each(|live| live.group.thaw()))?;
             }
             (_, SandboxState::Running) => {
                 let live = self.live().await?;
                 self.update(|record| record.state = wanted).await?;
-                live.cgroup.thaw();
+                live.group.thaw();
             }
             (_, SandboxState::Stopped) => {
                 self.update(|record| record.state = wanted).await?;
@@ -308,6 +310,29 @@ impl Sandbox {
                 .after_changing("the sandbox is gone, and a restart of the server removes the rest")
         })
     }
+}
+
+/// Gives a plain root its files, the first time. An overlay has them from its layers.
+fn fill(shared: &Shared, record: &mut Record, root: &RootFs, cancel: &Cancel) -> Result<()> {
+    let RootFs::Plain(_) = root else { return Ok(()) };
+    let plain = match files_of(root)? {
+        Files::Plain(plain) if !plain.is_filled() => plain,
+        _ => return Ok(()),
+    };
+    let (history, stop) = (&shared.history, || cancel.is_cancelled());
+    let image = history.image(&shared.jail, &shared.ground_of(record)?)?;
+    let Some(base) = record.base.as_ref().map(Snapshot::from) else {
+        return plain.fill(&image.bare, &stop);
+    };
+    let mut copy = || {
+        history.store.hold(&record.id, &base)?;
+        if let Some(warning) = plain.check(&image.under(&base), None, &stop)? {
+            record.warnings.push(warning);
+            shared.state.save(record)?;
+        }
+        plain.fill(&image.under(&base), &stop)
+    };
+    copy().map_err(|error| error.during(format_args!("cannot start from {}", base.info.id)))
 }
 
 /// Keeps `base` in the store for as long as the sandbox exists, and gives the layers that show it.

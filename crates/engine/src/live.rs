@@ -1,4 +1,4 @@
-//! A sandbox's guest and cgroup, for as long as they exist.
+//! A sandbox's guest and processes, for as long as they exist.
 
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -10,7 +10,7 @@ use rustix::fs::{AtFlags, FileType, StatxFlags, statx};
 use rustix::process::{Signal, pidfd_send_signal};
 use sandbank_api::{Context, Error, ErrorCode, Result};
 use sandbank_guest::protocol::INLINE_BYTES;
-use sandbank_jail::{Guest, SandboxCgroup};
+use sandbank_jail::{Guest, SandboxGroup};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::{RwLock, RwLockReadGuard, Semaphore};
@@ -22,7 +22,7 @@ use crate::{Cancel, unless_cancelled};
 
 pub struct Live {
     pub link: Arc<Link>,
-    pub cgroup: Arc<SandboxCgroup>,
+    pub group: Arc<SandboxGroup>,
     /// Each stream occupies a thread of the guest.
     pub streams: Arc<Semaphore>,
     /// Cancelled when the guest is told to end; streams then close, so that it can.
@@ -40,7 +40,7 @@ pub struct Live {
 impl Live {
     pub fn new(
         guest: Guest,
-        cgroup: SandboxCgroup,
+        group: SandboxGroup,
         gate: Arc<RwLock<()>>,
         spool: PathBuf,
     ) -> Result<Self> {
@@ -49,7 +49,7 @@ impl Live {
         Ok(Self {
             ending: link.closed.child_token(),
             link,
-            cgroup: Arc::new(cgroup),
+            group: Arc::new(group),
             streams: Arc::new(Semaphore::new(MAX_STREAMS)),
             attachments: Mutex::default(),
             way_out: Mutex::default(),
@@ -95,17 +95,17 @@ impl Live {
         self.link.close(reason);
         self.ending.cancel();
         // A frozen process cannot always be killed.
-        self.cgroup.thaw();
+        self.group.thaw();
         self.link.closed.cancelled().await;
         // Gone already, unless the link closed because the guest misbehaved.
         let _ = pidfd_send_signal(self.process.get_ref(), Signal::KILL);
         let _ = self.process.readable().await;
-        let (cgroup, attachments) =
-            (Arc::clone(&self.cgroup), std::mem::take(&mut *self.attachments.lock()));
+        let (group, attachments) =
+            (Arc::clone(&self.group), std::mem::take(&mut *self.attachments.lock()));
         let way_out = self.way_out.lock().take();
         let clear_up = move || {
             drop((attachments, way_out));
-            cgroup.remove()
+            group.remove()
         };
         let _ = tokio::task::spawn_blocking(clear_up).await;
     }

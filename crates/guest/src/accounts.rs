@@ -9,8 +9,9 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, fstat, openat2};
-use sandbank_api::{DEFAULT_USER, Error, Result};
+use sandbank_api::{DEFAULT_USER, Error, ErrorCode, Result};
 
+use crate::identity::has_single_id;
 use crate::{GUEST_ID, USER_ID};
 
 const FILES: [&str; 2] = ["/etc/passwd", "/etc/group"];
@@ -103,6 +104,9 @@ impl Accounts {
         let mut account = found
             .ok_or_else(|| Error::invalid(format!("the sandbox has no user called {name:?}")))?
             .clone();
+        if has_single_id() {
+            return only_user(account);
+        }
         let others = self.groups.iter().filter(|group| group.members.contains(&account.name));
         account.groups = others.map(|group| group.gid).chain([account.gid]).collect();
         Ok(account)
@@ -119,6 +123,18 @@ impl Accounts {
     pub fn group_name(&self, gid: u32) -> String {
         self.group_names.get(&gid).cloned().unwrap_or_else(|| gid.to_string())
     }
+}
+
+fn only_user(account: Account) -> Result<Account> {
+    if account.uid == USER_ID {
+        return Ok(Account { gid: USER_ID, ..account });
+    }
+    let message = format!(
+        "the user {:?} needs a server with root or subordinate ids, and this one has a single id; \
+         see sandbank doctor",
+        account.name
+    );
+    Err(Error::new(ErrorCode::Unsupported, message))
 }
 
 fn read_regular(path: &str) -> Option<String> {

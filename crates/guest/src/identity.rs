@@ -5,12 +5,13 @@
 
 use std::cell::RefCell;
 use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::process::Gid;
 use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};
 
-use crate::GUEST_ID;
 use crate::accounts::Account;
+use crate::{GUEST_ID, USER_ID};
 
 /// What lets root past permission bits, and nothing else that root can do.
 const FILE_POWERS: CapabilitySet = CapabilitySet::CHOWN
@@ -20,6 +21,13 @@ const FILE_POWERS: CapabilitySet = CapabilitySet::CHOWN
     .union(CapabilitySet::SETFCAP);
 
 const SWITCHING: CapabilitySet = CapabilitySet::SETUID.union(CapabilitySet::SETGID);
+
+/// Set before the guest has a second thread.
+pub static SINGLE_ID: AtomicBool = AtomicBool::new(false);
+
+pub fn has_single_id() -> bool {
+    SINGLE_ID.load(Ordering::Relaxed)
+}
 
 thread_local! {
     /// Saves the system calls when one user makes call after call.
@@ -40,7 +48,15 @@ pub fn act_as(account: &Account) -> io::Result<()> {
 
 pub fn act_as_guest() -> io::Result<()> {
     ACTING_AS.set(None);
-    switch(GUEST_ID, GUEST_ID, &[], CapabilitySet::all())
+    let id = if has_single_id() { USER_ID } else { GUEST_ID };
+    switch(id, id, &[], CapabilitySet::all())
+}
+
+/// As root, or as the one user with root's power over files.
+pub fn act_as_administrator() -> io::Result<()> {
+    ACTING_AS.set(None);
+    let id = if has_single_id() { USER_ID } else { 0 };
+    switch(id, id, &[], FILE_POWERS)
 }
 
 /// Runs `work` with root's power over files, for a step that changes nothing the user could not.
@@ -57,7 +73,10 @@ pub fn with_file_powers<T>(work: impl FnOnce() -> T) -> io::Result<T> {
 
 fn switch(uid: u32, gid: u32, groups: &[u32], powers: CapabilitySet) -> io::Result<()> {
     let groups: Vec<_> = groups.iter().map(|gid| Gid::from_raw(*gid)).collect();
-    rustix::thread::set_thread_groups(&groups)?;
+    // With a single id, the kernel lets no group be dropped.
+    if !has_single_id() {
+        rustix::thread::set_thread_groups(&groups)?;
+    }
     // SAFETY: these calls take plain numbers. They report no error but return the id before the
     // call, so each is made twice to see that it took effect.
     let switched = unsafe {

@@ -143,6 +143,9 @@ pub enum Placement {
     TaskFiles,
     /// The descriptor is a version 2 folder, into which it is cloned.
     Folder,
+    /// There is no cgroup. The descriptor is a socket, on which the guest sends the command's
+    /// cgroup namespace.
+    Namespace,
 }
 
 /// Comes with the terminal; or else with standard output, standard error and, if asked, input.

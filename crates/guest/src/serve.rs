@@ -6,6 +6,7 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::thread;
 
 use parking_lot::{Condvar, Mutex};
@@ -49,8 +50,10 @@ impl Answer {
 }
 
 /// Answers requests until the server closes `socket`. Commands run in `command_namespace`, a user
-/// namespace below the guest's own. The process must have no other thread yet.
-pub fn serve(socket: OwnedFd, command_namespace: OwnedFd) -> ! {
+/// namespace below the guest's own. With `has_single_id`, `user` is the only user, and the guest's
+/// id too. The process must have no other thread yet.
+pub fn serve(socket: OwnedFd, command_namespace: OwnedFd, has_single_id: bool) -> ! {
+    identity::SINGLE_ID.store(has_single_id, Ordering::Relaxed);
     let guest = Arc::new(Guest {
         socket,
         processes: Processes::new(command_namespace),

@@ -7,13 +7,14 @@ use rustix::fs::{
     fchown, fremovexattr, fsetxattr, futimens, lgetxattr, llistxattr, lsetxattr, utimensat,
 };
 use rustix::io::Errno;
-use sandbank_api::{Context, Error, ErrorCode, Result};
+use sandbank_api::{Context, Error, ErrorCode, RawPath, Result, WORKSPACE};
 use sandbank_folder::{proc_path, read_xattrs};
 use sandbank_store::Meta;
 
 pub type Xattrs = Vec<(Vec<u8>, Vec<u8>)>;
 
 const IDS: u32 = 65_536;
+pub const USER_ID: u32 = 1000;
 const NOBODY: u32 = 65_534;
 const SECOND: i64 = 1_000_000_000;
 const ACCESS_LISTS: &[u8] = b"system.posix_acl_";
@@ -21,9 +22,28 @@ const CAPABILITIES: &[u8] = b"security.capability";
 /// `XATTR_SIZE_MAX` and `XATTR_LIST_MAX`.
 const MAX_XATTR_BYTES: usize = 64 * 1024;
 
-/// The host's id for a sandbox's root. The sandbox's other ids follow it.
+/// Which owners the server can give to files.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Owners {
+    Any,
+    /// A sandbox's, but the host's `/usr` keeps its own.
+    Subordinate,
+    /// Only `user`.
+    Single,
+}
+
 #[derive(Clone, Copy, Debug)]
-pub struct Ids(pub u32);
+pub struct Ids {
+    /// The host's id for a sandbox's root. The sandbox's other ids follow it.
+    pub first: u32,
+    pub owners: Owners,
+}
+
+/// Whether an attribute names an id besides `user`'s. Capabilities name root.
+pub fn needs_other_ids(name: &[u8], value: &[u8]) -> bool {
+    name == CAPABILITIES
+        || ids_in(name, &mut value.to_vec()).any(|id| u32::from_le_bytes(*id) != USER_ID)
+}
 
 /// The attributes that a sandbox can set. Others are the host's, such as the overlay's own.
 fn is_the_sandboxs(name: &[u8]) -> bool {
@@ -32,13 +52,13 @@ fn is_the_sandboxs(name: &[u8]) -> bool {
 
 impl Ids {
     fn inward(self, id: u32) -> u32 {
-        id.checked_sub(self.0).filter(|id| *id < IDS).unwrap_or(NOBODY)
+        id.checked_sub(self.first).filter(|id| *id < IDS).unwrap_or(NOBODY)
     }
 
     fn outward(self, id: u32) -> Result<u32> {
         let beyond =
             || Error::new(ErrorCode::Corrupt, format!("the id {id} is not one that a sandbox has"));
-        (id < IDS).then(|| self.0 + id).ok_or_else(beyond)
+        (id < IDS).then(|| self.first + id).ok_or_else(beyond)
     }
 
     pub fn meta(self, stat: &Stat, xattrs: Xattrs) -> Meta {
@@ -69,7 +89,29 @@ impl Ids {
         }
     }
 
+    /// Without root, the image's files cannot have their owners on disk, so they get the usual ones.
+    pub fn image_meta(self, path: &RawPath, stat: &Stat, xattrs: Xattrs) -> Meta {
+        let meta = self.meta(stat, xattrs);
+        let (uid, gid) = match self.owners {
+            Owners::Any => return meta,
+            Owners::Subordinate => {
+                let or_root = |on_disk, id| if self.outward(id) == Ok(on_disk) { id } else { 0 };
+                (or_root(stat.st_uid, meta.uid), or_root(stat.st_gid, meta.gid))
+            }
+            Owners::Single
+                if path.is_within(&WORKSPACE.into()) || path.as_bytes().starts_with(b"/home/") =>
+            {
+                (USER_ID, USER_ID)
+            }
+            Owners::Single => (0, 0),
+        };
+        Meta { uid, gid, ..meta }
+    }
+
     fn owner(self, meta: &Meta) -> Result<(Option<Uid>, Option<Gid>)> {
+        if self.owners == Owners::Single {
+            return Ok((None, None));
+        }
         Ok((
             Some(Uid::from_raw(self.outward(meta.uid)?)),
             Some(Gid::from_raw(self.outward(meta.gid)?)),
@@ -82,6 +124,10 @@ impl Ids {
         set: impl Fn(&[u8], &[u8]) -> Result<(), Errno>,
     ) -> Result<()> {
         meta.xattrs.iter().try_for_each(|(name, value)| {
+            // `Plain::check` has named these.
+            if self.owners == Owners::Single && needs_other_ids(name, value) {
+                return Ok(());
+            }
             let mut value = value.clone();
             for id in ids_in(name, &mut value) {
                 *id = self.outward(u32::from_le_bytes(*id))?.to_le_bytes();
@@ -90,7 +136,7 @@ impl Ids {
             if name == CAPABILITIES && value.len() >= 20 {
                 value.truncate(20);
                 value[3] = 3;
-                value.extend(self.0.to_le_bytes());
+                value.extend(self.first.to_le_bytes());
             } else if name == CAPABILITIES || !is_the_sandboxs(name) {
                 let message =
                     format!("a snapshot cannot hold the attribute {}", name.escape_ascii());

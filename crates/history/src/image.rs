@@ -10,7 +10,7 @@ use rustix::io::Errno;
 use sandbank_api::{Context, RawPath, Result};
 use sandbank_folder::{entries, names, read_xattrs};
 
-use crate::attributes::{Ids, xattrs_at};
+use crate::attributes::{Ids, Owners, xattrs_at};
 use crate::place::{FOLDER, open_below};
 use crate::{Body, FileData, Folder, Node, Stop, check_stop};
 
@@ -24,7 +24,12 @@ pub struct Image {
 impl Image {
     /// `first_id` is the id that a sandbox's root has on disk.
     pub fn new(top: OwnedFd, first_id: u32) -> Self {
-        Self { top, ids: Ids(first_id), linked: Mutex::default() }
+        Self { top, ids: Ids { first: first_id, owners: Owners::Any }, linked: Mutex::default() }
+    }
+
+    /// For a server without root.
+    pub fn with_owners(self, owners: Owners) -> Self {
+        Self { ids: Ids { owners, ..self.ids }, ..self }
     }
 
     fn open(&self, path: &RawPath, flags: OFlags) -> Result<OwnedFd, Errno> {
@@ -41,7 +46,8 @@ impl Image {
 
     pub(crate) fn root(&self) -> Result<Node> {
         let top = self.open(&"/".into(), FOLDER).typed()?;
-        let meta = self.ids.meta(&fstat(&top).typed()?, read_xattrs(top.as_fd())?);
+        let meta =
+            self.ids.image_meta(&"/".into(), &fstat(&top).typed()?, read_xattrs(top.as_fd())?);
         Ok(Node { meta, body: Body::Folder(Folder { tree: None, image: Some("/".into()) }) })
     }
 
@@ -56,6 +62,7 @@ impl Image {
             Err(Errno::NOENT | Errno::NAMETOOLONG) => return Ok(None),
             stat => stat.during(format_args!("the image's {path}"))?,
         };
+        let meta = self.ids.image_meta(&path, &stat, xattrs_at(handle.as_fd(), name)?);
         let body = match FileType::from_raw_mode(stat.st_mode) {
             FileType::RegularFile => {
                 let shared_inode = (stat.st_nlink > 1).then_some(stat.st_ino);
@@ -68,7 +75,7 @@ impl Image {
             FileType::Fifo => Body::Fifo,
             _ => return Ok(None),
         };
-        Ok(Some(Node { meta: self.ids.meta(&stat, xattrs_at(handle.as_fd(), name)?), body }))
+        Ok(Some(Node { meta, body }))
     }
 
     pub(crate) fn open_file(&self, path: &RawPath) -> Result<File> {

@@ -3,7 +3,7 @@
 //! A snapshot holds a sandbox's changes to its image. A [`View`] lays one over an image, and all
 //! else (a diff, a patch, a restore, a layer) comes from comparing two views.
 //!
-//! This runs as root on trees that sandboxes made, so no link on disk is ever followed.
+//! This runs with privilege on trees that sandboxes made, so no link on disk is ever followed.
 
 mod apply;
 pub mod archive;
@@ -17,15 +17,18 @@ mod layers;
 mod parallel;
 mod patch;
 mod place;
+mod plain;
 mod view;
 
 pub use apply::Restore;
-pub use capture::{Captured, KnownFiles, Overlay, capture};
+pub use attributes::Owners;
+pub use capture::{Captured, Files, KnownFiles, Overlay, capture};
 pub use diff::{Diff, Difference, Scope, Standing};
 pub use exclusions::Exclusions;
 pub use image::Image;
 pub use layers::{Layers, Stack};
 pub use patch::write_patch;
+pub use plain::Plain;
 pub use sandbank_store::Stop;
 pub use view::{Body, FileData, Folder, Node, Reader, View};
 

@@ -16,6 +16,7 @@ pub struct View {
     pub store: Store,
     pub(crate) image: Arc<Image>,
     root: Option<Root>,
+    is_empty: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -104,7 +105,7 @@ impl Folder {
 impl View {
     /// With no `root`, the bare image.
     pub fn new(store: Store, image: Arc<Image>, root: Option<Root>) -> Self {
-        Self { store, image, root }
+        Self { store, image, root, is_empty: false }
     }
 
     /// Another snapshot over the same image.
@@ -112,8 +113,16 @@ impl View {
         Self::new(self.store.clone(), Arc::clone(&self.image), root)
     }
 
+    /// A `/` with nothing in it, not even the image.
+    pub(crate) fn emptied(&self) -> Self {
+        Self { is_empty: true, ..self.with_root(None) }
+    }
+
     /// `/`.
     pub fn root(&self) -> Result<Node> {
+        if self.is_empty {
+            return Ok(Node { meta: Meta::default(), body: Body::Folder(Folder::default()) });
+        }
         let Some(root) = &self.root else { return self.image.root() };
         let folder = Folder { tree: Some(root.tree), image: Some("/".into()) };
         Ok(Node { meta: root.meta.clone(), body: Body::Folder(folder) })

@@ -5,10 +5,16 @@ use std::path::Path;
 
 use sandbank_api::{Check, Limits, Result, Verdict, random_hex};
 
-use crate::mounts::mount_table;
-use crate::{CgroupChoice, Jail, LateMount, MIN_DISK_BYTES, make_private_folder, remove_path};
+use crate::mounts::{MountEntry, mount_table};
+use crate::privilege::{self, Refusal, SINGLE_ID_VARIABLE, Standing, check_data_folder};
+use crate::{
+    CgroupChoice, Jail, LateMount, MIN_DISK_BYTES, Privilege, RootFs, make_private_folder,
+    remove_path,
+};
 
 const OLDEST_KERNEL: (u32, u32) = (5, 19);
+const AS_ROOT: &str = "run Sandbank as root";
+const DELEGATE: &str = "start the server with `systemd-run --user --scope -p Delegate=yes`";
 
 /// Is given the pidfd of a guest.
 type Trial = fn(BorrowedFd) -> Result<()>;
@@ -26,9 +32,23 @@ impl Findings {
         let (name, detail) = (name.into(), detail.to_string());
         self.0.push(Check { name, verdict, detail, remedy: Some(remedy.into()) });
     }
+
+    fn privileges(&mut self, standing: &Standing) {
+        match (standing.privilege, &standing.shortfall) {
+            (Privilege::Root, _) => self.fine("privileges", "running as root"),
+            (_, None) => self.fine("privileges", "an ordinary user, with subordinate ids"),
+            (_, Some(shortfall)) => {
+                let detail = format!("a single id, so sandboxes have only `user`: {shortfall}");
+                let remedy = "install uidmap (or shadow-utils), and give your user 65536 ids in \
+                    /etc/subuid and /etc/subgid";
+                self.lacking("privileges", Verdict::Limited, detail, remedy);
+            }
+        }
+    }
 }
 
-/// Starts a throwaway sandbox inside `data_dir`, beside any server that is using it.
+/// Starts a throwaway sandbox inside `data_dir`, beside any server that is using it. The process
+/// must have no other thread.
 pub fn examine(data_dir: &Path, try_network: Trial) -> Vec<Check> {
     let mut findings = Findings::default();
     let system = rustix::system::uname();
@@ -44,16 +64,16 @@ pub fn examine(data_dir: &Path, try_network: Trial) -> Vec<Check> {
             "use Linux 5.19 or later",
         );
     }
-    if !rustix::process::geteuid().is_root() {
-        findings.lacking(
-            "privileges",
-            Verdict::Missing,
-            "not running as root",
-            "run Sandbank with sudo",
-        );
-        return findings.0;
+    match privilege::acquire() {
+        Ok(standing) => findings.privileges(standing),
+        Err(Refusal { cause, remedy }) => {
+            findings.lacking("privileges", Verdict::Missing, cause, &remedy);
+            return findings.0;
+        }
     }
-    findings.fine("privileges", "running as root");
+    if let Err(error) = check_data_folder(data_dir) {
+        findings.lacking("data folder", Verdict::Missing, error, "choose one with --data-dir");
+    }
     let scratch = data_dir.join(format!("doctor-{}", random_hex(4)));
     let tried = make_private_folder(&scratch)
         .and_then(|()| try_sandbox(&scratch, try_network, &mut findings));
@@ -68,10 +88,14 @@ fn try_sandbox(scratch: &Path, try_network: Trial, findings: &mut Findings) -> R
     let jail = Jail::open(&scratch.canonicalize()?, CgroupChoice::Auto)?;
     let layer = jail.current_host_layer()?;
     let root = jail.mount_root(Path::new("plain"), &[], &layer, None)?;
+    if matches!(root, RootFs::Plain(_)) {
+        // No command runs in it, so it needs only its mount points.
+        make_private_folder(&scratch.join("plain/files/fs/proc"))?;
+    }
     let wanted = Limits { memory: Some(1 << 28), cpus: Some(1.0), processes: Some(64), disk: None };
     let limits = jail.cgroups.enforceable(wanted);
     let (guest, cgroup) = jail.launch("trial", &root, Vec::new(), &limits)?;
-    findings.fine("sandboxes", "namespaces, the overlay and seccomp work");
+    findings.fine("sandboxes", "namespaces, mounts and seccomp work");
     match try_network(guest.process.as_fd()) {
         Ok(()) => findings.fine("network", "nftables can redirect a sandbox's connections"),
         Err(error) => {
@@ -81,7 +105,56 @@ fn try_sandbox(scratch: &Path, try_network: Trial, findings: &mut Findings) -> R
     }
     drop((guest, cgroup));
 
-    let dropped = root.dropped_options()?.join(" and ");
+    match &root {
+        RootFs::Overlay(root) => judge_overlay(&jail, root.dropped_options()?, findings)?,
+        RootFs::Plain(_) => judge_plain_root(&jail, findings)?,
+    }
+    for (name, controller, enforced) in [
+        ("memory limit", "memory", limits.memory.is_some()),
+        ("cpu limit", "cpu", limits.cpus.is_some()),
+        ("process limit", "pids", limits.processes.is_some()),
+    ] {
+        if let Some(version) = jail.cgroups.version().filter(|_| enforced) {
+            findings.fine(name, format!("cgroup v{version}"));
+        } else {
+            let detail = format!("the {controller} cgroup controller is not available");
+            let remedy = match root {
+                RootFs::Plain(_) => DELEGATE,
+                RootFs::Overlay(_) => {
+                    "enable it in the cgroup above the server's, or run the server as a service with Delegate=yes"
+                }
+            };
+            findings.lacking(name, Verdict::Limited, detail, remedy);
+        }
+    }
+    match LateMount::fuse(true) {
+        Ok(_) => findings.fine("bucket mounts", "FUSE works"),
+        Err(_) => {
+            let remedy = "load the fuse module, and let the server's user open /dev/fuse";
+            findings.lacking("bucket mounts", Verdict::Limited, "/dev/fuse cannot be used", remedy);
+        }
+    }
+    match jail.mount_root(Path::new("limited"), &[], &layer, Some(MIN_DISK_BYTES)) {
+        Ok(_) => findings.fine("disk limit", "loop devices and mkfs.ext4 work"),
+        Err(error) => {
+            let remedy = match root {
+                RootFs::Plain(_) => AS_ROOT,
+                RootFs::Overlay(_) => "install e2fsprogs and load the loop module",
+            };
+            findings.lacking("disk limit", Verdict::Limited, error, remedy);
+        }
+    }
+    Ok(())
+}
+
+fn mount_in_usr() -> Result<Option<MountEntry>> {
+    let is_below_usr =
+        |mount: &MountEntry| mount.point.parent().is_some_and(|above| above.starts_with("/usr"));
+    Ok(mount_table()?.into_iter().find(is_below_usr))
+}
+
+fn judge_overlay(jail: &Jail, dropped: Vec<&str>, findings: &mut Findings) -> Result<()> {
+    let dropped = dropped.join(" and ");
     if dropped.is_empty() {
         findings.fine("overlay", "folders rename, and hard links stay linked");
     } else {
@@ -93,10 +166,7 @@ fn try_sandbox(scratch: &Path, try_network: Trial, findings: &mut Findings) -> R
             remedy,
         );
     }
-    let hidden = mount_table()?
-        .into_iter()
-        .find(|mount| mount.point.parent().is_some_and(|above| above.starts_with("/usr")));
-    if let Some(mount) = hidden {
+    if let Some(mount) = mount_in_usr()? {
         let detail =
             format!("{} is a mount of its own, so sandboxes see it empty", mount.point.display());
         findings.lacking(
@@ -111,32 +181,32 @@ fn try_sandbox(scratch: &Path, try_network: Trial, findings: &mut Findings) -> R
         let detail = "the filesystem of /usr cannot map owners, so sandboxes can only read it";
         findings.lacking("host image", Verdict::Limited, detail, "keep /usr on ext4, XFS or Btrfs");
     }
-    for (name, controller, enforced) in [
-        ("memory limit", "memory", limits.memory.is_some()),
-        ("cpu limit", "cpu", limits.cpus.is_some()),
-        ("process limit", "pids", limits.processes.is_some()),
-    ] {
-        if enforced {
-            findings.fine(name, format!("cgroup v{}", jail.cgroups.version()));
-        } else {
-            let detail = format!("the {controller} cgroup controller is not available");
-            let remedy = "enable it in the cgroup above the server's, or run the server as a service with Delegate=yes";
-            findings.lacking(name, Verdict::Limited, detail, remedy);
+    Ok(())
+}
+
+fn judge_plain_root(jail: &Jail, findings: &mut Findings) -> Result<()> {
+    let detail = "an image's system folders, such as /usr and /etc, are read-only";
+    findings.lacking("system folders", Verdict::Limited, detail, AS_ROOT);
+    if Privilege::current() == Privilege::SubordinateIds {
+        let detail = "they must be read-only, and open to all users";
+        let remedy = format!("{AS_ROOT}, or set {SINGLE_ID_VARIABLE}=1");
+        findings.lacking("grants", Verdict::Limited, detail, &remedy);
+        if let Some(mount) = mount_in_usr()? {
+            let detail = format!("{} is a mount, so none can be added", mount.point.display());
+            findings.lacking(
+                "sudo",
+                Verdict::Limited,
+                detail,
+                "keep all of /usr on one filesystem",
+            );
         }
     }
-    match LateMount::fuse(true) {
-        Ok(_) => findings.fine("bucket mounts", "FUSE works"),
-        Err(_) => {
-            let remedy = "load the fuse module, and let the server's user open /dev/fuse";
-            findings.lacking("bucket mounts", Verdict::Limited, "/dev/fuse cannot be used", remedy);
-        }
-    }
-    match jail.mount_root(Path::new("limited"), &[], &layer, Some(MIN_DISK_BYTES)) {
-        Ok(_) => findings.fine("disk limit", "loop devices and mkfs.ext4 work"),
-        Err(error) => {
-            let remedy = "install e2fsprogs and load the loop module";
-            findings.lacking("disk limit", Verdict::Limited, error, remedy);
-        }
+    if jail.cgroups.version().is_some() {
+        findings.fine("pausing", "a delegated cgroup freezes processes");
+    } else {
+        let detail =
+            "with no delegated cgroup, processes are held by SIGSTOP, which they can notice";
+        findings.lacking("pausing", Verdict::Limited, detail, DELEGATE);
     }
     Ok(())
 }

@@ -20,13 +20,13 @@ use rustix::net::{AddressFamily, SocketType};
 use rustix::process::{DumpableBehavior, Gid, Uid, set_dumpable_behavior};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 use sandbank_api::{Context, Error, RawPath, Result};
-use sandbank_guest::{GUEST_ID, channel};
+use sandbank_guest::{GUEST_ID, USER_ID, channel};
 use seccompiler::BpfProgram;
 use serde::{Deserialize, Serialize};
 
 use crate::launcher::user_namespace;
 use crate::mounts::{attach, clone_tree, restrict};
-use crate::seccomp;
+use crate::{Privilege, seccomp};
 
 pub const HOSTNAME: &str = "sandbox";
 
@@ -42,13 +42,14 @@ const DEVICE_LINKS: [(&str, &str); 5] = [
 /// The one part of `/sys` that ordinary programs read. The rest describes the host.
 const PROCESSORS: &str = "/sys/devices/system/cpu";
 
-/// Comes with a detached mount for the root, and then one for each grant.
+/// Comes with a detached mount for the root, and then one for each path.
 #[derive(Serialize, Deserialize)]
 pub struct Setup {
-    pub grant_paths: Vec<RawPath>,
+    pub mount_paths: Vec<RawPath>,
     pub memory: Option<u64>,
 }
 
+/// Comes with the sandbox's `/proc`.
 #[derive(Serialize, Deserialize)]
 pub struct Ready {
     pub shared_memory_mount: u64,
@@ -58,9 +59,10 @@ pub fn become_guest(socket: OwnedFd, filter: &BpfProgram) -> ! {
     // This message also says that the launcher has written the id maps.
     let Ok(Some(message)) = channel::receive(socket.as_fd()) else { std::process::exit(1) };
     match set_up(&message.body, message.descriptors, filter) {
-        Ok((ready, command_namespace)) => {
-            let _ = channel::send(socket.as_fd(), &Ok::<_, Error>(ready), &[]);
-            sandbank_guest::serve(socket, command_namespace)
+        Ok((ready, [proc, command_namespace])) => {
+            let _ = channel::send(socket.as_fd(), &Ok::<_, Error>(ready), &[proc.as_fd()]);
+            drop(proc);
+            sandbank_guest::serve(socket, command_namespace, has_single_id())
         }
         Err(error) => {
             let _ = channel::send(socket.as_fd(), &Err::<Ready, _>(error), &[]);
@@ -69,13 +71,24 @@ pub fn become_guest(socket: OwnedFd, filter: &BpfProgram) -> ! {
     }
 }
 
-fn set_up(setup: &Setup, trees: Vec<OwnedFd>, filter: &BpfProgram) -> Result<(Ready, OwnedFd)> {
-    let (root, grants) = trees.split_first().ok_or_else(|| Error::internal("no root came"))?;
-    let (uid, gid) = (Uid::from_raw(GUEST_ID), Gid::from_raw(GUEST_ID));
-    set_thread_groups(&[])
-        .and_then(|()| set_thread_res_gid(gid, gid, gid))
-        .and_then(|()| set_thread_res_uid(uid, uid, uid))
-        .during("taking the guest's id")?;
+fn has_single_id() -> bool {
+    Privilege::current() == Privilege::SingleId
+}
+
+/// Also gives `/proc` and the commands' user namespace.
+fn set_up(
+    setup: &Setup,
+    trees: Vec<OwnedFd>,
+    filter: &BpfProgram,
+) -> Result<(Ready, [OwnedFd; 2])> {
+    let (root, others) = trees.split_first().ok_or_else(|| Error::internal("no root came"))?;
+    if !has_single_id() {
+        let (uid, gid) = (Uid::from_raw(GUEST_ID), Gid::from_raw(GUEST_ID));
+        set_thread_groups(&[])
+            .and_then(|()| set_thread_res_gid(gid, gid, gid))
+            .and_then(|()| set_thread_res_uid(uid, uid, uid))
+            .during("taking the guest's id")?;
+    }
     rustix::process::umask(Mode::from_raw_mode(0o022));
 
     let from_host = FromHost::take().during("preparing /proc and /dev")?;
@@ -83,7 +96,8 @@ fn set_up(setup: &Setup, trees: Vec<OwnedFd>, filter: &BpfProgram) -> Result<(Re
     attach(from_host.proc.as_fd(), "/proc").during("mounting /proc")?;
     let command_namespace = command_namespace().during("making the commands' user namespace")?;
 
-    // SAFETY: these calls take plain numbers. What is made from here on belongs to root inside.
+    // SAFETY: these calls take plain numbers. What is made from here on belongs to root inside,
+    // if there is one.
     unsafe {
         libc::setfsgid(0);
         libc::setfsuid(0);
@@ -91,14 +105,14 @@ fn set_up(setup: &Setup, trees: Vec<OwnedFd>, filter: &BpfProgram) -> Result<(Re
     configure_kernel().during("setting up the namespaces")?;
     mount_devices(&from_host.devices, setup.memory).during("mounting /dev")?;
     mount_sys(from_host.processors).during("mounting /sys")?;
-    for (path, tree) in setup.grant_paths.iter().zip(grants) {
+    for (path, tree) in setup.mount_paths.iter().zip(others) {
         let point = Path::new(OsStr::from_bytes(path.as_bytes()));
         (make_mount_point(point).and_then(|()| attach(tree.as_fd(), point)))
-            .during(format_args!("mounting the grant at {path}"))?;
+            .during(format_args!("mounting {path}"))?;
     }
     let shared_memory_mount = sandbank_folder::mount_id(File::open("/dev/shm")?.as_fd())?;
     seccomp::install(filter).during("installing the seccomp filter")?;
-    Ok((Ready { shared_memory_mount }, command_namespace))
+    Ok((Ready { shared_memory_mount }, [from_host.proc, command_namespace]))
 }
 
 /// Detached mounts that can only be made while the host's are in sight.
@@ -137,7 +151,8 @@ fn pivot_into(root: &OwnedFd) -> io::Result<()> {
 fn command_namespace() -> io::Result<OwnedFd> {
     // Otherwise the new process's id maps would belong to the host's root.
     set_dumpable_behavior(DumpableBehavior::Dumpable)?;
-    let map = format!("0 0 {GUEST_ID}\n");
+    let (first, count) = if has_single_id() { (USER_ID, 1) } else { (0, GUEST_ID) };
+    let map = format!("{first} {first} {count}\n");
     let namespace = user_namespace(&map, &map);
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     namespace
@@ -177,7 +192,11 @@ fn mount_devices(devices: &[OwnedFd], memory: Option<u64>) -> io::Result<()> {
         attach(device.as_fd(), path)?;
     }
     DEVICE_LINKS.iter().try_for_each(|(link, target)| symlink(target, link))?;
-    mount_new("devpts", "/dev/pts", c"ptmxmode=666,mode=620,gid=5,max=256")?;
+    let terminals = match has_single_id() {
+        true => c"ptmxmode=666,mode=600,max=256",
+        false => c"ptmxmode=666,mode=620,gid=5,max=256",
+    };
+    mount_new("devpts", "/dev/pts", terminals)?;
     // Half, so that a full /dev/shm leaves the memory to run the command that empties it.
     let size = memory.map_or("50%".into(), |bytes| (bytes / 2).to_string());
     mount_new("tmpfs", "/dev/shm", &std::ffi::CString::new(format!("mode=1777,size={size}"))?)

@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs;
+use std::io::ErrorKind;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -13,7 +14,8 @@ use sandbank_folder::proc_path;
 use sandbank_guest::USER_ID;
 
 use crate::mounts::{clone_tree, empty_folder, restrict};
-use crate::{FIRST_HOST_ID, Jail};
+use crate::privilege::SINGLE_ID_VARIABLE;
+use crate::{FIRST_HOST_ID, Jail, Privilege};
 
 pub const MAX_GRANTS: usize = 100;
 
@@ -80,6 +82,11 @@ impl Jail {
 
     /// The folder's owner appears as `user`. Root inside is nobody outside.
     fn detached_mount(&self, folder: OwnedFd, read_only: bool) -> Result<OwnedFd> {
+        let mut flags = MountAttrFlags::MOUNT_ATTR_NOSUID | MountAttrFlags::MOUNT_ATTR_NODEV;
+        flags.set(MountAttrFlags::MOUNT_ATTR_RDONLY, read_only);
+        if Privilege::current() != Privilege::Root {
+            return unmapped_mount(folder, flags);
+        }
         let map = |owner: u32| {
             let user = format!("{owner} {} 1\n", FIRST_HOST_ID + USER_ID);
             if owner == NOBODY { user } else { format!("{user}{NOBODY} {FIRST_HOST_ID} 1\n") }
@@ -87,8 +94,6 @@ impl Jail {
         let stat = fstat(&folder).typed()?;
         let ids = self.launcher.user_namespace(map(stat.st_uid), map(stat.st_gid))?;
         let tree = clone_tree(folder.as_fd(), "")?;
-        let mut flags = MountAttrFlags::MOUNT_ATTR_NOSUID | MountAttrFlags::MOUNT_ATTR_NODEV;
-        flags.set(MountAttrFlags::MOUNT_ATTR_RDONLY, read_only);
         match restrict(tree.as_fd(), flags, Some(ids.as_fd())) {
             Ok(()) => {}
             // Without mapped owners, what anyone may read is still readable.
@@ -101,6 +106,26 @@ impl Jail {
         }
         Ok(tree)
     }
+}
+
+/// Only root can map owners. With a single id there is no need, since `user` is the server's user.
+fn unmapped_mount(folder: OwnedFd, flags: MountAttrFlags) -> Result<OwnedFd> {
+    let refusal = |message| Error::new(ErrorCode::Unsupported, message);
+    let is_public = fstat(&folder).typed()?.st_mode & 0o005 == 0o005;
+    if Privilege::current() == Privilege::SubordinateIds
+        && !(flags.contains(MountAttrFlags::MOUNT_ATTR_RDONLY) && is_public)
+    {
+        return Err(refusal(format!(
+            "with subordinate ids, a grant must be read-only and open to all users; run the \
+             server as root, or with {SINGLE_ID_VARIABLE}=1"
+        )));
+    }
+    let tree = clone_tree(folder.as_fd(), "").map_err(|error| match error.kind() {
+        ErrorKind::InvalidInput => refusal("without root, a grant cannot hold a mount".into()),
+        _ => error.into(),
+    })?;
+    restrict(tree.as_fd(), flags, None)?;
+    Ok(tree)
 }
 
 /// `path` made absolute, if something may be mounted there.

@@ -9,10 +9,12 @@ mod doctor;
 mod enter;
 mod fuse;
 mod grant;
+mod group;
 mod ids;
 mod image;
 mod launcher;
 mod mounts;
+mod privilege;
 mod root;
 mod seccomp;
 
@@ -27,18 +29,21 @@ use sandbank_api::{Context, Error, ErrorCode, Limits, RawPath, Result};
 use sandbank_folder::mount_id;
 use sandbank_guest::channel;
 
-pub use cgroup::{CgroupChoice, Cgroups, CommandCgroup, SandboxCgroup};
+pub use cgroup::{CgroupChoice, Cgroups};
 pub use disk::MIN_DISK_BYTES;
 pub use doctor::examine;
 use enter::{Ready, Setup};
 pub use fuse::LateMount;
 pub use grant::{GrantRule, MAX_GRANTS, OpenGrant, mountable_path};
+use group::Roll;
+pub use group::{CommandGroup, SandboxGroup};
 pub use ids::FIRST_HOST_ID;
 use image::HostImage;
 pub use image::IMAGES;
 use launcher::Launcher;
 use mounts::MountNamespace;
-pub use root::{LAYERS, RootFs};
+pub use privilege::{Privilege, claim_data_folder};
+pub use root::{LAYERS, RootFolders, RootFs};
 
 /// The program re-runs itself as the launcher and as `sudo`. Call this first in `main`; if it
 /// returns a code, the process was one of those and should exit with it.
@@ -69,12 +74,8 @@ pub struct Guest {
 
 impl Jail {
     /// Waits for the sandboxes of an earlier server to end, and clears up after it. `data_dir`
-    /// must be canonical, and the caller its only server.
+    /// must be canonical, and the caller its only server, having called [`claim_data_folder`].
     pub fn open(data_dir: &Path, cgroups: CgroupChoice) -> Result<Self> {
-        if !rustix::process::geteuid().is_root() {
-            let message = "the server must run as root to make sandboxes; try again with sudo";
-            return Err(Error::new(ErrorCode::Unsupported, message));
-        }
         let lock = File::create(data_dir.join("jail.lock")).during("cannot make jail.lock")?;
         lock.lock().during("cannot lock jail.lock")?;
         let cgroups = Cgroups::open(data_dir, cgroups)?;
@@ -115,33 +116,42 @@ impl Jail {
         root: &RootFs,
         grants: Vec<OpenGrant>,
         limits: &Limits,
-    ) -> Result<(Guest, SandboxCgroup)> {
+    ) -> Result<(Guest, SandboxGroup)> {
         let guest_id = ids::next_guest_id();
         let cgroup = self.cgroups.create(name, limits, guest_id)?;
         let (socket, guest_end) = channel::pair()?;
-        let process = self.launcher.launch(guest_id, guest_end, cgroup.guest_folder()?)?;
+        let guest_cgroup = cgroup.as_ref().map_or(Ok(None), |cgroup| cgroup.guest_folder())?;
+        let process = self.launcher.launch(guest_id, guest_end, guest_cgroup)?;
         let set_up = || {
-            let root = root.clone_mount()?;
+            let (root, mut others) = root.clone_mounts()?;
+            others.extend(grants);
+            if others.len() >= channel::MAX_DESCRIPTORS {
+                let most = channel::MAX_DESCRIPTORS - 1;
+                let message = format!("its grants and its image's top folders are over {most}");
+                return Err(Error::new(ErrorCode::LimitExceeded, message));
+            }
             let trees: Vec<BorrowedFd> = [root.as_fd()]
                 .into_iter()
-                .chain(grants.iter().map(|grant| grant.tree.as_fd()))
+                .chain(others.iter().map(|other| other.tree.as_fd()))
                 .collect();
-            let grant_paths: Vec<RawPath> = grants.iter().map(|grant| grant.path.clone()).collect();
-            channel::send(socket.as_fd(), &Setup { grant_paths, memory: limits.memory }, &trees)?;
+            let mount_paths: Vec<RawPath> = others.iter().map(|other| other.path.clone()).collect();
+            channel::send(socket.as_fd(), &Setup { mount_paths, memory: limits.memory }, &trees)?;
             // No command has run yet, so this one message can be believed.
-            let ready = channel::receive::<Result<Ready>>(socket.as_fd())?
-                .ok_or_else(|| Error::internal("the guest ended while it was starting"))?
-                .body?;
-            let mut data_mounts = vec![ready.shared_memory_mount];
+            let mut ready = channel::receive::<Result<Ready>>(socket.as_fd())?
+                .ok_or_else(|| Error::internal("the guest ended while it was starting"))?;
+            let mut data_mounts = vec![ready.body?.shared_memory_mount];
+            let proc = ready.descriptors.pop().ok_or_else(|| Error::internal("no /proc came"))?;
             for tree in trees {
                 data_mounts.push(mount_id(tree)?);
             }
-            Ok::<_, Error>(data_mounts)
+            Ok::<_, Error>((data_mounts, proc))
         };
-        match set_up() {
-            Ok(data_mounts) => Ok((Guest { socket, process, data_mounts }, cgroup)),
-            Err(error) => Err(error.during("cannot start the sandbox")),
-        }
+        let (data_mounts, proc) = set_up().during("cannot start the sandbox")?;
+        let group = match cgroup {
+            Some(cgroup) => SandboxGroup::Cgroup(cgroup),
+            None => SandboxGroup::Roll(Roll::new(proc)),
+        };
+        Ok((Guest { socket, process, data_mounts }, group))
     }
 
     /// Returns once every guest has ended and the cgroups are gone.

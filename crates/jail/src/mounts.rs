@@ -62,6 +62,16 @@ pub fn clone_tree(folder: BorrowedFd, path: impl AsRef<Path>) -> io::Result<Owne
     Ok(open_tree(folder, path.as_ref(), flags)?)
 }
 
+/// A detached, read-only mount of `path` and the mounts below it.
+pub fn clone_read_only(path: &Path) -> io::Result<OwnedFd> {
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE
+        | OpenTreeFlags::OPEN_TREE_CLOEXEC
+        | OpenTreeFlags::AT_RECURSIVE;
+    let tree = open_tree(CWD, path, flags)?;
+    restrict(tree.as_fd(), MountAttrFlags::MOUNT_ATTR_RDONLY, None)?;
+    Ok(tree)
+}
+
 /// A detached mount with nothing in it, read-only.
 pub fn empty_folder() -> io::Result<OwnedFd> {
     let context = fsopen("tmpfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
@@ -74,7 +84,7 @@ pub fn attach(tree: BorrowedFd, at: impl AsRef<Path>) -> io::Result<()> {
     Ok(move_mount(tree, "", CWD, at.as_ref(), flags)?)
 }
 
-/// Sets `flags` on a detached mount, makes it private, and maps its owners as `ids` does.
+/// Sets `flags` on all of a detached mount, makes it private, and maps its owners as `ids` does.
 pub fn restrict(
     tree: BorrowedFd,
     flags: MountAttrFlags,
@@ -93,7 +103,7 @@ pub fn restrict(
             libc::SYS_mount_setattr,
             tree,
             c"".as_ptr(),
-            libc::AT_EMPTY_PATH,
+            libc::AT_EMPTY_PATH | libc::AT_RECURSIVE,
             &attributes,
             size,
         )

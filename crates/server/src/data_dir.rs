@@ -1,10 +1,11 @@
 //! Makes sure that a data folder has one server.
 
 use std::fs::{File, TryLockError};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use sandbank_api::{Context, Error, ErrorCode, Result};
-use sandbank_engine::make_private_folder;
+use sandbank_engine::{Engine, make_private_folder};
 
 pub struct DataDir {
     /// Canonical.
@@ -14,12 +15,22 @@ pub struct DataDir {
 }
 
 impl DataDir {
+    /// The process must have no other thread yet.
     pub fn claim(path: &Path) -> Result<Self> {
         make_private_folder(path)?;
         let context = format!("the data folder {}", path.display());
-        let lock = File::create(path.join("server.lock")).during(&context)?;
+        let lock = File::create(path.join("server.lock")).map_err(|error| {
+            let hint = match error.kind() {
+                ErrorKind::PermissionDenied => " (it may be root's, or another user's)",
+                _ => "",
+            };
+            Error::from(error).during(format_args!("{context}{hint}"))
+        })?;
         match lock.try_lock() {
-            Ok(()) => Ok(Self { path: path.canonicalize()?, _lock: lock }),
+            Ok(()) => {
+                Engine::prepare(path)?;
+                Ok(Self { path: path.canonicalize()?, _lock: lock })
+            }
             Err(TryLockError::WouldBlock) => {
                 Err(Error::new(ErrorCode::Busy, format!("another server is using {context}")))
             }

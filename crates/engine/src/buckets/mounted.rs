@@ -9,7 +9,7 @@ use sandbank_api::{Backlog, Error, ErrorCode, Mount, MountInfo, RawPath, Result,
 use sandbank_bucketfs::{BucketFs, Options, Seal, Session};
 use sandbank_guest::protocol::{MountPoint, Request};
 use sandbank_guest::{GUEST_ID, USER_ID};
-use sandbank_jail::{FIRST_HOST_ID, LateMount, make_private_folder, remove_path};
+use sandbank_jail::{FIRST_HOST_ID, LateMount, Privilege, make_private_folder, remove_path};
 use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
 
@@ -74,7 +74,8 @@ impl Mounted {
                 refresh: mount.refresh.map_or(Ok(settings.buckets.refresh), refresh_of)?,
                 cache_bytes: mount.cache_size.unwrap_or(settings.buckets.cache_bytes),
                 first_id: FIRST_HOST_ID,
-                id_count: GUEST_ID,
+                // With a single id, the owners that objects name cannot be shown.
+                id_count: if Privilege::current() == Privilege::SingleId { 0 } else { GUEST_ID },
                 default_owner: USER_ID,
             };
             make_private_folder(&folder)?;

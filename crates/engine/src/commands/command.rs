@@ -6,7 +6,7 @@ use futures_util::StreamExt;
 use parking_lot::Mutex;
 use rustix::process::Signal;
 use sandbank_api::{CommandInfo, Error, Exit, Result, TerminalSize, Tracking};
-use sandbank_jail::CommandCgroup;
+use sandbank_jail::CommandGroup;
 
 use super::output::{OutputLog, OutputReader};
 use super::pipe::Pipe;
@@ -22,21 +22,21 @@ pub struct Command {
     end: OnceLock<(Exit, Option<Box<Tracking>>)>,
     pub(super) ended: Cancel,
     pub(super) log: OutputLog,
-    pub(super) cgroup: CommandCgroup,
+    pub(super) group: CommandGroup,
     input: Mutex<Option<Arc<Pipe>>>,
     /// Keeps two senders' bytes from mixing, and holds whether their last line is unfinished.
     input_turn: tokio::sync::Mutex<bool>,
 }
 
 impl Command {
-    pub(super) fn new(info: CommandInfo, cgroup: CommandCgroup, input: Option<Pipe>) -> Arc<Self> {
+    pub(super) fn new(info: CommandInfo, group: CommandGroup, input: Option<Pipe>) -> Arc<Self> {
         Arc::new(Self {
             id: info.id.clone(),
             info,
             end: OnceLock::new(),
             ended: Cancel::new(),
             log: OutputLog::default(),
-            cgroup,
+            group,
             input: Mutex::new(input.map(Arc::new)),
             input_turn: tokio::sync::Mutex::default(),
         })
@@ -72,10 +72,10 @@ impl Command {
         let signal = signal.ok_or_else(|| Error::invalid("a signal is a number from 1 to 31"))?;
         let command = Arc::clone(self);
         if signal != Signal::KILL {
-            let _ = tokio::task::spawn_blocking(move || command.cgroup.signal(signal)).await;
+            let _ = tokio::task::spawn_blocking(move || command.group.signal(signal)).await;
             return Ok(self.info());
         }
-        blocking(move || command.cgroup.kill()).await?;
+        blocking(move || command.group.kill()).await?;
         Ok(self.wait().await)
     }
 

@@ -106,11 +106,10 @@ impl Sandbox {
         };
 
         let live = self.live().await?;
-        let (sandbox_cgroup, name) = (Arc::clone(&live.cgroup), info.id.clone());
-        let prepared = blocking(move || {
-            Ok((sandbox_cgroup.for_command(&name)?, sandbox_cgroup.memory_kills()))
-        });
-        let ((cgroup, placement, descriptors), memory_kills) = prepared.await.map_err(|error| {
+        let (sandbox_group, name) = (Arc::clone(&live.group), info.id.clone());
+        let prepared =
+            blocking(move || Ok((sandbox_group.for_command(&name)?, sandbox_group.memory_kills())));
+        let ((group, placement, descriptors), memory_kills) = prepared.await.map_err(|error| {
             if live.ending.is_cancelled() { live.link.interruption() } else { error }
         })?;
         let pass = live.pass_gate(cancel).await?;
@@ -127,12 +126,12 @@ impl Sandbox {
             .and_then(|reply| Ok((reply.body.pid, Pipes::accept(reply.descriptors, info.pty)?)));
         let (pid, pipes) = match started {
             Ok(started) => started,
-            Err(error) => return blocking(move || cgroup.kill()).await.and(Err(error)),
+            Err(error) => return blocking(move || group.kill()).await.and(Err(error)),
         };
         drop(pass);
         info.pid = pid;
 
-        let command = Command::new(info, cgroup, pipes.input);
+        let command = Command::new(info, group, pipes.input);
         let reader = command.output(0)?;
         self.commands.0.lock().by_id.insert(command.id.clone(), Arc::clone(&command));
         let sandbox = Arc::clone(self);

@@ -51,7 +51,7 @@ impl Supervision {
         // Children that live on would die of SIGPIPE if nothing read their output.
         join_all(outputs.iter().map(|(_, pipe)| async { while !pipe.read().await.is_empty() {} }))
             .await;
-        tokio::task::spawn_blocking(move || command.cgroup.release());
+        tokio::task::spawn_blocking(move || command.group.release());
     }
 
     async fn await_exit(&mut self) -> Result<Exit> {
@@ -64,7 +64,7 @@ impl Supervision {
             Some(status) => status,
             None => {
                 let command = Arc::clone(&self.command);
-                if let Err(error) = blocking(move || command.cgroup.kill()).await {
+                if let Err(error) = blocking(move || command.group.kill()).await {
                     tracing::warn!(command = self.command.id, %error, "cannot end a command");
                 }
                 (&mut self.exited).await
@@ -77,8 +77,8 @@ impl Supervision {
             ExitStatus::Signal(signal) => (signal.saturating_add(128), Some(signal)),
         };
         let out_of_memory = code != 0 && !timed_out && {
-            let cgroup = Arc::clone(&self.live.cgroup);
-            blocking(move || Ok(cgroup.memory_kills()))
+            let group = Arc::clone(&self.live.group);
+            blocking(move || Ok(group.memory_kills()))
                 .await
                 .is_ok_and(|now| now > self.memory_kills)
         };

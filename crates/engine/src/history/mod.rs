@@ -5,12 +5,15 @@ mod snapshots;
 mod upkeep;
 
 use std::collections::HashMap;
+use std::ffi::OsString;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use sandbank_api::{Error, ErrorCode, Result};
-use sandbank_history::{Image, Layers, View};
-use sandbank_jail::{FIRST_HOST_ID, Jail, LAYERS, make_private_folder};
+use sandbank_history::{Files, Image, Layers, Overlay, Owners, Plain, View};
+use sandbank_jail::{
+    FIRST_HOST_ID, Jail, LAYERS, Privilege, RootFolders, RootFs, make_private_folder,
+};
 use sandbank_store::{Snapshot, Store, is_snapshot_id};
 
 pub use session::{Memory, Occasion};
@@ -62,7 +65,12 @@ impl History {
             Ground::Host(layer) => jail.host_fingerprint(layer)?,
             Ground::Oci(image) => image.fingerprint.clone(),
         };
-        let bare = View::new(self.store.clone(), Arc::new(Image::new(top, FIRST_HOST_ID)), None);
+        let image = Image::new(top, FIRST_HOST_ID).with_owners(match Privilege::current() {
+            Privilege::Root => Owners::Any,
+            Privilege::SubordinateIds => Owners::Subordinate,
+            Privilege::SingleId => Owners::Single,
+        });
+        let bare = View::new(self.store.clone(), Arc::new(image), None);
         Ok(images
             .entry(ground.layer().to_owned())
             .or_insert(OpenImage { bare, fingerprint })
@@ -92,6 +100,18 @@ impl OpenImage {
     pub fn under(&self, snapshot: &Snapshot) -> View {
         self.bare.with_root(Some(snapshot.root.clone()))
     }
+}
+
+pub fn files_of(root: &RootFs) -> Result<Files> {
+    Ok(match root.open_folders()? {
+        RootFolders::Overlay { merged, upper, work } => {
+            Files::Overlay(Overlay { merged, upper, work })
+        }
+        RootFolders::Plain { folder, read_only } => {
+            let read_only = read_only.into_iter().map(OsString::into_encoded_bytes).collect();
+            Files::Plain(Plain { folder, read_only })
+        }
+    })
 }
 
 fn check_name(name: Option<&str>) -> Result<()> {

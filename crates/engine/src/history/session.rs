@@ -7,12 +7,12 @@ use sandbank_api::{
     Context, Error, ErrorCode, LogEvent, RawPath, RestoreReport, RestoreSnapshot, Result,
     SandboxState, SnapshotInfo, TakeSnapshot, now_ms,
 };
-use sandbank_history::{Captured, Exclusions, KnownFiles, Overlay, Restore, Scope, capture};
+use sandbank_history::{Captured, Exclusions, Files, KnownFiles, Restore, Scope, capture};
 use sandbank_store::{Snapshot, Writer, new_snapshot_id};
 use tokio::runtime::Handle;
 use tokio::sync::{OwnedMutexGuard, OwnedRwLockWriteGuard};
 
-use super::{OpenImage, check_name};
+use super::{OpenImage, check_name, files_of};
 use crate::live::Live;
 use crate::state::Record;
 use crate::{Cancel, Sandbox, blocking, unless_cancelled};
@@ -42,7 +42,7 @@ struct Session {
     sandbox: Arc<Sandbox>,
     memory: OwnedMutexGuard<Memory>,
     record: Record,
-    overlay: Overlay,
+    files: Files,
     image: OpenImage,
     cancel: Cancel,
 }
@@ -56,7 +56,7 @@ struct Stillness {
 impl Drop for Stillness {
     fn drop(&mut self) {
         if let Some(live) = &self.to_thaw {
-            live.cgroup.thaw();
+            live.group.thaw();
         }
     }
 }
@@ -132,9 +132,8 @@ impl Sandbox {
         let outcome = blocking(move || {
             let (record, shared) = (sandbox.record.lock().clone(), &sandbox.shared);
             let image = shared.history.image(&shared.jail, &shared.ground_of(&record)?)?;
-            let [merged, upper, work_folder] = root.open_folders()?;
-            let overlay = Overlay { merged, upper, work: work_folder };
-            work(&mut Session { sandbox, memory, record, overlay, image, cancel })
+            let files = files_of(&root)?;
+            work(&mut Session { sandbox, memory, record, files, image, cancel })
         });
         outcome.await.map_err(|error| {
             if self.deleting.is_cancelled() { crate::sandbox::gone(&self.id) } else { error }
@@ -169,6 +168,12 @@ impl Session {
         Handle::current().block_on(self.sandbox.update(change))
     }
 
+    /// The snapshot that a capture builds on. A plain folder holds a whole copy, and needs none.
+    fn base(&self) -> Option<Snapshot> {
+        let base = self.record.base.as_ref().filter(|_| matches!(self.files, Files::Overlay(_)));
+        base.map(Snapshot::from)
+    }
+
     /// Got before the sandbox is held still, since the store may make it wait.
     fn writer(&mut self) -> Result<Writer> {
         let writer = self.image.bare.store.writer(&self.stop())?;
@@ -177,7 +182,7 @@ impl Session {
         {
             *self.memory = Memory::default();
         }
-        match self.record.base.as_ref().map(Snapshot::from) {
+        match self.base() {
             Some(base) if !writer.vouches_for(&base)? => Err(Error::new(
                 ErrorCode::Corrupt,
                 format!(
@@ -194,16 +199,13 @@ impl Session {
         let is_running = self.sandbox.record.lock().state == SandboxState::Running;
         let to_thaw = self.sandbox.current_guest().filter(|_| is_running);
         let still = Stillness { to_thaw, _gate: gate };
-        still.to_thaw.iter().try_for_each(|live| live.cgroup.freeze())?;
+        still.to_thaw.iter().try_for_each(|live| live.group.freeze())?;
         Ok(still)
     }
 
     fn capture(&self, exclusions: &Exclusions, writer: &Writer) -> Result<Captured> {
-        let base = self
-            .image
-            .bare
-            .with_root(self.record.base.as_ref().map(|base| Snapshot::from(base).root));
-        capture(&self.overlay, &base, &self.memory.known, exclusions, writer, &self.stop())
+        let base = self.image.bare.with_root(self.base().map(|base| base.root));
+        capture(&self.files, &base, &self.memory.known, exclusions, writer, &self.stop())
     }
 
     fn commit(
@@ -266,6 +268,13 @@ impl Session {
             by_id.snapshot = wanted.info.id.clone();
             by_id
         };
+        let then = self.image.under(&wanted);
+        let warning = match &self.files {
+            Files::Plain(plain) => plain
+                .check(&then, request.paths.as_deref(), &self.stop())
+                .during(&wanted.info.id)?,
+            Files::Overlay(_) => None,
+        };
         let writer = self.writer()?;
         let _still = self.hold_still()?;
         let captured = self.capture(&Exclusions::new(&[], self.mounts())?, &writer)?;
@@ -273,10 +282,13 @@ impl Session {
 
         let scope = Scope::new(
             request.paths.clone(),
-            Exclusions::new(&[&wanted.info.exclude], self.mounts())?,
+            Exclusions::new(
+                &[&wanted.info.exclude],
+                [self.mounts(), self.files.read_only_paths()].concat(),
+            )?,
         );
-        let (now, then, stop) = (self.image.under(&before), self.image.under(&wanted), self.stop());
-        let ready = Restore::prepare(&self.overlay, &now, &then, scope, &stop)?;
+        let (now, stop) = (self.image.under(&before), self.stop());
+        let ready = Restore::prepare(&self.files, &now, &then, scope, &stop)?;
         if stop() {
             return Err(Error::cancelled());
         }
@@ -286,6 +298,8 @@ impl Session {
         let is_whole = changed.is_ok() && request.paths.is_none();
         let recorded = self.update(|record| {
             record.restoring = None;
+            let is_news = |warning: &String| !self.record.warnings.contains(warning);
+            record.warnings.extend(warning.filter(is_news));
             record.head = if is_whole { Some(wanted.info.id.clone()) } else { record.head.take() };
         });
         let (snapshot, paths) = (wanted.info.id, request.paths);

@@ -9,13 +9,12 @@ use sandbank_api::{Context, Error, ErrorCode, RawPath, Result};
 use super::parents::Parents;
 use super::walk::{Follow, walk};
 use super::write::until_settled;
-use crate::accounts::Accounts;
 use crate::identity;
 use crate::protocol::MountPoint;
 
 /// New folders go to the owner of the folder above, so those in the workspace are the user's.
 pub fn mount_point(request: &MountPoint) -> Result<OwnedFd> {
-    identity::act_as(&Accounts::current().find("0")?)?;
+    identity::act_as_administrator()?;
     until_settled(|| {
         let mut place = walk(&request.path, Follow::Yes)?;
         // History leaves a mount out by its path, so that must be where it really is.

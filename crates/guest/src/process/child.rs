@@ -14,11 +14,13 @@ use std::ptr;
 use rustix::io::Errno;
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{Gid, Uid};
-use rustix::thread::{self, CapabilitySet, LinkNameSpaceType, UnshareFlags};
+use rustix::thread::{self, CapabilitySet, CapabilitySets, LinkNameSpaceType, UnshareFlags};
 use sandbank_api::{Context, Error, ErrorCode, RawPath, Result};
 
 use super::stdio::Stdio;
 use crate::accounts::Account;
+use crate::channel;
+use crate::identity::has_single_id;
 use crate::protocol::{Placement, Program, Spawn};
 
 pub const SEARCH_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -126,6 +128,10 @@ impl<'a> Child<'a> {
         let (folder, task_files) = match self.request.placement {
             Placement::Folder => (cgroups.first().map(AsFd::as_fd), &[][..]),
             Placement::TaskFiles => (None, cgroups),
+            Placement::Namespace => {
+                send_new_namespace(cgroups).during("cannot mark the command")?;
+                (None, &[][..])
+            }
         };
         // The shell in front is used only for a script with no `#!` line.
         let mut argv = pointers([c"/bin/sh".as_ptr()], &self.argv);
@@ -164,8 +170,9 @@ impl<'a> Child<'a> {
         for file in tasks {
             rustix::io::write(file, b"0")?;
         }
-        // SAFETY: a cgroup namespace does not affect descriptors.
-        unsafe { thread::unshare_unsafe(UnshareFlags::NEWCGROUP) }?;
+        if self.request.placement != Placement::Namespace {
+            enter_new_cgroup_namespace()?;
+        }
         rustix::process::setsid()?;
         let [stdin, stdout, stderr] = &stdio.inner_ends;
         rustix::stdio::dup2_stdin(stdin)?;
@@ -184,11 +191,7 @@ impl<'a> Child<'a> {
                 }
             }
         }
-        thread::set_thread_groups(&self.groups)?;
-        thread::set_thread_res_gid(self.gid, self.gid, self.gid)?;
-        // The kernel takes capabilities away only on a change from root to another user.
-        thread::set_thread_res_uid(Uid::ROOT, Uid::ROOT, Uid::ROOT)?;
-        thread::set_thread_res_uid(self.uid, self.uid, self.uid)?;
+        self.become_user()?;
         let mut none = MaybeUninit::uninit();
         // SAFETY: `sigemptyset` initialises the set, and the default action needs no handler.
         unsafe {
@@ -197,6 +200,19 @@ impl<'a> Child<'a> {
             libc::signal(libc::SIGPIPE, libc::SIG_DFL);
         }
         Ok(())
+    }
+
+    fn become_user(&self) -> Result<(), Errno> {
+        if has_single_id() {
+            let none = CapabilitySet::empty();
+            let sets = CapabilitySets { effective: none, permitted: none, inheritable: none };
+            return thread::set_capabilities(None, sets);
+        }
+        thread::set_thread_groups(&self.groups)?;
+        thread::set_thread_res_gid(self.gid, self.gid, self.gid)?;
+        // The kernel takes capabilities away only on a change from root to another user.
+        thread::set_thread_res_uid(Uid::ROOT, Uid::ROOT, Uid::ROOT)?;
+        thread::set_thread_res_uid(self.uid, self.uid, self.uid)
     }
 
     /// Tries each candidate as `execvp` does, and returns only if none runs.
@@ -237,6 +253,18 @@ impl Started<'_> {
             Program::Script(_) => failed.during("cannot run the shell"),
         }
     }
+}
+
+fn enter_new_cgroup_namespace() -> Result<(), Errno> {
+    // SAFETY: a cgroup namespace does not affect descriptors.
+    unsafe { thread::unshare_unsafe(UnshareFlags::NEWCGROUP) }
+}
+
+/// The thread that forks makes it, so that the server has it before the command can do anything.
+fn send_new_namespace(sockets: &[OwnedFd]) -> io::Result<()> {
+    enter_new_cgroup_namespace()?;
+    let namespace = File::open("/proc/thread-self/ns/cgroup")?;
+    sockets.iter().try_for_each(|socket| channel::send(socket.as_fd(), &(), &[namespace.as_fd()]))
 }
 
 fn search(argv: &[RawPath], path: &str) -> Vec<RawPath> {

@@ -6,4 +6,4 @@ mod restore;
 
 pub use build::{Purpose, build};
 pub use plan::Plan;
-pub use restore::Restore;
+pub use restore::{Restore, remove_if_there};

@@ -1,6 +1,6 @@
 //! Restores a sandbox's files in place. Nothing may change them meanwhile.
 //!
-//! All that is needed is first read, verified and written to a folder of the same overlay that the
+//! All that is needed is first read, verified and written to a folder on the same mount that the
 //! sandbox cannot see. Only renames and removals are left for the commit.
 
 use std::io;
@@ -15,7 +15,7 @@ use super::plan::Action;
 use super::{Plan, Purpose, build};
 use crate::attributes::Ids;
 use crate::capture::ROOT_NAME;
-use crate::{Node, Overlay, Scope, Stop, View};
+use crate::{Files, Node, Scope, Stop, View};
 
 const STAGING_NAME: &[u8] = b"restoring";
 
@@ -27,9 +27,9 @@ pub struct Restore<'a> {
 }
 
 impl<'a> Restore<'a> {
-    /// `now` must be what the overlay shows.
+    /// `now` must be what `files` hold.
     pub fn prepare(
-        overlay: &'a Overlay,
+        files: &'a Files,
         now: &View,
         wanted: &View,
         scope: Scope,
@@ -53,7 +53,7 @@ impl<'a> Restore<'a> {
             };
             return Err(Error::new(code, format!("{path} {fault}")));
         }
-        let (merged, plan) = (overlay.merged.as_fd(), Plan::new(now, wanted, scope, stop)?);
+        let (merged, plan) = (files.as_shown(), Plan::new(now, wanted, scope, stop)?);
         let restore = Self { merged, plan, ids: now.image.ids };
         remove_if_there(merged, STAGING_NAME)?;
         mkdirat(merged, STAGING_NAME, Mode::RWXU).typed()?;
@@ -125,7 +125,7 @@ fn move_over(from: BorrowedFd, to: BorrowedFd, name: &[u8]) -> io::Result<()> {
     }
 }
 
-fn remove_if_there(folder: BorrowedFd, name: &[u8]) -> io::Result<()> {
+pub fn remove_if_there(folder: BorrowedFd, name: &[u8]) -> io::Result<()> {
     match remove_tree(folder, name) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         removed => removed,

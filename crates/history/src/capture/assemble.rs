@@ -21,6 +21,9 @@ pub fn trees(
         check_stop(stop)?;
         let mut entries = std::mem::take(&mut finished_below[index]);
         add_own_entries(base, folder, files, &mut entries)?;
+        if index > 0 && folder.looks_like_image && entries.is_empty() {
+            continue;
+        }
         entries.sort_by(|one, other| one.name.cmp(&other.name));
         let (meta, tree) = (folder.meta.clone(), writer.put_tree(&entries)?);
         if index == 0 {

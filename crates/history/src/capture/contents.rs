@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
+use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::time::UNIX_EPOCH;
@@ -58,7 +59,7 @@ pub fn read(
             File::from(place.open(OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOATIME).typed()?);
         let stat = fstat(&file).typed()?;
         let stamp = Stamp::of(&stat);
-        let is_settled = stamp.changed_ns < settled_before && !may_have_writer(&file);
+        let is_settled = stamp.changed_ns < settled_before && !may_have_writer(&file, stat.st_uid);
         let meta = ids.meta(&stat, read_xattrs(file.as_fd())?);
         let content = writer.put_file(&file, stamp.size, stop)?;
         Ok((
@@ -87,12 +88,24 @@ pub fn read(
 /// Only the first store through a shared mapping moves a file's times, so a file that is mapped
 /// now must be read again next time. A mapping keeps its file open for writing, and the kernel
 /// grants a read lease only on a file that nobody has open so. The lease ends with the descriptor.
-fn may_have_writer(file: &File) -> bool {
+fn may_have_writer(file: &File, owner: u32) -> bool {
     const F_SETSIG: libc::c_int = 10;
     // SAFETY: both calls take plain numbers. Should something on the host break the lease, the
     // kernel then sends a signal that is ignored by default, not the fatal SIGIO.
-    unsafe {
-        libc::fcntl(file.as_raw_fd(), F_SETSIG, libc::SIGURG) != 0
-            || libc::fcntl(file.as_raw_fd(), libc::F_SETLEASE, libc::F_RDLCK) != 0
+    let lease = || unsafe {
+        libc::fcntl(file.as_raw_fd(), F_SETSIG, libc::SIGURG) == 0
+            && libc::fcntl(file.as_raw_fd(), libc::F_SETLEASE, libc::F_RDLCK) == 0
+    };
+    if lease() {
+        return false;
+    } else if io::Error::last_os_error().kind() != io::ErrorKind::PermissionDenied {
+        return true;
     }
+    // A lease is only for the machine's root and the file's owner.
+    // SAFETY: these calls take plain numbers, and affect only this thread.
+    let own = unsafe { libc::setfsuid(owner) };
+    let is_leased = lease();
+    // SAFETY: as above.
+    unsafe { libc::setfsuid(own as u32) };
+    !is_leased
 }

@@ -2,24 +2,26 @@
 //!
 //! The overlay's upper folder says what has changed since the sandbox started, so only that is
 //! walked, and laid over the snapshot that it started from. The one thing that the upper folder
-//! leaves out, the other names of a changed file, is put there first.
+//! leaves out, the other names of a changed file, is put there first. A plain folder has no
+//! such record, so all of it is walked, and laid over the image.
 
 mod assemble;
 mod contents;
 mod links;
 mod scan;
+mod unchanged;
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::fs::{FsWord, fstatfs};
-use sandbank_api::{Context, Result, TransferReport};
+use sandbank_api::{Context, RawPath, Result, TransferReport};
 use sandbank_store::{Root, Writer};
 
 pub use contents::KnownFiles;
 
-use crate::{Exclusions, Stop, View};
+use crate::{Exclusions, Plain, Stop, View};
 
-/// The folder of an overlay that is the sandbox's `/`.
+/// The folder of an overlay or a plain folder that is the sandbox's `/`.
 pub(crate) const ROOT_NAME: &[u8] = b"fs";
 
 /// The folders of a sandbox's overlay.
@@ -27,6 +29,32 @@ pub struct Overlay {
     pub merged: OwnedFd,
     pub upper: OwnedFd,
     pub work: OwnedFd,
+}
+
+/// Where a sandbox's files are.
+pub enum Files {
+    Overlay(Overlay),
+    Plain(Plain),
+}
+
+impl Files {
+    /// The folders that no restore can change.
+    pub fn read_only_paths(&self) -> Vec<RawPath> {
+        if let Self::Plain(plain) = self { plain.read_only_paths() } else { Vec::new() }
+    }
+
+    /// The folder above `/`, as the sandbox has it.
+    pub(crate) fn as_shown(&self) -> BorrowedFd<'_> {
+        match self {
+            Self::Overlay(overlay) => overlay.merged.as_fd(),
+            Self::Plain(plain) => plain.folder.as_fd(),
+        }
+    }
+
+    /// The folder above `/`, with only what is the sandbox's own.
+    fn as_written(&self) -> BorrowedFd<'_> {
+        if let Self::Overlay(overlay) = self { overlay.upper.as_fd() } else { self.as_shown() }
+    }
 }
 
 pub struct Captured {
@@ -37,24 +65,27 @@ pub struct Captured {
     pub known: KnownFiles,
 }
 
-/// `base` is what the overlay's lower layers show. The files in `known` are not read again, so the
-/// writer must vouch for the snapshot that they came from, and for `base`.
+/// `base` is what an overlay's lower layers show, or the bare image for a plain folder. The files in
+/// `known` are not read again, so the writer must vouch for the snapshot that they came from, and
+/// for `base`.
 pub fn capture(
-    overlay: &Overlay,
+    files: &Files,
     base: &View,
     known: &KnownFiles,
     exclusions: &Exclusions,
     writer: &Writer,
     stop: Stop,
 ) -> Result<Captured> {
-    let look = || scan::Upper::scan(overlay, base, exclusions, stop);
+    let look = || scan::Upper::scan(files, base, exclusions, stop);
     let mut upper = look()?;
-    if links::copy_up_other_names(overlay, base, &upper, stop)? {
+    if let Files::Overlay(overlay) = files
+        && links::copy_up_other_names(overlay, base, &upper, stop)?
+    {
         upper = look()?;
     }
     // tmpfs moves no time for a store to a mapped page that was read first.
     let nothing = KnownFiles::default();
-    let is_in_memory = fstatfs(&overlay.upper).typed()?.f_type == libc::TMPFS_MAGIC as FsWord;
+    let is_in_memory = fstatfs(files.as_written()).typed()?.f_type == libc::TMPFS_MAGIC as FsWord;
     let known = if is_in_memory { &nothing } else { known };
     let files = contents::read(&upper, base.image.ids, known, writer, stop)?;
     let links = writer.put_links(&links::groups(base, &upper, exclusions)?)?;

@@ -10,7 +10,8 @@ use sandbank_api::{Context, RawPath, Result};
 use sandbank_folder::{STAGING_PREFIX, names, open_folder, read_xattrs};
 use sandbank_store::{Kind, Meta};
 
-use super::{Overlay, ROOT_NAME};
+use super::unchanged::compare_with_image;
+use super::{Files, ROOT_NAME};
 use crate::attributes::{Ids, xattrs_at};
 use crate::place::{FOLDER, Place};
 use crate::{Exclusions, Folder, Node, Stop, View, check_stop, parallel};
@@ -35,6 +36,8 @@ pub struct UpperFolder {
     pub entries: Vec<(Vec<u8>, Item)>,
     /// What shows through it. Empty if nothing does.
     pub lower: Folder,
+    /// It is in a plain folder, and has the attributes of the image's.
+    pub looks_like_image: bool,
     lower_path: Option<RawPath>,
     lies_over: LiesOver,
 }
@@ -87,25 +90,22 @@ impl Stamp {
 
 struct Walk<'a> {
     ids: Ids,
+    files: &'a Files,
     exclusions: &'a Exclusions,
     found: Mutex<Vec<UpperFolder>>,
     skipped: Mutex<Vec<(RawPath, &'static str)>>,
 }
 
 impl Upper {
-    pub fn scan(
-        overlay: &Overlay,
-        base: &View,
-        exclusions: &Exclusions,
-        stop: Stop,
-    ) -> Result<Self> {
+    pub fn scan(files: &Files, base: &View, exclusions: &Exclusions, stop: Stop) -> Result<Self> {
         let walk = Walk {
             ids: base.image.ids,
+            files,
             exclusions,
             found: Mutex::default(),
             skipped: Mutex::default(),
         };
-        let top = match open_folder(overlay.upper.as_fd(), ROOT_NAME) {
+        let top = match open_folder(files.as_written(), ROOT_NAME) {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => None,
             top => Some(Place::top(top?)),
         };
@@ -116,7 +116,7 @@ impl Upper {
                 walk.folder(parent, name, place).map_err(|error| error.during(path.path()))
             })?,
             None => {
-                let nowhere = Place::top(overlay.upper.try_clone()?);
+                let nowhere = Place::top(files.as_written().try_clone_to_owned()?);
                 walk.found.lock().push(UpperFolder::untouched(
                     0,
                     Vec::new(),
@@ -131,14 +131,18 @@ impl Upper {
         let mut index = 0;
         while index < upper.folders.len() {
             check_stop(stop)?;
-            upper.find_lower(index, base)?;
+            if let (Some(lower), Files::Plain(plain)) = (upper.find_lower(index, base)?, files) {
+                let read_only = if index == 0 { &plain.read_only[..] } else { &[] };
+                compare_with_image(&mut upper.folders[index], &lower, base, read_only)?;
+            }
             upper.exclude_from_lower(index, base, exclusions)?;
             index += 1;
         }
         Ok(upper)
     }
 
-    fn find_lower(&mut self, index: usize, base: &View) -> Result<()> {
+    /// Gives the lower folder, if there is one.
+    fn find_lower(&mut self, index: usize, base: &View) -> Result<Option<Node>> {
         let folder = &self.folders[index];
         let parent = &self.folders[folder.parent];
         let (node, path) = match (&folder.lies_over, &parent.lower_path) {
@@ -147,14 +151,14 @@ impl Upper {
                 (base.child(&parent.lower, name)?, above.join(name))
             }
             (LiesOver::Path(path), _) => (base.lookup(path)?, path.clone()),
-            _ => return Ok(()),
+            _ => return Ok(None),
         };
         if let Some(lower) = node.as_ref().and_then(Node::folder) {
             self.by_lower_path.insert(path.clone(), index);
             let folder = &mut self.folders[index];
             (folder.lower, folder.lower_path) = (lower.clone(), Some(path));
         }
-        Ok(())
+        Ok(node.filter(|node| node.folder().is_some()))
     }
 
     /// What the sandbox started with is left out too, though the upper folder does not have it.
@@ -208,7 +212,17 @@ impl UpperFolder {
     /// One that only the lower layers have. Its place gives its path, and is never opened.
     fn untouched(parent: usize, name: Vec<u8>, place: Place, meta: Meta) -> Self {
         let (lies_over, lower) = (LiesOver::Name(name.clone()), Folder::default());
-        Self { parent, name, place, meta, entries: Vec::new(), lower, lower_path: None, lies_over }
+        Self {
+            parent,
+            name,
+            place,
+            meta,
+            entries: Vec::new(),
+            lower,
+            looks_like_image: false,
+            lower_path: None,
+            lies_over,
+        }
     }
 
     pub fn has(&self, name: &[u8]) -> bool {
@@ -238,7 +252,11 @@ impl Walk<'_> {
         };
         let meta = self.ids.meta(&fstat(&handle).typed()?, xattrs);
         let path = place.path();
-        let entries = names(handle.as_fd())?.into_iter().map(|name| {
+        let mut listed = names(handle.as_fd())?;
+        if let (Files::Plain(plain), b"/") = (self.files, path.as_bytes()) {
+            listed.retain(|name| !plain.read_only.contains(name));
+        }
+        let entries = listed.into_iter().map(|name| {
             let item = self.item(handle.as_fd(), &path, &name)?;
             Ok((name, item))
         });
@@ -290,7 +308,11 @@ impl Walk<'_> {
             ),
             FileType::Fifo => other(Kind::Fifo, xattrs_at(folder, name)?),
             // The overlay's mark of a deletion.
-            FileType::CharacterDevice if stat.st_rdev == 0 => Ok(Item::Absent),
+            FileType::CharacterDevice
+                if stat.st_rdev == 0 && matches!(self.files, Files::Overlay(_)) =>
+            {
+                Ok(Item::Absent)
+            }
             FileType::Socket => skip("a socket", Item::Absent),
             _ => skip("a device", Item::Absent),
         }

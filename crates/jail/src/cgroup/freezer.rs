@@ -10,7 +10,11 @@ use super::layout::Controller;
 use super::{SandboxCgroup, set};
 
 /// A process that waits in the kernel, such as on a stalled filesystem, cannot be frozen.
-const FREEZE_WAIT: Duration = Duration::from_secs(10);
+pub const FREEZE_WAIT: Duration = Duration::from_secs(10);
+
+pub fn would_not_hold_still() -> Error {
+    Error::new(ErrorCode::Busy, "a process in the sandbox would not hold still; try again")
+}
 
 impl SandboxCgroup {
     fn freezer(&self) -> Option<&Path> {
@@ -43,10 +47,7 @@ impl SandboxCgroup {
             if fs::read_to_string(folder.join(status))?.lines().any(|line| line == done) {
                 return Ok(());
             } else if began.elapsed() > FREEZE_WAIT {
-                return Err(Error::new(
-                    ErrorCode::Busy,
-                    "a process in the sandbox would not hold still; try again",
-                ));
+                return Err(would_not_hold_still());
             }
             std::thread::sleep(pause);
             pause = (pause * 2).min(Duration::from_millis(20));

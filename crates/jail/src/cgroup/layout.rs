@@ -1,6 +1,6 @@
 //! Finds where this machine lets the server make cgroups.
 
-use std::fs;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use sandbank_api::{Context, Error, ErrorCode, Result};
@@ -67,6 +67,11 @@ impl Layout {
             }
             (None, Some((top, own))) => {
                 let parent = unified_parent(&top, &own);
+                // Moving a process takes the right to write the cgroup above both of its places.
+                File::options().write(true).open(parent.join("cgroup.procs")).during(format_args!(
+                    "cannot use the cgroup {} (in a container, /sys/fs/cgroup must be writable)",
+                    parent.display()
+                ))?;
                 delegate_controllers(&parent);
                 Self { unified: true, tracker: parent.join(name), controllers: Vec::new() }
             }

@@ -11,7 +11,7 @@ use sandbank_api::{Error, ErrorCode, Result};
 use super::set;
 
 /// A process that outlasts this is stuck in the kernel.
-const KILL_WAIT: Duration = Duration::from_secs(30);
+pub const KILL_WAIT: Duration = Duration::from_secs(30);
 /// Version 1 has no way to wait for a cgroup to empty.
 const RECHECK: Duration = Duration::from_millis(1);
 /// Bounds the descriptors held while signalling.
@@ -48,14 +48,18 @@ pub fn signal(folder: &Path, signal: Signal) -> bool {
     !listed.is_empty()
 }
 
+pub fn stuck_in_the_kernel() -> Error {
+    let message = "the processes were sent SIGKILL, but some are stuck in the kernel";
+    Error::new(ErrorCode::Timeout, message)
+}
+
 pub fn kill(folder: &Path) -> Result<()> {
     // Either one keeps a fork bomb from outrunning the loop. Each exists in only one version.
     let _ = set(folder, "cgroup.kill", "1").or_else(|_| set(folder, "pids.max", "0"));
     let deadline = Instant::now() + KILL_WAIT;
     while signal(folder, Signal::KILL) {
         if Instant::now() > deadline {
-            let message = "the processes were sent SIGKILL, but some are stuck in the kernel";
-            return Err(Error::new(ErrorCode::Timeout, message));
+            return Err(stuck_in_the_kernel());
         }
         thread::sleep(RECHECK);
     }

@@ -18,16 +18,19 @@ use rustix::process::Signal;
 use sandbank_api::{Context, Error, ErrorCode, Limits, Result};
 use sandbank_guest::protocol::Placement;
 
+use crate::{Privilege, ids};
+pub use freezer::{FREEZE_WAIT, would_not_hold_still};
 pub use layout::CgroupChoice;
 use layout::{Controller, Layout};
-pub use members::{sweep, thaw_all};
+pub use members::{KILL_WAIT, stuck_in_the_kernel, sweep, thaw_all};
 
 /// Where the last server made its cgroups, in case it and its launcher were both killed.
 const RECORD_FILE: &str = "cgroups.json";
 
 /// The cgroups of one server.
 pub struct Cgroups {
-    layout: Layout,
+    /// `None` for an ordinary user to whom no cgroup is delegated.
+    layout: Option<Layout>,
 }
 
 /// Removed, with all its processes, when dropped.
@@ -53,29 +56,37 @@ impl Cgroups {
         // A copy of a data folder holds the record of the original, whose server may be running.
         earlier.retain(|folder| folder.ends_with(&name));
         sweep(&earlier);
-        let layout = Layout::establish(&name, choice)?;
-        let folders = serde_json::to_vec(&layout.folders()).map_err(io::Error::from)?;
-        fs::write(&record, folders)
-            .during(RECORD_FILE)
-            .inspect_err(|_| sweep(&layout.folders()))?;
-        Ok(Self { layout })
+        let layout = match (Privilege::current(), choice) {
+            (Privilege::Root, _) | (_, CgroupChoice::V2) => Some(Layout::establish(&name, choice)?),
+            (_, CgroupChoice::Auto) => Layout::establish(&name, CgroupChoice::V2).ok(),
+            (_, CgroupChoice::V1) => {
+                let message = "version 1 of cgroups needs a server that runs as root";
+                return Err(Error::new(ErrorCode::Unsupported, message));
+            }
+        };
+        let cgroups = Self { layout };
+        let folders = serde_json::to_vec(&cgroups.folders()).map_err(io::Error::from)?;
+        fs::write(&record, folders).during(RECORD_FILE).inspect_err(|_| cgroups.sweep())?;
+        Ok(cgroups)
     }
 
     pub(crate) fn folders(&self) -> Vec<PathBuf> {
-        self.layout.folders()
+        self.layout.iter().flat_map(Layout::folders).collect()
     }
 
     pub(crate) fn sweep(&self) {
         sweep(&self.folders());
     }
 
-    pub(crate) fn version(&self) -> u8 {
-        if self.layout.unified { 2 } else { 1 }
+    pub(crate) fn version(&self) -> Option<u8> {
+        self.layout.as_ref().map(|layout| if layout.unified { 2 } else { 1 })
     }
 
     /// `limits`, less those that this machine cannot enforce.
     pub fn enforceable(&self, limits: Limits) -> Limits {
-        let has = |controller| self.layout.folder(controller).is_some();
+        let has = |controller| {
+            self.layout.as_ref().is_some_and(|layout| layout.folder(controller).is_some())
+        };
         Limits {
             memory: limits.memory.filter(|_| has(Controller::Memory)),
             cpus: limits.cpus.filter(|_| has(Controller::Cpu)),
@@ -89,9 +100,14 @@ impl Cgroups {
         name: &str,
         limits: &Limits,
         guest_id: u32,
-    ) -> Result<SandboxCgroup> {
+    ) -> Result<Option<SandboxCgroup>> {
+        let Some(layout) = &self.layout else {
+            let asked_for = settings::for_limits(limits, true);
+            return asked_for.first().map_or(Ok(None), |setting| Err(lacking(setting.controller)));
+        };
         // The id keeps this apart from the cgroup of an earlier run, whose handle may live on.
-        let own = self.layout.below(&format!("{name}-{guest_id:x}"));
+        let own = layout.below(&format!("{name}-{guest_id:x}"));
+        let guest_id = ids::guest_owner(guest_id);
         let cgroup = match own.unified {
             true => SandboxCgroup {
                 outer: Some(own.tracker.clone()),
@@ -102,20 +118,24 @@ impl Cgroups {
         };
         cgroup.make().during("cannot make the sandbox's cgroup")?;
         for setting in settings::for_limits(limits, cgroup.layout.unified) {
-            let folder = cgroup.layout.folder(setting.controller).ok_or_else(|| {
-                let name = setting.controller.name();
-                let message = format!(
-                    "a {name} limit needs the cgroup controller of that name; see sandbank doctor"
-                );
-                Error::new(ErrorCode::Unsupported, message)
-            })?;
+            let folder = cgroup
+                .layout
+                .folder(setting.controller)
+                .ok_or_else(|| lacking(setting.controller))?;
             match set(folder, setting.file, &setting.value) {
                 Err(error) if setting.optional && error.kind() == io::ErrorKind::NotFound => {}
                 written => written.during(format_args!("cannot set {}", setting.file))?,
             }
         }
-        Ok(cgroup)
+        Ok(Some(cgroup))
     }
+}
+
+fn lacking(controller: Controller) -> Error {
+    let name = controller.name();
+    let message =
+        format!("a {name} limit needs the cgroup controller of that name; see sandbank doctor");
+    Error::new(ErrorCode::Unsupported, message)
 }
 
 impl SandboxCgroup {
@@ -193,9 +213,9 @@ impl CommandCgroup {
         members::kill(&self.folder)
     }
 
-    /// Removes the cgroup if no process is in it, and says whether it is gone.
-    pub fn release(&self) -> bool {
-        members::remove_if_empty(&self.folder)
+    /// Removes the cgroup if no process is in it.
+    pub fn release(&self) {
+        members::remove_if_empty(&self.folder);
     }
 }
 

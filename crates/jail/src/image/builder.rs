@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, XattrFlags, setxattr, utimensat};
 use sandbank_api::{Context, Result};
 
-use crate::FIRST_HOST_ID;
+use crate::{FIRST_HOST_ID, Privilege};
 
 /// Large, and of no use without the host's kernel.
 const NEVER_COPIED: [&str; 2] = ["lib/modules", "lib/firmware"];
@@ -91,7 +91,15 @@ impl Builder {
 
     fn settle(&self, path: &Path, mode: Option<u32>, owner: u32, modified: i64) -> Result<()> {
         let path = self.top.join(path);
-        lchown(&path, Some(FIRST_HOST_ID + owner), Some(FIRST_HOST_ID + owner))?;
+        let stays_the_servers = match Privilege::current() {
+            Privilege::Root => false,
+            // So that the user can remove the layer with `rm -r`.
+            Privilege::SubordinateIds => owner == 0 && fs::symlink_metadata(&path)?.is_dir(),
+            Privilege::SingleId => true,
+        };
+        if !stays_the_servers {
+            lchown(&path, Some(FIRST_HOST_ID + owner), Some(FIRST_HOST_ID + owner))?;
+        }
         if let Some(mode) = mode {
             fs::set_permissions(&path, Permissions::from_mode(mode))?;
         }

@@ -5,6 +5,8 @@
 mod builder;
 mod etc;
 
+use std::collections::HashSet;
+use std::ffi::CString;
 use std::fs;
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
@@ -12,13 +14,13 @@ use std::path::{Path, PathBuf};
 
 use parking_lot::Mutex;
 use rustix::fs::CWD;
-use rustix::mount::MountAttrFlags;
+use rustix::mount::{MountAttrFlags, MountFlags, mount};
 use sandbank_api::{Context, Error, Result};
 use sandbank_guest::USER_ID;
 
 use crate::launcher::Launcher;
-use crate::mounts::{MountNamespace, attach, clone_tree, restrict};
-use crate::{boot_id, ids, make_private_folder, remove_path};
+use crate::mounts::{MountNamespace, attach, clone_read_only, clone_tree, restrict};
+use crate::{Privilege, boot_id, ids, make_private_folder, remove_path};
 use builder::Builder;
 
 /// Where the host's `/usr` is mounted in the server's namespace, below the data folder.
@@ -56,11 +58,17 @@ const OWN_FOLDERS: [(&str, u32); 19] = [
     ("var/tmp", 0o1777),
 ];
 
+const NO_SUDO: &str = "#!/bin/sh\n\
+    echo 'sudo: this sandbox has no root, since its server has a single id; see sandbank doctor' >&2\n\
+    exit 1\n";
+
 pub struct HostImage {
     layers: PathBuf,
     building: Mutex<()>,
     /// Whether `/usr` belongs to root inside. Otherwise it can be read but not changed.
     pub usr_is_mapped: bool,
+    /// Without root: the layers on which the host's `/usr` is mounted.
+    showing_usr: Mutex<HashSet<String>>,
 }
 
 pub fn is_host_layer(name: &str) -> bool {
@@ -84,6 +92,18 @@ impl HostImage {
             return Err(Error::invalid(message));
         }
         make_private_folder(&data_dir.join(IMAGES))?;
+        let usr_is_mapped =
+            Privilege::current() == Privilege::Root && Self::mount_usr(data_dir, mounts, launcher)?;
+        Ok(Self {
+            layers: data_dir.join(IMAGES),
+            building: Mutex::new(()),
+            usr_is_mapped,
+            showing_usr: Mutex::default(),
+        })
+    }
+
+    /// Mounts the host's `/usr` as the lowest layer of overlays. Says whether its owners are mapped.
+    fn mount_usr(data_dir: &Path, mounts: &MountNamespace, launcher: &Launcher) -> Result<bool> {
         make_private_folder(&data_dir.join(HOST_USR))?;
         let ids = launcher.user_namespace(ids::shifted_map(), ids::shifted_map())?;
         let usr_is_mapped = mounts.inside(|| {
@@ -99,8 +119,27 @@ impl HostImage {
             attach(usr.as_fd(), HOST_USR)?;
             Ok(is_mapped)
         });
-        let usr_is_mapped = usr_is_mapped.during("cannot mount the host's /usr")?;
-        Ok(Self { layers: data_dir.join(IMAGES), building: Mutex::new(()), usr_is_mapped })
+        usr_is_mapped.during("cannot mount the host's /usr")
+    }
+
+    /// Without root, mounts the host's `/usr` on a generated layer's, once. The caller must be in
+    /// the server's mount namespace.
+    pub fn show_usr(&self, layer: &str) -> Result<()> {
+        let mut showing = self.showing_usr.lock();
+        if showing.contains(layer) {
+            return Ok(());
+        }
+        let own = layer_folder(layer).join("fs/usr");
+        let options = CString::new(format!("lowerdir={}:/usr,userxattr", own.display())).typed()?;
+        let flags = MountFlags::RDONLY | MountFlags::NODEV;
+        // The kernel refuses this if `/usr` holds a mount, since it would show what that hides.
+        if let Err(error) = mount("sandbank", &own, "overlay", flags, &*options) {
+            tracing::warn!(%error, "cannot lay an overlay on /usr, so sandboxes have no sudo");
+            let usr = clone_read_only(Path::new("/usr"));
+            usr.and_then(|usr| attach(usr.as_fd(), &own)).during("cannot mount the host's /usr")?;
+        }
+        showing.insert(layer.to_owned());
+        Ok(())
     }
 
     /// Generates a new layer if the host has changed. Old ones stay as they are, since an overlay
@@ -175,6 +214,20 @@ fn generate(layer: &Builder) -> Result<()> {
     layer.folder("home/user", 0o755, USER_ID)?;
     layer.link("var/run", "/run")?;
     layer.link("var/lock", "/run/lock")?;
+    match Privilege::current() {
+        Privilege::Root => open_windows_on_usr(layer)?,
+        _ => layer.folder("usr/bin", 0o755, 0)?,
+    }
+    BESIDE_USR.iter().try_for_each(|name| layer.copy_from_host(Path::new(name)))?;
+    match Privilege::current() {
+        Privilege::SingleId => layer.file("usr/bin/sudo", NO_SUDO, 0o755)?,
+        _ => layer.own_program("usr/bin/sudo", 0o4755)?,
+    }
+    etc::generate(layer)?;
+    layer.finish()
+}
+
+fn open_windows_on_usr(layer: &Builder) -> Result<()> {
     for entry in fs::read_dir("/usr")? {
         let entry = entry?;
         let path = Path::new("usr").join(entry.file_name());
@@ -184,8 +237,5 @@ fn generate(layer: &Builder) -> Result<()> {
             layer.copy_from_host(&path)?;
         }
     }
-    BESIDE_USR.iter().try_for_each(|name| layer.copy_from_host(Path::new(name)))?;
-    layer.own_program("usr/bin/sudo", 0o4755)?;
-    etc::generate(layer)?;
-    layer.finish()
+    Ok(())
 }

@@ -17,6 +17,7 @@ use sandbank_api::{Context, Error, ErrorCode, Result};
 use sandbank_guest::channel;
 use serde::{Deserialize, Serialize};
 
+use crate::Privilege;
 pub use process::{main, user_namespace};
 
 /// Guests inherit it, so this is also the command line of process 1 in a sandbox.
@@ -26,6 +27,7 @@ const PROCESS_NAME: &str = "sandbank-guest";
 #[derive(Serialize, Deserialize)]
 struct Duties {
     cgroup_folders: Vec<PathBuf>,
+    privilege: Privilege,
 }
 
 /// Each is answered with one descriptor.
@@ -54,7 +56,8 @@ pub struct Launcher {
 
 impl Launcher {
     pub fn start(lock: File, cgroup_folders: Vec<PathBuf>) -> Result<Self> {
-        let launcher = Self { lock, duties: Duties { cgroup_folders }, running: Mutex::new(None) };
+        let duties = Duties { cgroup_folders, privilege: Privilege::current() };
+        let launcher = Self { lock, duties, running: Mutex::new(None) };
         *launcher.running.lock() = Some(launcher.spawn()?);
         Ok(launcher)
     }

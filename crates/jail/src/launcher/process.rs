@@ -13,11 +13,11 @@ use rustix::thread::{
     CapabilitySets, capabilities, set_capabilities, set_thread_res_gid, set_thread_res_uid,
 };
 use sandbank_api::{Context, Error, ErrorCode, Result};
-use sandbank_guest::{GUEST_ID, channel, clone};
+use sandbank_guest::{channel, clone};
 use seccompiler::BpfProgram;
 
 use super::{Duties, Request};
-use crate::{cgroup, enter, ids, seccomp};
+use crate::{Privilege, cgroup, enter, ids, seccomp};
 
 const NAMESPACES: libc::c_int = libc::CLONE_NEWUSER
     | libc::CLONE_NEWNS
@@ -32,6 +32,7 @@ pub fn main() -> ExitCode {
     let _ = rustix::thread::set_name(c"sandbank-guest");
     let server = rustix::stdio::stdin();
     let Ok(Some(duties)) = channel::receive::<Duties>(server) else { return ExitCode::FAILURE };
+    duties.body.privilege.inherit();
     // With this action the kernel collects guests that end.
     set_action(libc::SIGCHLD, libc::SIG_IGN);
     let filter = seccomp::compile().map_err(|error| {
@@ -74,13 +75,16 @@ fn launch(guest_id: u32, descriptors: Vec<OwnedFd>, filter: &BpfProgram) -> Resu
     }
     set_effective_id(0)?;
     let pid = cloned.map_err(namespace_refusal)?;
-    let map = format!("{}{GUEST_ID} {guest_id} 1\n", ids::shifted_map());
+    let map = ids::guest_map(guest_id);
     write_maps(pid, &map, &map).map_err(namespace_refusal)?;
     pidfd_open(as_pid(pid)?, PidfdFlags::empty()).typed()
 }
 
 /// Keeps every capability, so that limits on unprivileged user namespaces do not apply.
 fn set_effective_id(id: u32) -> io::Result<()> {
+    if Privilege::current() != Privilege::Root {
+        return Ok(());
+    }
     set_thread_res_gid(Gid::ROOT, Gid::from_raw(id), Gid::ROOT)?;
     set_thread_res_uid(Uid::ROOT, Uid::from_raw(id), Uid::ROOT)?;
     let held = capabilities(None)?;

@@ -1,4 +1,4 @@
-//! A sandbox's root filesystem: an overlay of its own changes on its image.
+//! A root filesystem with root: an overlay of the sandbox's changes on its image.
 //!
 //! The sandbox's `/` is the overlay's folder `fs`. That lets the host's `/usr` be a layer of the
 //! same overlay, so that renames and links work across the whole tree.
@@ -15,6 +15,7 @@ use rustix::io::Errno;
 use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 use sandbank_api::{Context, Error, ErrorCode, Result};
 
+use super::RootFolders;
 use crate::image::{HOST_USR, is_host_layer, layer_folder};
 use crate::mounts::{MountNamespace, clone_tree, mount_table};
 use crate::{Jail, disk, make_private_folder, remove_path};
@@ -31,7 +32,7 @@ pub const LAYERS: &str = "layers";
 const RELEASE_WAIT: Duration = Duration::from_secs(30);
 
 /// Mounted, in the server's own namespace, until it is dropped.
-pub struct RootFs {
+pub struct OverlayRoot {
     mounts: Arc<MountNamespace>,
     /// Relative to the data folder.
     folder: PathBuf,
@@ -39,17 +40,14 @@ pub struct RootFs {
 }
 
 impl Jail {
-    /// Mounts the root filesystem kept in `folder` (relative to the data folder), making it first
-    /// if it is new. It stands on `layers`, top first, over the image. With `disk`, the changes live
-    /// on a filesystem of that size.
-    pub fn mount_root(
+    pub(super) fn mount_overlay(
         &self,
         folder: &Path,
         layers: &[String],
         image_layer: &str,
         disk: Option<u64>,
-    ) -> Result<RootFs> {
-        let root = RootFs {
+    ) -> Result<OverlayRoot> {
+        let root = OverlayRoot {
             mounts: Arc::clone(&self.mounts),
             folder: folder.to_owned(),
             has_own_disk: disk.is_some(),
@@ -69,16 +67,11 @@ impl Jail {
         Ok(root)
     }
 
-    /// The `/` of the bare image, to be read.
-    pub fn open_image(&self, image_layer: &str) -> Result<OwnedFd> {
-        if !is_host_layer(image_layer) {
-            let top = self.data_dir.join(layer_folder(image_layer)).join("fs");
-            return Ok(fs::File::open(top).during("cannot open the image")?.into());
-        }
+    pub(super) fn open_host_overlay(&self, image_layer: &str) -> Result<OwnedFd> {
         let options =
             format!("lowerdir={},redirect_dir=follow,xino=auto", image_layers(image_layer));
         let options = CString::new(options).typed()?;
-        let top = self.mounts.inside(|| {
+        self.mounts.inside(|| {
             let point = layer_folder(image_layer).with_extension("view");
             make_private_folder(&point)?;
             mount("sandbank", &point, "overlay", MountFlags::RDONLY | MountFlags::NODEV, &*options)
@@ -88,8 +81,7 @@ impl Jail {
             unmount(&point, UnmountFlags::DETACH).typed()?;
             fs::remove_dir(point)?;
             Ok(top?.into())
-        });
-        top.during("cannot open the image")
+        })
     }
 }
 
@@ -98,7 +90,7 @@ fn image_layers(image_layer: &str) -> String {
     if is_host_layer(image_layer) { format!("{own}:{HOST_USR}") } else { own }
 }
 
-impl RootFs {
+impl OverlayRoot {
     fn merged(&self) -> PathBuf {
         self.folder.join("merged")
     }
@@ -141,20 +133,19 @@ impl RootFs {
         }
     }
 
-    /// The overlay's top, its upper folder and its work folder. No mount of the sandbox's shows there.
-    pub fn open_folders(&self) -> Result<[OwnedFd; 3]> {
+    pub(super) fn open_folders(&self) -> Result<RootFolders> {
         self.mounts.inside(|| {
             let open = |path| fs::File::open(path).map(OwnedFd::from);
-            Ok([
-                open(self.merged())?,
-                open(self.storage().join("upper"))?,
-                open(self.storage().join("work"))?,
-            ])
+            Ok(RootFolders::Overlay {
+                merged: open(self.merged())?,
+                upper: open(self.storage().join("upper"))?,
+                work: open(self.storage().join("work"))?,
+            })
         })
     }
 
     /// A detached mount of the sandbox's `/`.
-    pub(crate) fn clone_mount(&self) -> Result<OwnedFd> {
+    pub(super) fn clone_mount(&self) -> Result<OwnedFd> {
         self.mounts.inside(|| Ok(clone_tree(CWD, self.merged().join("fs"))?))
     }
 
@@ -177,7 +168,7 @@ impl RootFs {
     }
 }
 
-impl Drop for RootFs {
+impl Drop for OverlayRoot {
     fn drop(&mut self) {
         // A failure means that the step never got as far as mounting.
         let _ = self.mounts.inside(|| {

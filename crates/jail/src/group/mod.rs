@@ -1,0 +1,102 @@
+//! A sandbox's processes, and each command's: in cgroups where the server can make them, and
+//! otherwise found through the sandbox's `/proc`.
+
+mod census;
+mod roll;
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use rustix::process::Signal;
+use sandbank_api::Result;
+use sandbank_guest::protocol::Placement;
+
+use crate::cgroup::{CommandCgroup, SandboxCgroup};
+use roll::CommandRoll;
+pub(crate) use roll::Roll;
+
+pub enum SandboxGroup {
+    Cgroup(SandboxCgroup),
+    Roll(Arc<Roll>),
+}
+
+pub enum CommandGroup {
+    Cgroup(CommandCgroup),
+    Roll(CommandRoll),
+}
+
+impl SandboxGroup {
+    /// A new command's group, and what the guest needs to put the command in it.
+    pub fn for_command(&self, name: &str) -> Result<(CommandGroup, Placement, Vec<OwnedFd>)> {
+        match self {
+            Self::Cgroup(cgroup) => {
+                let (cgroup, placement, descriptors) = cgroup.for_command(name)?;
+                Ok((CommandGroup::Cgroup(cgroup), placement, descriptors))
+            }
+            Self::Roll(roll) => {
+                let (command, socket) = roll.for_command()?;
+                Ok((CommandGroup::Roll(command), Placement::Namespace, vec![socket]))
+            }
+        }
+    }
+
+    /// Returns once every process is held still. After a failure, none is.
+    pub fn freeze(&self) -> Result<()> {
+        match self {
+            Self::Cgroup(cgroup) => cgroup.freeze(),
+            Self::Roll(roll) => roll.freeze(),
+        }
+    }
+
+    pub fn thaw(&self) {
+        match self {
+            Self::Cgroup(cgroup) => cgroup.thaw(),
+            Self::Roll(roll) => roll.thaw(),
+        }
+    }
+
+    pub fn has_processes(&self) -> bool {
+        match self {
+            Self::Cgroup(cgroup) => cgroup.has_processes(),
+            Self::Roll(roll) => roll.has_processes(),
+        }
+    }
+
+    /// How many processes the kernel has killed for the memory limit.
+    pub fn memory_kills(&self) -> u64 {
+        if let Self::Cgroup(cgroup) = self { cgroup.memory_kills() } else { 0 }
+    }
+
+    /// Clears up once the guest has ended.
+    pub fn remove(&self) {
+        if let Self::Cgroup(cgroup) = self {
+            cgroup.remove();
+        }
+    }
+}
+
+impl CommandGroup {
+    /// Sends `signal` to each of the command's processes.
+    pub fn signal(&self, signal: Signal) {
+        match self {
+            Self::Cgroup(cgroup) => cgroup.signal(signal),
+            Self::Roll(roll) => roll.signal(signal),
+        }
+    }
+
+    /// Returns once none of the command's processes is left.
+    pub fn kill(&self) -> Result<()> {
+        match self {
+            Self::Cgroup(cgroup) => cgroup.kill(),
+            Self::Roll(roll) => roll.kill(),
+        }
+    }
+
+    /// Frees what it holds, if no process is left in it.
+    pub fn release(&self) {
+        match self {
+            Self::Cgroup(cgroup) => cgroup.release(),
+            Self::Roll(roll) => roll.release(),
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! A sandbox's root filesystem, and the image below it.
+
+mod overlay;
+mod plain;
+
+use std::ffi::OsString;
+use std::os::fd::OwnedFd;
+use std::path::Path;
+
+use sandbank_api::{Context, Result};
+
+use crate::image::{is_host_layer, layer_folder};
+use crate::{Jail, Privilege};
+pub use overlay::LAYERS;
+use overlay::OverlayRoot;
+use plain::PlainRoot;
+
+/// Usable until it is dropped.
+pub enum RootFs {
+    /// Root's server: all of it is writable.
+    Overlay(OverlayRoot),
+    /// An ordinary user's: the image's system folders are read-only.
+    Plain(PlainRoot),
+}
+
+/// Where a sandbox's files are. No mount of the sandbox's shows there.
+pub enum RootFolders {
+    Overlay {
+        merged: OwnedFd,
+        upper: OwnedFd,
+        work: OwnedFd,
+    },
+    /// The caller fills `folder/fs` before the first launch, with an empty folder for each of the
+    /// `read_only` names.
+    Plain {
+        folder: OwnedFd,
+        read_only: Vec<OsString>,
+    },
+}
+
+impl Jail {
+    /// Opens the root filesystem kept in `folder` (relative to the data folder), making it first
+    /// if it is new. An overlay stands on `layers`, top first, over the image. With `disk`, the
+    /// changes live on a filesystem of that size.
+    pub fn mount_root(
+        &self,
+        folder: &Path,
+        layers: &[String],
+        image_layer: &str,
+        disk: Option<u64>,
+    ) -> Result<RootFs> {
+        match Privilege::current() {
+            Privilege::Root => {
+                self.mount_overlay(folder, layers, image_layer, disk).map(RootFs::Overlay)
+            }
+            _ => self.open_plain(folder, image_layer, disk).map(RootFs::Plain),
+        }
+    }
+
+    /// The `/` of the bare image, to be read.
+    pub fn open_image(&self, image_layer: &str) -> Result<OwnedFd> {
+        let top = layer_folder(image_layer).join("fs");
+        let open = |path| Ok(std::fs::File::open(path)?.into());
+        let opened = match Privilege::current() {
+            _ if !is_host_layer(image_layer) => open(self.data_dir.join(top)),
+            Privilege::Root => self.open_host_overlay(image_layer),
+            _ => self.mounts.inside(|| {
+                self.host_image.show_usr(image_layer)?;
+                open(top)
+            }),
+        };
+        opened.during("cannot open the image")
+    }
+}
+
+impl RootFs {
+    pub fn open_folders(&self) -> Result<RootFolders> {
+        match self {
+            Self::Overlay(root) => root.open_folders(),
+            Self::Plain(root) => root.open_folders(),
+        }
+    }
+
+    /// A detached mount of the sandbox's `/`, and those that go on top of it.
+    pub(crate) fn clone_mounts(&self) -> Result<(OwnedFd, Vec<crate::OpenGrant>)> {
+        match self {
+            Self::Overlay(root) => Ok((root.clone_mount()?, Vec::new())),
+            Self::Plain(root) => root.clone_mounts(),
+        }
+    }
+}
