@@ -1,4 +1,5 @@
 import asyncio
+import functools
 import inspect
 import os
 import shutil
@@ -9,6 +10,38 @@ import pytest
 
 from sandbank import AsyncSandbox, Sandbox
 from support import Proxy, Server
+
+# The suites that run again on an ordinary user's server, and the ids that the user has.
+WITHOUT_ROOT = {
+    "test_commands": ["subordinate", "single"],
+    "test_files": ["subordinate", "single"],
+    "test_folders": ["subordinate"],
+    "test_handles": ["subordinate"],
+    "test_history": ["subordinate", "single"],
+    "test_history_edges": ["subordinate"],
+    "test_history_forks": ["subordinate", "single"],
+    "test_history_model": ["subordinate"],
+    "test_history_restore": ["subordinate", "single"],
+    "test_history_store": ["subordinate"],
+    "test_model": ["subordinate"],
+    "test_roots": ["subordinate"],
+    "test_transfers": ["subordinate"],
+    "test_watch": ["subordinate"],
+    "test_writes": ["subordinate", "single"],
+}
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "needs_root: runs only on root's server")
+    config.addinivalue_line("markers", "needs_users: does not run on a server with a single id")
+
+
+def pytest_generate_tests(metafunc):
+    users = WITHOUT_ROOT.get(metafunc.module.__name__)
+    marks = {mark.name for mark in metafunc.definition.iter_markers()}
+    if users and "server_user" in metafunc.fixturenames and "needs_root" not in marks:
+        users = [user for user in users if user != "single" or "needs_users" not in marks]
+        metafunc.parametrize("server_user", ["root", *users], indirect=True)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -33,7 +66,7 @@ def no_outside_server(tmp_path_factory):
         yield
 
 
-def server_factory():
+def server_factory(user="root"):
     # Not under pytest's own folder, which only its owner may enter.
     top = Path(tempfile.mkdtemp(prefix="sandbank-test-"))
     top.chmod(0o755)
@@ -42,7 +75,7 @@ def server_factory():
     def start(**options):
         folder = Path(tempfile.mkdtemp(dir=top))
         folder.chmod(0o755)
-        servers.append(Server(folder, **options))
+        servers.append(Server(folder, **{"user": user} | options))
         return servers[-1]
 
     yield start
@@ -53,10 +86,16 @@ def server_factory():
     shutil.rmtree(top)
 
 
+@pytest.fixture(scope="session")
+def server_user(request):
+    """Whom `server` and `start_server` run as."""
+    return getattr(request, "param", "root")
+
+
 @pytest.fixture
-def start_server():
+def start_server(server_user):
     """`start_server(config=TOML, data_dir=...)` gives a Server that is stopped after the test."""
-    yield from server_factory()
+    yield from server_factory(server_user)
 
 
 @pytest.fixture(scope="session")
@@ -65,9 +104,14 @@ def start_lasting_server():
 
 
 @pytest.fixture(scope="session")
-def server(start_lasting_server):
+def lasting_server_of(start_lasting_server):
+    return functools.cache(lambda user: start_lasting_server(user=user))
+
+
+@pytest.fixture(scope="session")
+def server(lasting_server_of, server_user):
     """One server, with the default config, for all tests that do not disturb it."""
-    return start_lasting_server()
+    return lasting_server_of(server_user)
 
 
 @pytest.fixture

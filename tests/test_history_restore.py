@@ -14,8 +14,10 @@ chmod -R 700 deep; chown 0:0 setuid; setfattr -x user.note plain; setfattr -n us
 setfattr -x system.posix_acl_access nothing; setfattr -x system.posix_acl_default shared
 rm deep/second pipe relative; cp -p first deep/second; mkdir pipe
 rmdir empty; echo file >empty; ln -s other relative; touch -h dangling; head -c 8M /dev/zero >sparse
-rm -r deep/er /home/user/.local /usr/local/bin/tool; mv /opt/misc /usr/share/misc
-mkdir -p /srv/new extra/folder; echo back >/usr/bin/yes; ln plain extra/plain
+rm -r deep/er /home/user/.local; mkdir -p /srv/new extra/folder; ln plain extra/plain
+if [ -w /usr ]; then
+    rm /usr/local/bin/tool; mv /opt/misc /usr/share/misc; echo back >/usr/bin/yes
+fi
 """
 
 
@@ -37,7 +39,8 @@ def test_everything_comes_back(server, box, way):
             copy.restore(snapshot)
         assert state(copy) == wanted
         assert copy.diff(snapshot) == []
-        assert sh(copy, "tool; ~/.local/bin/mine") == "system tool\nhome tool\n"
+        assert sh(copy, "~/.local/bin/mine") == "home tool\n"
+        assert copy.run("tool").stdout == ("system tool\n" if server.user == "root" else "")
         assert int(sh(copy, "du -B1 sparse | cut -f1")) < MIB
 
 

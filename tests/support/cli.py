@@ -9,14 +9,15 @@ from support.waiting import PATIENCE
 
 
 class Cli:
-    def __init__(self, env, cwd):
+    def __init__(self, env, cwd, program=(PROGRAM,)):
+        self.program = program
         self.env = env
         self.cwd = cwd
 
     def __call__(self, *arguments, status=0, input=b""):
         """Runs to the end, and checks the exit status."""
         done = subprocess.run(
-            [PROGRAM, *arguments],
+            [*self.program, *arguments],
             env=self.env,
             cwd=self.cwd,
             input=input,
@@ -36,7 +37,7 @@ class Cli:
     @contextlib.contextmanager
     def start(self, *arguments, **popen):
         pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-        command = [PROGRAM, *arguments]
+        command = [*self.program, *arguments]
         with subprocess.Popen(command, env=self.env, cwd=self.cwd, **pipes | popen) as process:
             try:
                 yield process

@@ -3,6 +3,7 @@
 import json
 import struct
 
+from sandbank import errors
 from support.data import sh
 
 # Where the tests change things: the workspace, a home, and folders that come from the image.
@@ -44,7 +45,12 @@ json.dump(found, sys.stdout)
 
 def state(box, *tops):
     """Maps each path to its kind, mode, owner, time, xattrs, content and hard links."""
-    result = box.run(["python3", "-BISc", DESCRIBE, *(tops or TOPS)], user="root", cwd="/")
+    command = ["python3", "-BISc", DESCRIBE, *(tops or TOPS)]
+    try:
+        result = box.run(command, user="root", cwd="/")
+    except errors.Unsupported:
+        # With a single id, `user` owns everything.
+        result = box.run(command, cwd="/")
     assert result.exit_code == 0, result.stderr
     return json.loads(result.stdout)
 
@@ -85,7 +91,7 @@ def acl(user, group):
     return "0x02000000" + b"".join(struct.pack("<HHI", *entry) for entry in entries).hex()
 
 
-# One of everything that a snapshot must keep.
+# One of everything that a snapshot must keep. Only root's server lets /usr change.
 FURNISHINGS = rf"""
 mkdir -p empty deep/er/est shared ~user/.local/bin
 echo text >plain; : >nothing; head -c 3000000 /dev/urandom >deep/er/large
@@ -102,10 +108,13 @@ setfattr -n system.posix_acl_access -v {acl(1000, 42)} nothing
 setfattr -n system.posix_acl_default -v {acl(1234, 42)} shared
 echo capable >capable
 setfattr -n security.capability -v 0x0100000200200000000000000000000000000000 capable
-printf '#!/bin/sh\necho system tool\n' >/usr/local/bin/tool; chmod 755 /usr/local/bin/tool
 printf '#!/bin/sh\necho home tool\n' >~user/.local/bin/mine; chmod 755 ~user/.local/bin/mine
 chown -R user:user ~user/.local
-rm /usr/bin/yes; rmdir /srv; mv /usr/share/misc /opt/misc; echo added >/opt/misc/added
+rmdir /srv
+if [ -w /usr ]; then
+    printf '#!/bin/sh\necho system tool\n' >/usr/local/bin/tool; chmod 755 /usr/local/bin/tool
+    rm /usr/bin/yes; mv /usr/share/misc /opt/misc; echo added >/opt/misc/added
+fi
 touch -d '2001-02-03 04:05:06.123456789' plain pipe deep/er empty
 touch -d '1969-07-20 20:17:40.5' nothing
 touch -h -d '2011-12-13 14:15:16.987654321' relative

@@ -10,6 +10,7 @@ import sysconfig
 from pathlib import Path
 
 from sandbank import Sandbox
+from support.users import command_as
 from support.waiting import PATIENCE
 
 PROGRAM = Path(sysconfig.get_path("scripts"), "sandbank")
@@ -22,16 +23,19 @@ def clean_environment(**variables):
 
 
 class Server:
-    """Has `url`, `key`, `pid`, `data_dir`, `log` (a path) and `process`.
+    """Has `url`, `key`, `pid`, `user`, `data_dir`, `log` (a path) and `process`.
 
     `config` is TOML text. `env` is added to the server's environment, and `popen` goes to Popen.
+    `user` is "root", or "subordinate" or "single" for an ordinary user whose home is `folder`.
     """
 
-    def __init__(self, folder, *, config=None, data_dir=None, key=None, port=0, env=None, **popen):
+    def __init__(self, folder, *, config=None, data_dir=None, key=None, port=0, env=None, user="root", **popen):
+        self.user = user
         self.data_dir = Path(data_dir or folder / "data")
         self.key = key or secrets.token_hex(16)
         self.log = folder / "server.log"
-        command = [PROGRAM, "serve", "--listen", f"127.0.0.1:{port}", "--data-dir", self.data_dir]
+        command = command_as(user, folder, PROGRAM)
+        command += ["serve", "--listen", f"127.0.0.1:{port}", "--data-dir", self.data_dir]
         if config is not None:
             (folder / "config.toml").write_text(config)
             command += ["--config", folder / "config.toml"]

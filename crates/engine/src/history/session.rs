@@ -280,12 +280,17 @@ impl Session {
         let captured = self.capture(&Exclusions::new(&[], self.mounts())?, &writer)?;
         let before = self.commit(writer, captured, TakeSnapshot::default(), Occasion::Passing)?;
 
+        // What is read-only is as the snapshot has it, or the check above would have said so.
+        let (read_only, mut paths) = (self.files.read_only_paths(), request.paths.clone());
+        if let Some(paths) = &mut paths {
+            paths.retain(|path| {
+                !(read_only.iter().any(|folder| path.is_within(folder))
+                    && matches!(then.lookup(path), Ok(Some(_))))
+            });
+        }
         let scope = Scope::new(
-            request.paths.clone(),
-            Exclusions::new(
-                &[&wanted.info.exclude],
-                [self.mounts(), self.files.read_only_paths()].concat(),
-            )?,
+            paths,
+            Exclusions::new(&[&wanted.info.exclude], [self.mounts(), read_only].concat())?,
         );
         let (now, stop) = (self.image.under(&before), self.stop());
         let ready = Restore::prepare(&self.files, &now, &then, scope, &stop)?;
