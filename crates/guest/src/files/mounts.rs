@@ -49,7 +49,7 @@ pub fn write_back(mount: Option<OwnedFd>, paths: &[RawPath]) -> Result<()> {
         | libc::SYNC_FILE_RANGE_WRITE
         | libc::SYNC_FILE_RANGE_WAIT_AFTER;
     let mount = mount.ok_or_else(|| Error::internal("no mount came"))?;
-    identity::act_as(&Accounts::current().find("0")?)?;
+    identity::act_as_administrator()?;
     let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
     paths.iter().try_for_each(|path| {
         let file = match openat2(&mount, path.as_bytes(), OFlags::CLOEXEC, Mode::empty(), resolve) {
