@@ -10,10 +10,11 @@ import pytest
 
 from sandbank import AsyncSandbox, Sandbox
 from support import Proxy, Server
+from support.users import UID
 
 # The suites that run again on an ordinary user's server, and the ids that the user has.
 WITHOUT_ROOT = {
-    "test_commands": ["subordinate", "single"],
+    "test_commands": ["single"],
     "test_files": ["subordinate", "single"],
     "test_folders": ["subordinate"],
     "test_handles": ["subordinate"],
@@ -84,6 +85,15 @@ def server_factory(user="root"):
         # pytest shows this only when the test has failed.
         print(f"The log of the server at {server.url} ends:\n{server.log.read_text()[-4000:]}")
     shutil.rmtree(top)
+
+
+@pytest.fixture
+def open_folder():
+    """A folder of the ordinary user's, who cannot enter `tmp_path`."""
+    with tempfile.TemporaryDirectory(prefix="sandbank-open-") as folder:
+        os.chown(folder, UID, UID)
+        os.chmod(folder, 0o755)
+        yield Path(folder)
 
 
 @pytest.fixture(scope="session")

@@ -30,6 +30,7 @@ def test_a_list_meets_no_shell(box):
     assert box.run(["printf", "%s|", "$HOME", "a b", "", "*"]).stdout == "$HOME|a b||*|"
 
 
+@pytest.mark.needs_users
 def test_user_cwd_and_env(server):
     with server.create(env={"A": "box", "B": "box"}) as box:
         script = 'echo "$(id -un) $PWD $HOME $A $B"'

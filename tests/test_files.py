@@ -130,6 +130,7 @@ def test_list_is_sorted_and_follows_no_link(box):
     assert listed(2) == ["a", "b", "b/deep", "b/x", "c", "link"]
 
 
+@pytest.mark.needs_users
 def test_missing_unreadable_and_empty_folders_differ(box):
     sh(box, "mkdir empty; mkdir -m 0 shut; touch file")
     assert box.files.list("empty") == box.files.list("shut", user="root") == []
@@ -187,6 +188,7 @@ def test_rename(box):
     assert (names(box), box.files.read("b")) == (["b"], "A")
 
 
+@pytest.mark.needs_users
 def test_a_refused_move_leaves_the_source(box):
     box.files.make_dir("theirs", user="root")
     before = box.files.write("mine", "content")
@@ -201,6 +203,7 @@ def test_chmod_follows_a_link(box):
     assert sh(box, "stat -c %a f") == "4750\n"
 
 
+@pytest.mark.needs_users
 def test_access_is_the_kernels_decision_for_the_named_user(box):
     assert box.files.write("secret", "s", mode=0o600, user="root").owner == "root"
     assert box.files.read("secret", user="root") == "s"

@@ -134,7 +134,8 @@ def test_a_snapshots_files_need_no_sandbox(server, tmp_path):
     with server.create() as box:
         box.files.batch({"d/text": "é\n", "d/skip.log": "log", "large": large}, mode=0o640)
         box.files.symlink("link", "d/text")
-        as_root(box, "rm /usr/bin/yes")
+        if server.user == "root":
+            as_root(box, "rm /usr/bin/yes")
         listed, passwd = box.files.list(depth=2), box.files.read("/etc/passwd")
         files = Store(**server.access).files(box.snapshot())
 
@@ -146,7 +147,7 @@ def test_a_snapshots_files_need_no_sandbox(server, tmp_path):
     assert files.read("large", encoding=None, offset=3 * MIB, length=9) == large[3 * MIB :][:9]
     assert files.stat("large").size == len(large)
     assert files.read("/etc/passwd") == passwd
-    assert files.exists("/usr/bin/env") and not files.exists("/usr/bin/yes")
+    assert files.exists("/usr/bin/env") and files.exists("/usr/bin/yes") == (server.user != "root")
     with pytest.raises(errors.IsADirectory):
         files.read("d")
     with pytest.raises(errors.NotFound):

@@ -19,14 +19,14 @@ with open("mapped", "r+b") as file, mmap.mmap(file.fileno(), 4) as memory:
 
 
 @pytest.mark.parametrize("in_memory", [False, True])
-def test_a_store_to_a_page_that_was_read_first_is_seen(start_server, tmp_path, in_memory):
+def test_a_store_to_a_page_that_was_read_first_is_seen(start_server, open_folder, in_memory):
     def mount_the_data_folder():
         libc, new_mounts, all_private = ctypes.CDLL(None), 0x20000, 0x44000
         assert libc.unshare(new_mounts) == 0
         assert libc.mount(None, b"/", None, all_private, None) == 0
-        assert libc.mount(b"data", bytes(tmp_path), b"tmpfs", 0, b"mode=700") == 0
+        assert libc.mount(b"data", bytes(open_folder), b"tmpfs", 0, b"mode=777") == 0
 
-    options = {"data_dir": tmp_path, "preexec_fn": mount_the_data_folder} if in_memory else {}
+    options = {"data_dir": open_folder, "preexec_fn": mount_the_data_folder} if in_memory else {}
     with start_server(**options).create() as box:
         box.files.write("mapped", "zero")
         for word in ["1111", "2222", "3333"]:
@@ -72,6 +72,7 @@ def test_a_huge_hole_costs_nothing(server, box):
     comes_back_every_way(server, box, lambda box: sh(box, look))
 
 
+@pytest.mark.needs_root
 def test_folders_of_the_image_swap_and_nest_across_forks(server, box):
     tops = ["/usr/share/common-licenses", "/usr/share/base-files", "/opt"]
     scripts = [

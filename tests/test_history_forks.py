@@ -30,13 +30,14 @@ def test_eight_forks_are_independent(box, paused):
     assert box.info().state == ("paused" if paused else "running")
 
 
-def test_folders_rename_in_a_fork(box):
+def test_folders_rename_in_a_fork(server, box):
     box.files.batch({"old/inner/file": "content", "old/gone": "soon"})
     with box.fork() as fork:
         # Unlike `mv`, these do not fall back on copying.
         fork.files.rename("old", "new")
         fork.files.rename("new/inner", "outer")
-        fork.files.rename("/usr/share/misc", "/opt/misc", user="root")
+        if server.user == "root":
+            fork.files.rename("/usr/share/misc", "/opt/misc", user="root")
         sh(fork, "rm new/gone; mkdir old")
         wanted = state(fork)
         with fork.fork() as second:
@@ -69,6 +70,7 @@ def test_hard_links_stay_linked_in_a_fork(box, script, changed):
         assert state(fork) == state(box) == original
 
 
+@pytest.mark.needs_root
 def test_a_chain_of_200_forks(start_server):
     box = start_server().create()
     as_root(box, "mkdir 0; echo kept >0/file; : >count; ln count linked; rm /usr/bin/yes")
@@ -155,6 +157,7 @@ def test_a_paused_sandbox_can_be_deleted(start_server):
     wait_until(lambda: descendants(server.pid) == servers_own, "its processes to end")
 
 
+@pytest.mark.needs_root
 def test_a_fork_has_the_settings_and_none_of_the_processes(server):
     settings = {"env": {"KEPT": "yes"}, "metadata": {"a": "1"}, "processes": 99, "timeout": 600}
     with server.create(**settings) as box:

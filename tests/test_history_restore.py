@@ -22,6 +22,7 @@ fi
 
 
 @pytest.mark.parametrize("way", ["after damage", "into a new sandbox", "create", "fork"])
+@pytest.mark.needs_users
 def test_everything_comes_back(server, box, way):
     as_root(box, FURNISHINGS)
     wanted, snapshot = state(box), box.snapshot()
@@ -44,6 +45,7 @@ def test_everything_comes_back(server, box, way):
         assert int(sh(copy, "du -B1 sparse | cut -f1")) < MIB
 
 
+@pytest.mark.needs_users
 def test_a_restore_brings_the_image_back_and_can_be_undone(box):
     fresh, start = state(box), box.snapshot()
     as_root(box, FURNISHINGS)
@@ -184,6 +186,7 @@ def test_excluded_paths_are_left_out_and_left_alone(server, box):
     assert {box.files.read(path) for path in kept} == {"old"}
 
 
+@pytest.mark.needs_root
 def test_a_grant_is_left_out_and_left_alone(start_server, tmp_path):
     server = start_server(config=f"[[grants]]\npath = {json.dumps(str(tmp_path))}\nwritable = true")
     (tmp_path / "file").write_text("old")
@@ -202,6 +205,7 @@ def test_a_grant_is_left_out_and_left_alone(start_server, tmp_path):
             assert not copy.files.exists("host/file")
 
 
+@pytest.mark.needs_root
 def test_a_restore_onto_a_full_disk_changes_nothing(server):
     with server.create(disk="32 MiB") as box:
         sh(box, "echo old | tee a z; head -c 16M /dev/urandom >large")

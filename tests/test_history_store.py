@@ -131,6 +131,7 @@ def test_old_automatic_snapshots_are_removed(start_server):
     wait_until(lambda: box.store.gc() and box.store.list(all=True) == [named], "them to expire")
 
 
+@pytest.mark.needs_root
 def test_the_layer_cache_is_bounded(start_server):
     server = start_server(config='[history]\nlayer_cache = "5 MiB"')
     snapshots = [snapshot_of(server, {"file": noise(2 * MIB, seed)}) for seed in range(6)]
@@ -175,14 +176,14 @@ def test_a_damaged_pack_is_found_and_changes_nothing(start_server, damage):
     assert names(box) == ["file"]
 
 
-def test_a_full_store_loses_nothing(start_server, tmp_path):
+def test_a_full_store_loses_nothing(start_server, open_folder):
     def mount_a_small_store():
         libc, new_mounts, all_private = ctypes.CDLL(None), 0x20000, 0x44000
         assert libc.unshare(new_mounts) == 0
         assert libc.mount(None, b"/", None, all_private, None) == 0
-        assert libc.mount(b"store", bytes(tmp_path), b"tmpfs", 0, b"size=4m") == 0
+        assert libc.mount(b"store", bytes(open_folder), b"tmpfs", 0, b"size=4m,mode=777") == 0
 
-    server = start_server(config=f'store = "{tmp_path.as_uri()}"', preexec_fn=mount_a_small_store)
+    server = start_server(config=f'store = "{open_folder.as_uri()}"', preexec_fn=mount_a_small_store)
     box = server.create()
     with pytest.raises(errors.NoSpace) as caught:
         box.run("head -c 8M /dev/urandom >large; echo done", track=True)

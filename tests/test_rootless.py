@@ -32,11 +32,8 @@ def fuse_with_mode(mode):
 
 
 @pytest.fixture
-def home():
-    with tempfile.TemporaryDirectory(prefix="sandbank-home-") as folder:
-        os.chown(folder, UID, UID)
-        os.chmod(folder, 0o755)
-        yield Path(folder)
+def home(open_folder):
+    return open_folder
 
 
 def cli_of(user, home, **variables):
@@ -257,6 +254,7 @@ def test_a_snapshot_moves_to_roots_server_and_back(servers):
 
 
 @either_user
+@pytest.mark.filterwarnings("ignore:this server has a single id")
 def test_what_roots_snapshot_cannot_show_is_named(servers):
     theirs, roots, share = servers
     original, box = roots.create(), theirs.create()

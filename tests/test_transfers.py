@@ -272,6 +272,7 @@ with Sandbox.create(memory="128 MiB") as box:
 
 @pytest.mark.large
 @pytest.mark.timeout(600)
+@pytest.mark.needs_root
 def test_a_file_far_larger_than_the_memory_allowed(start_server):
     server = start_server()
     subprocess.run([sys.executable, "-c", SIX_GIB], env=server.env, check=True)
