@@ -211,7 +211,7 @@ def test_access_is_the_kernels_decision_for_the_named_user(box):
         lambda: box.files.read("secret"),
         lambda: box.files.write("secret", "x"),
         lambda: box.files.chmod("secret", 0o644),
-        lambda: box.files.write("/etc/new", "x"),
+        lambda: box.files.write("/home/new", "x"),
     ):
         with pytest.raises(errors.PermissionDenied):
             call()

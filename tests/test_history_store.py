@@ -39,9 +39,9 @@ def bucket_proxy(bucket):
 
 
 @pytest.fixture(params=["folder", "bucket"])
-def shared_config(request, tmp_path):
+def shared_config(request, tmp_path, open_folder):
     if request.param == "folder":
-        return f'store = "{tmp_path.as_uri()}"'
+        return f'store = "{open_folder.as_uri()}"'
     return request.getfixturevalue("bucket").config(tmp_path.name)
 
 
@@ -183,7 +183,9 @@ def test_a_full_store_loses_nothing(start_server, open_folder):
         assert libc.mount(None, b"/", None, all_private, None) == 0
         assert libc.mount(b"store", bytes(open_folder), b"tmpfs", 0, b"size=4m,mode=777") == 0
 
-    server = start_server(config=f'store = "{open_folder.as_uri()}"', preexec_fn=mount_a_small_store)
+    server = start_server(
+        config=f'store = "{open_folder.as_uri()}"', preexec_fn=mount_a_small_store
+    )
     box = server.create()
     with pytest.raises(errors.NoSpace) as caught:
         box.run("head -c 8M /dev/urandom >large; echo done", track=True)
@@ -358,6 +360,7 @@ def test_a_bad_tar_makes_no_snapshot(server, archive, error):
     assert store.list() == before
 
 
+@pytest.mark.needs_root
 def test_the_first_format_still_opens(start_server, tmp_path):
     shutil.copytree(FIXTURE, tmp_path / "store")
     server = start_server(config=f'store = "{(tmp_path / "store").as_uri()}"')

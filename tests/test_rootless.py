@@ -1,20 +1,25 @@
 """A server that an ordinary user runs. conftest.py runs the file and history suites on one too."""
 
 import fcntl
+import hashlib
 import json
 import os
+import platform
 import shutil
 import subprocess
+import tarfile
 import tempfile
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 
 import pytest
 
 from sandbank import Grant, S3Mount, Sandbox, errors
-from support import PROGRAM, clean_environment, wait_until
+from support import PATIENCE, PROGRAM, clean_environment, wait_until
 from support.bucket import Bucket
 from support.cli import Cli
-from support.data import is_running, sh
+from support.data import is_running, member, sh, tar_of
 from support.history import as_root, kinds, state
 from support.host import assert_nothing_is_left, cgroups, descendants
 from support.users import FIRST_SUBORDINATE_ID, ORDINARY_USERS, UID, command_as
@@ -274,6 +279,47 @@ def test_what_roots_snapshot_cannot_show_is_named(servers):
     box.restore(changed, ["/workspace"])
     assert box.files.read("roots") == "kept\n"
     assert ["/workspace/roots" in warning for warning in box.info().warnings] == named
+
+
+def import_image(server, name, layer):
+    """Sends what `docker save` would make of an image with one layer."""
+    machine = {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()]
+    rootfs = {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(layer).hexdigest()}"]}
+    config = json.dumps({"os": "linux", "architecture": machine, "rootfs": rootfs}).encode()
+    listed = json.dumps([{"Config": "config.json", "RepoTags": [name], "Layers": ["layer.tar"]}])
+    files = {"manifest.json": listed.encode(), "config.json": config, "layer.tar": layer}
+    with closing(HTTPConnection("127.0.0.1", server.port, timeout=PATIENCE)) as connection:
+        archive = tar_of(*(member(*file) for file in files.items()))
+        key = {"Authorization": f"Bearer {server.key}"}
+        connection.request("POST", "/api/v1/images/import", archive, key)
+        reply = connection.getresponse()
+        assert reply.status == 200, reply.read()
+
+
+@either_user
+def test_an_oci_image_has_read_only_folders_and_a_writable_home(start_server):
+    server, mine = start_server(), {"uid": 1000, "gid": 1000}
+    layer = tar_of(
+        member("app/main", b"program", mode=0o666),
+        member("home/user", type=tarfile.DIRTYPE, mode=0o755, **mine),
+        member("home/user/one", b"old", **mine),
+        member("home/user/two", type=tarfile.LNKTYPE, linkname="home/user/one", **mine),
+        member("home/user/gone", b"soon", **mine),
+    )
+    import_image(server, "tool:1", layer)
+    box = server.create(image="tool:1")
+    first = box.snapshot()
+    with pytest.raises(errors.ReadOnly):
+        box.files.write("/app/main", "no")
+    box.files.write("/home/user/one", "new")
+    box.files.remove("/home/user/gone")
+    changed = {"one": "modified", "two": "modified", "gone": "removed"}
+    assert kinds(box.diff(first)) == {f"/home/user/{name}": kind for name, kind in changed.items()}
+    fork = box.fork()
+    assert (fork.files.read("/app/main"), fork.files.read("/home/user/two")) == ("program", "new")
+    assert not fork.files.exists("/home/user/gone")
+    fork.restore(first)
+    assert fork.files.read("/home/user/gone") == "soon" and fork.info().warnings == []
 
 
 @either_user

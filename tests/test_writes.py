@@ -46,6 +46,7 @@ def test_hard_links(box, write, overwrite, other):
 
 
 @pytest.mark.parametrize("overwrite", ["in_place", "replace"])
+@pytest.mark.needs_users
 def test_mode_owner_and_xattrs_are_kept(box, write, overwrite):
     sh(box, "echo old > c; chmod 640 c; setfattr -n user.note -v kept c")
     info = write("c", "new", overwrite=overwrite, user="root")
@@ -86,6 +87,7 @@ def test_mode_applies_to_an_old_file(write, overwrite):
     assert write("f", "new", mode=0o600, overwrite=overwrite).mode == 0o600
 
 
+@pytest.mark.needs_users
 def test_a_users_write_clears_setuid(box, write):
     sh(box, "echo old > tool; chmod 4777 tool", user="root")
     assert write("tool", "new").mode == 0o777

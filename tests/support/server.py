@@ -29,7 +29,18 @@ class Server:
     `user` is "root", or "subordinate" or "single" for an ordinary user whose home is `folder`.
     """
 
-    def __init__(self, folder, *, config=None, data_dir=None, key=None, port=0, env=None, user="root", **popen):
+    def __init__(
+        self,
+        folder,
+        *,
+        config=None,
+        data_dir=None,
+        key=None,
+        port=0,
+        env=None,
+        user="root",
+        **popen,
+    ):
         self.user = user
         self.data_dir = Path(data_dir or folder / "data")
         self.key = key or secrets.token_hex(16)

@@ -8,17 +8,15 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use sandbank_api::{Error, ErrorCode, Result, SandboxInfo, SandboxState};
-use sandbank_history::{Files, Stack};
+use sandbank_history::Stack;
 use sandbank_jail::{OpenGrant, Privilege, RootFs, remove_path};
 use sandbank_store::Snapshot;
 use tokio::sync::OwnedRwLockWriteGuard;
 
-use crate::engine::Shared;
-use crate::history::files_of;
+use crate::history::{fill, stack_under};
 use crate::images::Ground;
 use crate::live::Live;
 use crate::sandbox::gone;
-use crate::state::Record;
 use crate::stream::MAX_STREAMS;
 use crate::{Cancel, Sandbox, blocking, joined, unless_cancelled};
 
@@ -310,44 +308,4 @@ impl Sandbox {
                 .after_changing("the sandbox is gone, and a restart of the server removes the rest")
         })
     }
-}
-
-/// Gives a plain root its files, the first time. An overlay has them from its layers.
-fn fill(shared: &Shared, record: &mut Record, root: &RootFs, cancel: &Cancel) -> Result<()> {
-    let RootFs::Plain(_) = root else { return Ok(()) };
-    let plain = match files_of(root)? {
-        Files::Plain(plain) if !plain.is_filled() => plain,
-        _ => return Ok(()),
-    };
-    let (history, stop) = (&shared.history, || cancel.is_cancelled());
-    let image = history.image(&shared.jail, &shared.ground_of(record)?)?;
-    let Some(base) = record.base.as_ref().map(Snapshot::from) else {
-        return plain.fill(&image.bare, &stop);
-    };
-    let mut copy = || {
-        history.store.hold(&record.id, &base)?;
-        if let Some(warning) = plain.check(&image.under(&base), None, &stop)? {
-            record.warnings.push(warning);
-            shared.state.save(record)?;
-        }
-        plain.fill(&image.under(&base), &stop)
-    };
-    copy().map_err(|error| error.during(format_args!("cannot start from {}", base.info.id)))
-}
-
-/// Keeps `base` in the store for as long as the sandbox exists, and gives the layers that show it.
-fn stack_under(
-    shared: &Shared,
-    record: &Record,
-    base: &Snapshot,
-    relative: Option<&Snapshot>,
-    cancel: &Cancel,
-) -> Result<Stack> {
-    let history = &shared.history;
-    history.store.hold(&record.id, base)?;
-    let bare = history.image(&shared.jail, &shared.ground_of(record)?)?.bare;
-    let stack = history
-        .layers
-        .stack_for(base, (&record.image_layer, &bare), relative, &|| cancel.is_cancelled());
-    stack.map_err(|error| error.during(format_args!("cannot start from {}", base.info.id)))
 }

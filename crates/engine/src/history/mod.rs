@@ -2,6 +2,7 @@
 
 mod session;
 mod snapshots;
+mod start;
 mod upkeep;
 
 use std::collections::HashMap;
@@ -17,6 +18,7 @@ use sandbank_jail::{
 use sandbank_store::{Snapshot, Store, is_snapshot_id};
 
 pub use session::{Memory, Occasion};
+pub use start::{fill, stack_under};
 
 use crate::Settings;
 use crate::images::Ground;
@@ -102,7 +104,7 @@ impl OpenImage {
     }
 }
 
-pub fn files_of(root: &RootFs) -> Result<Files> {
+fn files_of(root: &RootFs) -> Result<Files> {
     Ok(match root.open_folders()? {
         RootFolders::Overlay { merged, upper, work } => {
             Files::Overlay(Overlay { merged, upper, work })
