@@ -20,7 +20,7 @@ WITHOUT_ROOT = {
     "test_handles": ["subordinate"],
     "test_history": ["subordinate", "single"],
     "test_history_edges": ["subordinate"],
-    "test_history_forks": ["subordinate", "single"],
+    "test_history_forks": ["subordinate"],
     "test_history_model": ["subordinate"],
     "test_history_restore": ["subordinate", "single"],
     "test_history_store": ["subordinate"],
@@ -28,7 +28,7 @@ WITHOUT_ROOT = {
     "test_roots": ["subordinate"],
     "test_transfers": ["subordinate"],
     "test_watch": ["subordinate"],
-    "test_writes": ["subordinate", "single"],
+    "test_writes": ["subordinate"],
 }
 
 
