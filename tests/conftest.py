@@ -39,10 +39,18 @@ def pytest_configure(config):
 
 def pytest_generate_tests(metafunc):
     users = WITHOUT_ROOT.get(metafunc.module.__name__)
-    marks = {mark.name for mark in metafunc.definition.iter_markers()}
-    if users and "server_user" in metafunc.fixturenames and "needs_root" not in marks:
-        users = [user for user in users if user != "single" or "needs_users" not in marks]
+    if users and "server_user" in metafunc.fixturenames:
         metafunc.parametrize("server_user", ["root", *users], indirect=True)
+
+
+def pytest_collection_modifyitems(items):
+    barred = {"subordinate": ["needs_root"], "single": ["needs_root", "needs_users"]}
+
+    def can_run(item):
+        user = item.callspec.params.get("server_user") if hasattr(item, "callspec") else None
+        return not any(map(item.get_closest_marker, barred.get(user, [])))
+
+    items[:] = filter(can_run, items)
 
 
 @pytest.hookimpl(tryfirst=True)

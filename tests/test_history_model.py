@@ -80,7 +80,10 @@ def restore_one_path(box, rng, snapshot, then, now):
     return restored
 
 
-@pytest.mark.parametrize("seed", range(6))
+# Each seed takes seconds, so only two of them run without root too.
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.needs_root) for seed in range(2, 6))]
+)
 def test_history_agrees_with_the_tree(server, seed):
     rng, changed = random.Random(seed), 0
     with contextlib.ExitStack() as stack:
