@@ -30,9 +30,9 @@ CHECKED = ["new", "kept", "edit", "sub", "kept", "hello=world"]
 
 @pytest.fixture(scope="module")
 def app():
-    low_ports = struct.pack("<5I", 0x02000001, 1 << 10, 0, 0, 0).decode()
+    every = struct.pack("<5I", 0x02000001, 0xFFFFFFFF, 0, 0xFF, 0).decode(errors="surrogateescape")
     with open("/bin/busybox", "rb") as busybox:
-        capable = {"mode": 0o755, "pax_headers": {"SCHILY.xattr.security.capability": low_ports}}
+        capable = {"mode": 0o755, "pax_headers": {"SCHILY.xattr.security.capability": every}}
         cat = member("capable/cat", busybox.read(), **capable)
     files = tar_of(
         member("etc/passwd", b"root:x:0:0::/root:/bin/ash\nnode:x:1000:1000::/n:/bin/sh\n"),
@@ -83,9 +83,13 @@ def test_commands_run_as_user_with_the_images_environment(server, name, box):
     assert box.run(["tool"]).stdout == "tool\n"
     assert "musl libc" in box.run([f"/{MUSL}"]).stderr
     assert sh(box, "cat /etc/resolv.conf; hostname -i").split()[::2] == ["nameserver", "127.0.0.1"]
-    assert "CapEff:\t0000000000000400" in sh(box, "/capable/cat /proc/self/status")
     with server.create(image=name, env={"GREETING": "mine"}) as other:
         assert sh(other, "echo $GREETING; tool; ls").split() == ["mine", "tool"]
+
+
+def test_a_program_gets_those_of_its_capabilities_that_root_has(box):
+    held = "/proc/self/status | grep CapEff"
+    assert sh(box, f"/capable/cat {held}") == sh(box, f"sudo cat {held}") != sh(box, f"cat {held}")
 
 
 def test_sudo_needs_nothing_from_the_image(box):

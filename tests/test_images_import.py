@@ -75,8 +75,9 @@ def with_xattrs(name, xattrs, make=member):
         lambda name, image: archive_of(
             layout({name: Index(saying("", architecture="s390x"), image)})
         ),
+        lambda name, image: archive_of({f"./{p}": c for p, c in layout({name: image}).items()}),
     ],
-    ids=["old", "new", "gzip", "layout", "index"],
+    ids=["old", "new", "gzip", "layout", "index", "dotted"],
 )
 def test_each_kind_of_archive(server, images, pack, request):
     twice, between = tar_of(member("said", b"again")), tar_of(member("said"), member("also"))
@@ -153,13 +154,19 @@ def test_layers_may_be_empty_or_lack_their_end(unpack):
 
 
 def test_attributes_are_kept_but_give_nothing_on_the_host(unpack):
-    capabilities = struct.pack("<5I", 0x02000001, 1 << 13, 0, 0, 0)
+    low_ports, raw_sockets = 1 << 10, 1 << 13
+
+    def capable(path, bits):
+        value = struct.pack("<5I", 0x02000001, bits, 0, 0, 0)
+        return with_xattrs(path, {"security.capability": value})
+
     planted = {"trusted.overlay.opaque": b"y", "user.overlay.redirect": b"/etc", "user.a": b"b"}
     top = unpack(
         tar_of(
             folder("t", mode=0o2750, gid=7, mtime=1000),
             member("t/setuid", mode=0o6755, uid=5, gid=70_000, mtime=2000.5),
-            with_xattrs("t/ping", {"security.capability": capabilities}),
+            capable("t/ping", raw_sockets),
+            capable("t/serve", low_ports | raw_sockets),
             with_xattrs("t/planted", planted, folder),
             member("t/fifo", type=tarfile.FIFOTYPE),
             member("t/disk", type=tarfile.BLKTYPE, devmajor=8),
@@ -180,10 +187,11 @@ def test_attributes_are_kept_but_give_nothing_on_the_host(unpack):
 
     assert looks("t") == ("drwxr-s---", 0, 7, 1000)
     assert looks("t/setuid") == ("-rwsr-sr-x", 5, 65_534, 2000.5)
-    assert below(top / "t") == ["fifo", "ping", "planted", "setuid"]
+    assert below(top / "t") == ["fifo", "ping", "planted", "serve", "setuid"]
     assert os.listxattr(top / "t/planted") == ["user.a"]
-    stored = os.getxattr(top / "t/ping", "security.capability")
-    assert stored == struct.pack("<6I", 0x03000001, 1 << 13, 0, 0, 0, root)
+    assert os.listxattr(top / "t/ping") == []
+    stored = os.getxattr(top / "t/serve", "security.capability")
+    assert stored == struct.pack("<6I", 0x03000001, low_ports, 0, 0, 0, root)
 
 
 def test_links_lead_nowhere_outside(unpack, tmp_path):

@@ -15,7 +15,7 @@ use sandbank_api::{Context, Result};
 use sandbank_archive::stream::{Attributes, Layout, shown, split_path};
 use sandbank_folder::{read_xattrs, remove_own_tree};
 
-use super::{Folder, Tree};
+use super::{Folder, Tree, capabilities};
 use crate::corrupt;
 
 const IDS: u64 = 65_536;
@@ -163,8 +163,11 @@ impl Tree {
             };
             if is_users(name) {
                 set(value)?;
-            } else if name == CAPABILITIES && !self.owners.is_single {
-                set(&capabilities_under(self.owners.first_id, value)?)?;
+            } else if name == CAPABILITIES
+                && !self.owners.is_single
+                && let Some(value) = capabilities::for_sandbox(self.owners.first_id, value)?
+            {
+                set(&value)?;
             }
         }
         fchmod(entry, mode).typed()?;
@@ -177,18 +180,6 @@ fn is_users(name: &[u8]) -> bool {
     name.starts_with(b"user.")
         && !name.starts_with(b"user.overlay.")
         && !name.starts_with(b"user.fuseoverlayfs.")
-}
-
-/// Version 3 of the attribute, which holds only where `root` is root, and so not on the host.
-fn capabilities_under(root: u32, value: &[u8]) -> Result<Vec<u8>> {
-    if !matches!((value.len(), value.get(3)), (12, Some(1)) | (20, Some(2)) | (24, Some(3))) {
-        return Err(corrupt("its capabilities are malformed"));
-    }
-    let mut value = value.to_vec();
-    value.resize(20, 0);
-    value[3] = 3;
-    value.extend(root.to_le_bytes());
-    Ok(value)
 }
 
 pub fn times(time: Timespec) -> Timestamps {

@@ -4,6 +4,7 @@
 //! on the way to a member are followed here, as if the tree were the whole filesystem.
 
 mod adapt;
+mod capabilities;
 mod create;
 mod layer;
 #[cfg(test)]
