@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sandbank import Images, errors
-from support import PATIENCE, wait_until
+from support import PATIENCE, Server, wait_until
 from support.cli import Cli
 from support.data import MIB, member, noise, tar_of
 from support.images import ARCHITECTURE, Image, Index, digest_of, leftovers, saying
@@ -151,6 +151,18 @@ def test_tls_and_mirrors(server, registry, closing, start_server, tmp_path):
     with pytest.raises(errors.PermissionDenied, match="certificate"):
         Images(**strict.access).pull(f"{secure.host}/secure")
     assert (said(strict, f"{unasked.host}/secure"), unasked.requests) == ("secure", [])
+
+
+def test_a_ca_file_is_found_beside_the_config(tmp_path, closing):
+    certificate, key = make_certificate(tmp_path)
+    secure = closing(Registry(tmp_path, tls={"certificate": str(certificate), "key": str(key)}))
+    config = f'[[registries]]\nhost = "{secure.host}"\nca_file = "{certificate.name}"'
+    server = Server(tmp_path, config=config, cwd="/")
+    try:
+        with pytest.raises(errors.NotFound, match="https://"):
+            Images(**server.access).pull(f"{secure.host}/absent")
+    finally:
+        server.stop()
 
 
 @pytest.mark.parametrize(

@@ -107,17 +107,18 @@ impl Config {
         let folder = std::path::absolute(file)?.with_file_name("");
         let tls = config.tls.iter_mut().flat_map(|tls| [&mut tls.certificate, &mut tls.key]);
         let grants = config.grants.iter_mut().map(|grant| &mut grant.path);
+        let authorities = config.registries.iter_mut().flat_map(|registry| &mut registry.ca_file);
         let locate = |path: &Path| match (path.strip_prefix("~"), std::env::home_dir()) {
             (Ok(rest), Some(home)) => home.join(rest),
             _ => folder.join(path),
         };
-        for path in tls.chain(grants).chain(&mut config.data_dir) {
+        for path in tls.chain(grants).chain(authorities).chain(&mut config.data_dir) {
             *path = locate(path);
         }
         let keys = config.buckets.read_key_files(locate);
         keys.during(format_args!("the config file {}", file.display()))?;
         if let Some(path) = config.store.as_mut().filter(|store| !store.contains("://")) {
-            *path = folder.join(&*path).display().to_string();
+            *path = locate(Path::new(path)).display().to_string();
         }
         Ok(config)
     }
@@ -227,5 +228,7 @@ mod tests {
     #[test]
     fn a_complaint_does_not_quote_the_line() {
         assert!(!complaint("api_key = \"hunter2").contains("hunter2"));
+        let unquoted = complaint("[[registries]]\nhost = \"localhost\"\npassword = 123456");
+        assert_eq!(unquoted, "line 3: this value must be text, in quotes");
     }
 }

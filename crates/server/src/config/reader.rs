@@ -45,6 +45,10 @@ fn normalize_below(value: &mut DeValue) -> Result<(), usize> {
 
 /// Serde's complaint has the unknown key and then the known ones, each in backticks.
 fn with_suggestion(message: &str) -> String {
+    // Serde would repeat the value, which may be a password of digits.
+    if message.starts_with("invalid type") && message.ends_with("expected a string") {
+        return "this value must be text, in quotes".into();
+    }
     let mut quoted = message.split('`').skip(1).step_by(2);
     let Some(unknown) = quoted.next().filter(|_| message.starts_with("unknown field")) else {
         return message.to_owned();
