@@ -275,6 +275,12 @@ def test_the_network_goes_off_and_on(server, internet):
             box.set_network(Network(enabled=False))
 
 
+def test_an_empty_allow_list_shows_what_is_tried(server):
+    with server.create(network=Network(allow=[])) as box:
+        assert not reaches(box, "site.test") and not reaches(box, PUBLIC)
+        assert list(refusals(box)) == ["site.test", f"{PUBLIC}:7"]
+
+
 def test_wrong_rules_are_refused_and_change_nothing(server, box):
     with pytest.raises(errors.InvalidArgument, match=r"https://site\.test"):
         server.create(network=Network(allow=["https://site.test"]))

@@ -111,6 +111,26 @@ def test_a_token_is_good_for_one_port_of_one_sandbox(site, server, box):
             assert TOKEN in json.loads(reply.body)["message"]
 
 
+def test_another_sandboxs_page_cannot_use_the_cookie(site, box):
+    def status(**headers):
+        sent = {name.replace("_", "-"): value for name, value in headers.items()}
+        return Client(site).get("/", {"Cookie": f"{TOKEN}={site.token}"} | sent, token=False).status
+
+    other, sibling = box.port(PORT).url, site.url.replace(f"//{PORT}-", "//8000-")
+    assert [status(Origin=origin) for origin in [site.url, sibling, other]] == [200, 200, 401]
+    assert status(Origin="null", Sec_Fetch_Site="same-origin") == 200
+    assert status(Origin="null", Sec_Fetch_Site="same-site") == status(Origin="null") == 401
+    Client(site).seen("/", {"Origin": other})
+
+
+def test_the_manuals_python_client(box, capsys):
+    serve(box)
+    page = (Path(__file__).parents[1] / "docs/network.md").read_text()
+    [code] = [block for block in page.split("```") if "HTTPConnection" in block]
+    exec(code.removeprefix("python").replace("8000", str(PORT)), {"box": box})
+    assert json.loads(capsys.readouterr().out)["url"] == "/page"
+
+
 def test_a_ports_host_never_reaches_the_api(site, server):
     key = {"Authorization": f"Bearer {server.key}"}
     assert Client(site).get("/health", key, token=False).status == 401

@@ -1,7 +1,7 @@
 //! Which sandbox and port a request is for, and whether it may reach them.
 
 use axum::extract::Request;
-use axum::http::header::{COOKIE, REFERER};
+use axum::http::header::{COOKIE, ORIGIN, REFERER};
 use axum::http::{HeaderMap, HeaderValue, Uri};
 use sandbank_api::{Error, ErrorCode, PORT_TOKEN, Result};
 use sandbank_engine::Engine;
@@ -55,7 +55,9 @@ pub fn admit(
 
     let in_query = has_token(take_from_uri(request.uri_mut())?);
     let in_headers = has_token(take_from_headers(request.headers_mut()));
-    if !(access.public || in_query || in_headers) {
+    let in_cookies = has_token(take_from_cookies(request.headers_mut()))
+        && !is_from_other_sandbox(request.headers(), address);
+    if !(access.public || in_query || in_headers || in_cookies) {
         let message = format!(
             "port {port} is private; give its token in the query parameter or header {PORT_TOKEN}"
         );
@@ -69,6 +71,17 @@ pub fn admit(
     Ok(Admitted { target: Target { sandbox, port }, cookie })
 }
 
+/// To a browser, all hosts under one domain are one site. So it sends a port's cookie with the
+/// WebSockets, forms and fetches of another sandbox's page too.
+fn is_from_other_sandbox(headers: &HeaderMap, address: &Address) -> bool {
+    let Some(origin) = headers.get(ORIGIN) else { return false };
+    match origin.to_str().ok().and_then(|origin| origin.split_once("://")) {
+        Some((_, host)) => Address::parse(host).is_some_and(|from| from.sandbox != address.sandbox),
+        // Any page can have its origin sent as `null`.
+        None => headers.get("sec-fetch-site").is_none_or(|site| site != "same-origin"),
+    }
+}
+
 /// Leaves the path and the rest of the query, byte for byte.
 fn take_from_uri(uri: &mut Uri) -> Result<Vec<Vec<u8>>> {
     let Some((rest, tokens)) = split_url(uri.to_string().as_bytes()) else { return Ok(Vec::new()) };
@@ -77,10 +90,21 @@ fn take_from_uri(uri: &mut Uri) -> Result<Vec<Vec<u8>>> {
 }
 
 fn take_from_headers(headers: &mut HeaderMap) -> Vec<Vec<u8>> {
-    let mut tokens: Vec<_> =
+    let tokens =
         headers.get_all(PORT_TOKEN).iter().map(|value| value.as_bytes().to_vec()).collect();
     headers.remove(PORT_TOKEN);
 
+    // A page that was opened with the token names it as the referrer of all that it loads.
+    if let Some((rest, _)) = headers.get(REFERER).and_then(|url| split_url(url.as_bytes()))
+        && let Ok(rest) = HeaderValue::from_bytes(&rest)
+    {
+        headers.insert(REFERER, rest);
+    }
+    tokens
+}
+
+fn take_from_cookies(headers: &mut HeaderMap) -> Vec<Vec<u8>> {
+    let mut tokens = Vec::new();
     let cookies: Vec<_> = headers.get_all(COOKIE).iter().cloned().collect();
     headers.remove(COOKIE);
     for line in cookies {
@@ -91,13 +115,6 @@ fn take_from_headers(headers: &mut HeaderMap) -> Vec<Vec<u8>> {
         {
             headers.append(COOKIE, rest);
         }
-    }
-
-    // A page that was opened with the token names it as the referrer of all that it loads.
-    if let Some((rest, _)) = headers.get(REFERER).and_then(|url| split_url(url.as_bytes()))
-        && let Ok(rest) = HeaderValue::from_bytes(&rest)
-    {
-        headers.insert(REFERER, rest);
     }
     tokens
 }
