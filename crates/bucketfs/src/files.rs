@@ -12,6 +12,7 @@ use crate::keys;
 use crate::ledger::Draft;
 use crate::lookup::Status;
 use crate::mount::{Answer, Mount, Need, State, Step, disk_errno};
+use crate::upload::LARGE;
 use crate::view::Known;
 
 pub struct OpenFile {
@@ -204,6 +205,14 @@ impl Mount {
         };
         self.state.lock().require_writable()?;
         let Some((key, object)) = unchanged(&self.state.lock()) else { return Ok(()) };
+        if object.size <= LARGE && self.state.lock().nodes.get(ino)?.remote().is_some() {
+            // Other failures come again at the first write.
+            return if self.load(ino).await == Err(Errno::ESTALE) {
+                Err(Errno::ESTALE)
+            } else {
+                Ok(())
+            };
+        }
         let now = Instant::now();
         // If the store does not answer, the upload's condition still protects the other writer.
         let _ = self.ask_all([key.clone()], now).await;

@@ -228,7 +228,7 @@ impl Mount {
     }
 
     async fn turn_page(&self, cursor: &mut Cursor, folder: &str) -> Answer<()> {
-        self.state.lock().view.folder(folder).was_read = true;
+        self.state.lock().view.folder_with_room(folder).was_read = true;
         let began = Instant::now();
         let page = self.bucket.list(folder, cursor.next_page.as_deref()).await;
         let page = page.map_err(|error| errno(&error))?;

@@ -123,7 +123,7 @@ impl State {
         self.ledger.put(key, change);
     }
 
-    fn rebase(&mut self, key: &str, object: Option<Arc<Object>>) {
+    pub fn rebase(&mut self, key: &str, object: Option<Arc<Object>>) {
         let Some(change) = self.take_rebased(key, object.as_ref()) else { return };
         self.ledger.put(key, change);
         // While anything copies from a key, nothing but new attributes is sent to it.
@@ -155,6 +155,8 @@ impl State {
         self.ledger.put(&sibling, change);
         if let Some(ino) = self.nodes.at(key) {
             self.nodes.displace(ino, &sibling);
+            // A writer that is busy there will have moved on by the next lookup.
+            self.view.doubt(key);
             self.renew_draft(ino);
         }
         self.ledger.add_conflict(key, Some(sibling));

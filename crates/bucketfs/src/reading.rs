@@ -9,9 +9,10 @@ use fuser::Errno;
 use sandbank_bucket::Object;
 
 use crate::cache::{Blob, on_disk};
+use crate::entry::WriteId;
 use crate::fetching::SMALLEST_RANGE;
 use crate::keys;
-use crate::mount::{Answer, Mount, disk_errno};
+use crate::mount::{Answer, Mount, disk_errno, errno};
 use crate::view::Known;
 
 /// The most small files that one open starts fetching, and how far it looks for them.
@@ -62,23 +63,41 @@ impl Mount {
 
     /// The version that a node read from is gone. Succeeds if this mount only moved its content.
     async fn follow(&self, ino: u64, gone: &Object) -> Answer<()> {
+        let mut has_asked = false;
         loop {
             let progress = self.progress.notified();
-            {
+            let unanswered = {
                 let mut state = self.state.lock();
                 let node = state.nodes.get(ino)?;
-                if node
-                    .remote()
-                    .is_none_or(|now| (&now.key, &now.version) != (&gone.key, &gone.version))
+                if node.remote().is_none() || !node.body.as_ref().is_some_and(|body| body.is(gone))
                 {
                     return Ok(());
                 }
-                if !state.ledger.changes.get(&gone.key).is_some_and(|change| change.busy) {
-                    state.view.doubt(&gone.key);
-                    return Err(Errno::ESTALE);
+                match state.ledger.changes.get(&gone.key) {
+                    Some(change) if change.busy => None,
+                    Some(change) if change.tried && !has_asked => Some(change.token),
+                    _ => {
+                        state.view.doubt(&gone.key);
+                        return Err(Errno::ESTALE);
+                    }
                 }
-            }
-            progress.await;
+            };
+            let Some(token) = unanswered else {
+                progress.await;
+                continue;
+            };
+            // New attributes may have made a new version, in a request whose reply was lost.
+            let found = self.bucket.head(&gone.key).await.map_err(|error| errno(&error))?;
+            let ours = found.filter(|found| WriteId::of(found).is_some_and(|id| id.token == token));
+            has_asked = ours.is_none();
+            self.edit(|state| {
+                let change = state.ledger.changes.get(&gone.key);
+                if ours.is_some()
+                    && change.is_some_and(|change| change.token == token && !change.busy)
+                {
+                    state.rebase(&gone.key, ours.map(Arc::new));
+                }
+            });
         }
     }
 
@@ -96,8 +115,7 @@ impl Mount {
         let Some(beginning) = beginning else { return Ok(()) };
         match beginning.await.inspect_err(|_| self.fetches.lock().forget(&object)) {
             Err(Errno::ESTALE) => self.follow(ino, &object).await,
-            // The read tries again, and is where a program expects the error.
-            Ok(_) | Err(_) => Ok(()),
+            fetched => fetched.map(drop),
         }
     }
 

@@ -71,6 +71,15 @@ impl Ledger {
                 Some(change) if change.due == Some(due) => change.due = None,
                 _ => continue,
             }
+            if let Some(file) = self.file_in_the_way(&key).map(str::to_owned) {
+                if self.changes.get(&file).is_some_and(|removal| !removal.hurried) {
+                    self.hurry(&file);
+                }
+                if self.can_wait_for(&file, &key) {
+                    self.schedule(&key, now + GATHER);
+                    continue;
+                }
+            }
             if !self.must_wait(&key) {
                 return self.begin(key);
             }
@@ -79,6 +88,18 @@ impl Ledger {
             }
         }
         None
+    }
+
+    /// MinIO leaves `a/b` out of listings while there is an object `a`, so that goes first.
+    fn file_in_the_way<'a>(&self, key: &'a str) -> Option<&'a str> {
+        self.want(key)?;
+        key.match_indices('/').map(|(slash, _)| &key[..slash]).find(|file| self.removes(file))
+    }
+
+    /// Whether the removal of `file` is sure not to wait, in turn, for the change to `key`.
+    fn can_wait_for(&self, file: &str, key: &str) -> bool {
+        !self.holders.contains_key(file)
+            || self.changes.get(key).is_some_and(|change| change.origin.is_none())
     }
 
     fn must_wait(&self, key: &str) -> bool {

@@ -45,6 +45,8 @@ pub struct Fact {
     pub at: Instant,
     pub known: Known,
     pub was_fetched: bool,
+    /// `at`, or for a folder any later time at which this mount stored something in it.
+    confirmed: Instant,
 }
 
 #[derive(Clone)]
@@ -79,17 +81,18 @@ impl Folder {
 
     fn set(&mut self, name: &str, known: Known, at: Instant) {
         let is_overtaken = match self.facts.get(name) {
-            Some(fact) => fact.at > at,
+            Some(fact) => at < if known.exists() { fact.at } else { fact.confirmed },
             None => self.listing.as_ref().is_some_and(|list| list.next.is_none() && list.at > at),
         };
         if at >= self.born && !is_overtaken {
-            self.facts.insert(name.to_owned(), Fact { at, known, was_fetched: false });
+            self.facts
+                .insert(name.to_owned(), Fact { at, known, was_fetched: false, confirmed: at });
         }
     }
 
     fn set_listing(&mut self, listing: Listing) {
         if listing.next.is_none() {
-            self.facts.retain(|_, fact| fact.at >= listing.at);
+            self.facts.retain(|_, fact| fact.confirmed >= listing.at);
             self.misses = 0;
         }
         self.listing = Some(listing);
@@ -123,6 +126,14 @@ impl View {
         folder
     }
 
+    /// Starts a folder afresh if another page might make it too large to keep.
+    pub fn folder_with_room(&mut self, key: &str) -> &mut Folder {
+        if self.folder(key).facts.len() > MAX_FACTS_IN_A_FOLDER / 2 {
+            self.folders.remove(key);
+        }
+        self.folder(key)
+    }
+
     /// What was learnt of `key` at `since` or later, and when.
     pub fn get(&self, key: &str, since: Instant) -> Option<(Known, Instant)> {
         let (folder, name) = keys::split(key);
@@ -148,8 +159,9 @@ impl View {
         while exists && !folder.is_empty() {
             let (above, name) = keys::split(folder);
             let parent = self.folder(above);
-            if !parent.facts.get(name).is_some_and(|fact| fact.known.exists()) {
-                parent.set(name, Known::Folder, Instant::now());
+            match parent.facts.get_mut(name).filter(|fact| fact.known.exists()) {
+                Some(fact) => fact.confirmed = Instant::now(),
+                None => parent.set(name, Known::Folder, Instant::now()),
             }
             folder = above;
         }

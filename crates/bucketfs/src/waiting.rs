@@ -58,9 +58,6 @@ impl State {
 
     /// A wait ends once all that it waits for has failed, or some has and nothing moves.
     fn reason_to_give_up(&self, scope: Scope, clock: u64, began: Instant) -> Option<String> {
-        if began.elapsed() < PATIENCE {
-            return None;
-        }
         let failure = |change: &Change| change.error.clone().filter(|(at, _)| *at >= began);
         let (mut cause, mut is_any_hopeful, mut is_any_sent) = (None, false, false);
         self.awaited(scope, clock, |all| {
@@ -96,6 +93,7 @@ impl State {
 impl Mount {
     async fn wait_for(&self, scope: Scope) -> Result<()> {
         let began = Instant::now();
+        let mut next_look = began + PATIENCE;
         let clock = self.edit(|state| {
             let clock = state.ledger.clock;
             let keys: Vec<_> =
@@ -110,9 +108,13 @@ impl Mount {
                 if state.awaited(scope, clock, |all| all.next().is_none()) {
                     return Ok(());
                 }
-                let closed = self.stopping.is_cancelled().then(|| "the mount is closed".into());
-                if let Some(cause) = closed.or_else(|| state.reason_to_give_up(scope, clock, began))
-                {
+                let mut cause = self.stopping.is_cancelled().then(|| "the mount is closed".into());
+                // This looks at every change, so it is not done after each upload.
+                if cause.is_none() && Instant::now() >= next_look {
+                    next_look = Instant::now() + LOOK_AGAIN;
+                    cause = state.reason_to_give_up(scope, clock, began);
+                }
+                if let Some(cause) = cause {
                     let count = state.awaited(scope, clock, |all| all.count());
                     let files = state.awaited(scope, clock, |all| {
                         self.name_some(all.map(|(key, _)| key), count)

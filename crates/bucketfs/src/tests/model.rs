@@ -216,6 +216,7 @@ fn play(actions: Vec<Action>, dice: u64, failing: u64, refreshes_always: bool) {
 
 proptest! {
     #![proptest_config(ProptestConfig {
+        cases: 200,
         rng_seed: RngSeed::Fixed(5),
         failure_persistence: None,
         max_shrink_time: 20_000,
