@@ -1,5 +1,6 @@
 //! Sends requests: only to allowed endpoints, again after a brief fault, and never for ever.
 
+use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -50,6 +51,11 @@ impl Http {
         let mut builder = Client::builder()
             .user_agent(concat!("sandbank/", env!("CARGO_PKG_VERSION")))
             .redirect(redirect::Policy::none())
+            // An object stored compressed stays so, whichever features other crates turn on.
+            .no_gzip()
+            .no_brotli()
+            .no_zstd()
+            .no_deflate()
             // Parts go faster over several connections than over one of HTTP/2.
             .http1_only()
             .tcp_nodelay(true)
@@ -60,8 +66,13 @@ impl Http {
             // Loading the machine's certificates takes longer than the rest of a mount.
             builder = builder.tls_certs_only([]);
         }
-        if matches!(endpoint.host_str(), Some("localhost" | "127.0.0.1" | "[::1]")) {
-            builder = builder.no_proxy();
+        match endpoint.host_str().unwrap_or_default() {
+            "localhost" | "127.0.0.1" | "[::1]" => builder = builder.no_proxy(),
+            // A bucket in the host of a local store. Not every resolver knows these names.
+            host if host.ends_with(".localhost") => {
+                builder = builder.no_proxy().resolve(host, (Ipv4Addr::LOCALHOST, 0).into());
+            }
+            _ => {}
         }
         let failed = |error| Error::internal(format!("setting up TLS: {}", cause(error)));
         Ok(Self { client: builder.build().map_err(failed)?, allowed })

@@ -57,6 +57,10 @@ fn checked(reply: Reply) -> Result<Reply> {
         "InvalidBlockList" => {
             (ErrorCode::Unavailable, "another writer's upload displaced this one")
         }
+        "InvalidBlobOrBlock" => (
+            ErrorCode::Unavailable,
+            "another tool's unfinished upload of this blob is in the way; use another name",
+        ),
         "InvalidUri" | "InvalidResourceName" | "OutOfRangeInput" => {
             (ErrorCode::InvalidPath, "the store cannot hold this name")
         }

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use reqwest::Method;
 use sandbank_api::{Error, ErrorCode, Result};
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
 
 use super::{BoxCom, checked, failure_name, parsed, with_json};
@@ -28,6 +28,7 @@ pub struct Item {
     pub kind: String,
     pub id: String,
     pub name: String,
+    #[serde(deserialize_with = "any_number")]
     pub size: u64,
     pub etag: Option<String>,
     pub sha1: Option<String>,
@@ -38,6 +39,11 @@ pub struct Item {
     modified_at: Option<String>,
     content_modified_at: Option<String>,
     metadata: Value,
+}
+
+/// Box writes large sizes, such as a full folder's, in the form `1.2e+10`.
+fn any_number<'de, D: Deserializer<'de>>(from: D) -> Result<u64, D::Error> {
+    Ok(Option::<f64>::deserialize(from)?.unwrap_or_default().round() as u64)
 }
 
 #[derive(Deserialize)]

@@ -1,6 +1,7 @@
 //! Sending content to Box: in one request, or in the parts of a session.
 
 use std::ops::Range;
+use std::time::{Duration, Instant};
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -21,6 +22,7 @@ use crate::{Condition, Content, Target};
 /// Box takes sessions from 20 MB, and single requests up to 50 MB.
 const LARGEST_SINGLE_UPLOAD: u64 = 32 << 20;
 const PARTS_AT_ONCE: usize = 4;
+const COMMIT_WAIT: Duration = Duration::from_secs(300);
 
 /// The SHA-1 by which Box checks what it has received.
 pub struct Sha1(Digest);
@@ -132,7 +134,7 @@ impl BoxCom {
             let request = last(&format!("{path}/commit"))
                 .header("digest", sha1.header())
                 .working_on(content.size);
-            self.send(with_json(request, json!({"parts": parts, "attributes": attributes}))).await
+            self.commit(with_json(request, json!({"parts": parts, "attributes": attributes}))).await
         }
         .await;
         let is_over = match &outcome {
@@ -144,6 +146,18 @@ impl BoxCom {
             target.notes.end(&note);
         }
         outcome
+    }
+
+    /// Box answers 202 until it has worked through the parts. Giving up means sending them again.
+    async fn commit(&self, request: Request) -> Result<Reply> {
+        let (deadline, mut was_retried) = (Instant::now() + COMMIT_WAIT + request.patience, false);
+        loop {
+            let reply = self.send(request.clone()).await?;
+            was_retried |= reply.was_retried;
+            if reply.status != 202 || Instant::now() >= deadline {
+                return Ok(Reply { was_retried, ..reply });
+            }
+        }
     }
 
     async fn upload_part(

@@ -95,6 +95,17 @@ impl S3 {
             _ => self.only_if(request.clone(), condition),
         };
         let reply = self.send(conditional).await?;
+        if let (
+            412,
+            Dialect::Other,
+            Change::Put | Change::Completion,
+            Condition::Version(version),
+        ) = (reply.status, self.dialect, change, condition)
+        {
+            // Some releases of Ceph match an ETag only without its quotes.
+            condition.check(self.head(key).await?.as_ref())?;
+            return self.send(request.header("if-match", version)).await;
+        }
         if reply.status != 501 {
             return Ok(reply);
         }

@@ -72,6 +72,10 @@ async fn lost_replies(store: &Store, mounted: &Mounted) {
 
     let bytes = data(LARGE, 3);
     lose("^PUT .*(partNumber|blockid|upload_sessions)").await;
+    if store.name == "box" {
+        // For longer than a request is tried.
+        store.fault(json!({"match": "/commit", "do": "answer", "status": 202, "times": 5})).await;
+    }
     lose("^POST .*uploadId|blocklist|/commit").await;
     mounted.assert_holds(&mounted.create("lost parts", &bytes).await, &bytes).await;
     store.assert_faults_struck().await;

@@ -1,11 +1,12 @@
 //! What only one kind of store has.
 
+use std::io::{BufRead, BufReader, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 use sandbank_api::ErrorCode::*;
 use sandbank_bucket::Condition::{Absent, Any};
-use sandbank_bucket::{Access, Content, Target};
+use sandbank_bucket::{Access, Content, Target, connect};
 use serde_json::json;
 
 use crate::support::*;
@@ -42,6 +43,12 @@ pub async fn minio(store: &Store) {
     store.fault(json!({"match": "^PUT", "do": "answer", "status": 200, "body": failure})).await;
     mounted.assert_holds(&mounted.copy(&object, "copy", Absent).await.unwrap(), b"<p>").await;
 
+    // As Ceph does, with a version that is right.
+    store.fault(json!({"match": "^PUT", "do": "answer", "status": 412})).await;
+    mounted
+        .assert_holds(&mounted.put("page.html", b"new", at(&object)).await.unwrap(), b"new")
+        .await;
+
     store.fault(json!({"match": "^PUT", "do": "answer", "status": 501})).await;
     mounted.assert_holds(&mounted.create("plain", b"x").await, b"x").await;
     assert_fails(mounted.put("plain", b"y", Absent).await, VersionConflict);
@@ -59,6 +66,35 @@ pub async fn minio(store: &Store) {
         PermissionDenied,
     );
     copy_in_parts(&store.open("keys", "own").await).await;
+}
+
+#[tokio::test]
+async fn the_bucket_is_in_the_host_and_the_requester_pays() {
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = listener.local_addr().unwrap().port();
+    let server = std::thread::spawn(move || {
+        let (mut stream, _) = listener.accept().unwrap();
+        let lines = BufReader::new(&stream).lines().map(Result::unwrap);
+        let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+        stream.write_all(b"HTTP/1.1 404 Not Found\r\ncontent-length: 0\r\n\r\n").unwrap();
+        head
+    });
+    let source = json!({
+        "kind": "s3",
+        "bucket": "data",
+        "endpoint_url": format!("http://localhost:{port}"),
+        "force_path_style": false,
+        "requester_pays": true,
+        "access_key_id": "dummykey",
+        "secret_access_key": "dummysecret",
+    });
+    let bucket = connect(&serde_json::from_value(source).unwrap(), &Access::default()).unwrap();
+    assert_eq!(bucket.head("a b").await.unwrap(), None);
+    let head = server.join().unwrap();
+    assert_eq!(head[0], "HEAD /a%20b HTTP/1.1");
+    assert!(head.contains(&format!("host: data.localhost:{port}")), "{head:?}");
+    assert!(head.contains(&"x-amz-request-payer: requester".to_owned()), "{head:?}");
+    assert!(head.iter().any(|line| line.contains(";x-amz-request-payer, Signature=")), "{head:?}");
 }
 
 async fn others_metadata_is_kept(store: &Store, mounted: &Mounted) {
@@ -142,6 +178,14 @@ pub async fn box_mock(store: &Store) {
     assert_fails(mounted.bucket.put(None, target.clone()).await, Unavailable);
     mounted.assert_holds(&mounted.bucket.put(None, target).await.unwrap(), b"").await;
     let object = mounted.put("name", b"content", Any).await.unwrap();
+
+    let listing =
+        r#"{"entries": [{"type": "folder", "id": "7", "name": "full", "size": 1.07e+10}]}"#;
+    store.fault(json!({"match": "/items", "do": "answer", "status": 200, "body": listing})).await;
+    assert_eq!(
+        store.open_with("keys", json!({}), &Access::default()).list("").await.folders,
+        ["full/"]
+    );
 
     let others = store.open_with("keys", json!({"owned_by": "nobody"}), &Access::default());
     assert!(others.list("").await.folders.is_empty());
