@@ -3,17 +3,10 @@
 use sandbank_api::{Error, ErrorCode, Mount, MountSource, Result};
 use serde_json::{Map, Value};
 
-/// What a request may add to a profile. None of them says where the keys are sent, or whose they are.
-const OPEN_FIELDS: [&str; 8] = [
-    "bucket",
-    "container",
-    "prefix",
-    "path",
-    "root_folder_id",
-    "region",
-    "force_path_style",
-    "requester_pays",
-];
+/// What a request may add to a profile. None of them sends the keys to another store, or says whose
+/// they are or what their owner pays for.
+const OPEN_FIELDS: [&str; 6] =
+    ["bucket", "container", "prefix", "path", "root_folder_id", "region"];
 
 #[derive(Clone, Debug)]
 pub struct Profile {
@@ -38,12 +31,17 @@ impl Profile {
                     return Err(Error::invalid(format!("its profile is of the kind {kind}")));
                 }
                 Some(fixed) if *fixed == value => {}
-                None if OPEN_FIELDS.contains(&&*name) => drop(fields.insert(name, value)),
+                None if is_open(&name, &value) => drop(fields.insert(name, value)),
                 _ => return refusal(format!("its profile decides {name}; leave that out")),
             }
         }
         Ok(serde_json::from_value(fields.into()).map_err(std::io::Error::from)?)
     }
+}
+
+/// Host style would let the bucket's name choose any host below the profile's endpoint.
+fn is_open(name: &str, value: &Value) -> bool {
+    OPEN_FIELDS.contains(&name) || (name == "force_path_style" && value == true)
 }
 
 fn given_fields(source: &MountSource) -> Result<Map<String, Value>> {
@@ -82,9 +80,13 @@ mod tests {
 
     #[test]
     fn a_request_cannot_send_the_keys_elsewhere_or_undo_what_is_fixed() {
-        for (name, value) in
-            [("endpoint_url", "http://other"), ("prefix", "x"), ("access_key_id", "a")]
-        {
+        for (name, value) in [
+            ("endpoint_url", json!("http://other")),
+            ("prefix", json!("x")),
+            ("access_key_id", json!("a")),
+            ("force_path_style", json!(false)),
+            ("requester_pays", json!(true)),
+        ] {
             let error = complete(json!({"kind": "s3", "bucket": "b", name: value})).unwrap_err();
             assert_eq!(error.code, ErrorCode::PermissionDenied);
             assert!(error.message.contains(name) && !error.message.contains("hush"), "{error}");
