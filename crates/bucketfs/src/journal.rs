@@ -136,7 +136,13 @@ impl Journal {
         header.push(b'\n');
         file.write_all(&header)?;
         let mut journal = Self { path, file, length: header.len() as u64, records: 0 };
+        let mut records = records.peekable();
+        let has_records = records.peek().is_some();
         journal.append(records)?;
+        if has_records {
+            // Or a power cut could leave an empty file in place of changes that were safe.
+            journal.sync()?;
+        }
         fs::rename(fresh, &journal.path)?;
         Ok(journal)
     }

@@ -210,6 +210,14 @@ impl Ledger {
         self.drafts.extend(draft.map(|draft| (ino, draft)));
     }
 
+    /// So that after a restart a draft does not conflict with the upload that it extends.
+    pub fn rebase_draft(&mut self, ino: u64, version: &str) {
+        if let Some(draft) = self.drafts.get_mut(&ino) {
+            draft.saved.base = Some(version.to_owned());
+            self.unsaved.push(Record::Draft(ino, Some(draft.saved.clone())));
+        }
+    }
+
     pub fn set_note(&mut self, note: &str, is_open: bool) {
         match is_open {
             true => self.notes.insert(note.to_owned(), false),

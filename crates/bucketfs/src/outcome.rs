@@ -84,6 +84,7 @@ impl State {
         let (Some(object), Some(sent)) = (object, &job.want) else { return };
         if is_current && let Some(ino) = self.nodes.at(&job.key) {
             self.nodes.set_stored(ino, object.clone());
+            self.ledger.rebase_draft(ino, &object.version);
         }
 
         // The file may have been renamed or changed meanwhile. This is now where the bucket has it.

@@ -106,8 +106,10 @@ impl Mount {
         let attributes = entry.meta.attributes(job.token);
         let done =
             |object| Outcome::Done(Some(Object { attributes: Some(attributes.clone()), ..object }));
+        // A copy that Azure has not finished is an empty object with all of its attributes.
         let is_this = |found: &Object| {
-            found.attributes.as_ref().is_some_and(|theirs| theirs.write_id == attributes.write_id)
+            let write_id = found.attributes.as_ref().map(|theirs| &theirs.write_id);
+            write_id == Some(&attributes.write_id) && found.size == entry.body.size()
         };
         if job.was_tried
             && entry.body.size() > LARGE

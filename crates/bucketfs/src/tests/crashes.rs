@@ -6,6 +6,7 @@ use sandbank_api::ErrorCode;
 
 use super::rig::{Rig, options, texts};
 use crate::Options;
+use crate::upload::LARGE;
 
 #[test]
 fn a_file_that_was_never_closed_replaces_nothing() {
@@ -35,6 +36,32 @@ fn a_close_counts_before_its_release_arrives() {
     assert_eq!(rig.flush().unwrap_err().code, ErrorCode::VersionConflict);
     let kept = [("new", "two"), ("log", "one two"), ("old.txt", "good"), (&copy[5..], "twod")];
     assert_eq!(rig.bucket.texts(), texts(kept));
+}
+
+#[test]
+fn a_close_counts_on_top_of_an_upload_that_ended_after_it() {
+    let rig = Rig::with(&[("log", "one ")]);
+    rig.append("log", "two ").unwrap();
+    let file = rig.open("log", O_WRONLY).unwrap();
+    rig.write_at(file, 8, b"three").unwrap();
+    rig.mount.close_descriptor(file.0).unwrap();
+    rig.run(rig.mount.sync_folder(crate::nodes::ROOT)).unwrap();
+    assert_eq!(rig.bucket.texts(), texts([("log", "one two ")]));
+    let rig = rig.crash();
+    rig.flush().unwrap();
+    assert_eq!(rig.bucket.texts(), texts([("log", "one two three")]));
+}
+
+#[test]
+fn a_copy_that_left_an_empty_object_is_made_again() {
+    for size in [5, LARGE as usize + 1] {
+        let content = "x".repeat(size);
+        let rig = Rig::with(&[("old", &content)]);
+        rig.bucket.0.lock().spoils_a_copy = true;
+        rig.rename("old", "new").unwrap();
+        rig.flush().unwrap();
+        assert!(rig.bucket.texts() == texts([("new", &content)]), "{size}");
+    }
 }
 
 #[test]

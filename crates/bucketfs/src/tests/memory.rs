@@ -30,6 +30,8 @@ pub struct Store {
     pub refuses: Option<String>,
     /// As S3 does it. Otherwise each write makes a new version, and listings have attributes.
     pub versions_by_content: bool,
+    /// The next copy fails as on Azure: it leaves an empty object with the new attributes.
+    pub spoils_a_copy: bool,
     pub dice: u64,
 }
 
@@ -200,6 +202,10 @@ impl Bucket for Memory {
 
     async fn copy(&self, source: &Object, target: Target<'_>) -> Result<Object> {
         let copy = |store: &mut Store| {
+            if std::mem::take(&mut store.spoils_a_copy) {
+                store.write_if(Bytes::new(), &target)?;
+                return Err(Error::new(ErrorCode::Unavailable, "the copy failed"));
+            }
             store.write_if(store.content(&source.key, &source.version)?, &target)
         };
         self.change("copy", target.key, copy).await
