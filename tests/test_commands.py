@@ -30,6 +30,15 @@ def test_a_list_meets_no_shell(box):
     assert box.run(["printf", "%s|", "$HOME", "a b", "", "*"]).stdout == "$HOME|a b||*|"
 
 
+def test_the_users_own_programs_come_last_in_the_default_path(box):
+    for name in ["mine", "true"]:
+        box.files.write(f"/home/user/.local/bin/{name}", "#!/bin/sh\necho mine\n", mode=0o755)
+    assert box.run(["mine"]).stdout == sh(box, "mine; env true") == "mine\n"
+    assert sh(box, "echo $PATH", env={"PATH": "/bin"}) == "/bin\n"
+    assert sh(box, "echo $PATH", env={"HOME": "/tmp"}).endswith(":/bin:/tmp/.local/bin\n")
+    assert sh(box, "echo $PATH", env={"HOME": "/a:b"}).endswith(":/sbin:/bin\n")
+
+
 @pytest.mark.needs_users
 def test_user_cwd_and_env(server):
     with server.create(env={"A": "box", "B": "box"}) as box:

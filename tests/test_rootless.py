@@ -6,22 +6,26 @@ import json
 import os
 import platform
 import shutil
+import signal
 import subprocess
 import tarfile
 import tempfile
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from http.client import HTTPConnection
 from pathlib import Path
 
 import pytest
 
-from sandbank import Grant, S3Mount, Sandbox, errors
+from sandbank import Grant, Network, S3Mount, Sandbox, errors
 from support import PATIENCE, PROGRAM, clean_environment, wait_until
 from support.bucket import Bucket
 from support.cli import Cli
 from support.data import is_running, member, sh, tar_of
 from support.history import as_root, kinds, state
 from support.host import assert_nothing_is_left, cgroups, descendants
+from support.images import busybox_layer
+from support.internet import HOST, Internet
 from support.users import FIRST_SUBORDINATE_ID, ORDINARY_USERS, UID, command_as
 
 either_user = pytest.mark.parametrize("server_user", ORDINARY_USERS, indirect=True)
@@ -199,6 +203,19 @@ def test_snapshots_do_not_disturb_a_shells_jobs(box):
     assert shell.wait().stdout == "0\n"
 
 
+@with_one_id
+def test_a_signal_to_go_on_does_not_break_into_a_snapshot(box):
+    sh(box, "head -c 30M /dev/urandom >m; echo 0 >a; echo 0 >z")
+    writer = box.start("while :; do echo >>a; echo >>z; done")
+    with ThreadPoolExecutor(1) as pool:
+        taking = pool.submit(box.snapshot)
+        while not taking.done():
+            writer.signal(signal.SIGCONT)
+    writer.kill()
+    box.restore(taking.result())
+    assert box.files.stat("a").size - box.files.stat("z").size in {0, 1}
+
+
 @either_user
 def test_files_outlive_a_kill_and_nothing_else_does(start_server):
     server = start_server()
@@ -281,11 +298,12 @@ def test_what_roots_snapshot_cannot_show_is_named(servers):
     assert ["/workspace/roots" in warning for warning in box.info().warnings] == named
 
 
-def import_image(server, name, layer):
+def import_image(server, name, layer, env=()):
     """Sends what `docker save` would make of an image with one layer."""
     machine = {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()]
     rootfs = {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(layer).hexdigest()}"]}
-    config = json.dumps({"os": "linux", "architecture": machine, "rootfs": rootfs}).encode()
+    described = {"os": "linux", "architecture": machine, "config": {"Env": env}}
+    config = json.dumps(described | {"rootfs": rootfs}).encode()
     listed = json.dumps([{"Config": "config.json", "RepoTags": [name], "Layers": ["layer.tar"]}])
     files = {"manifest.json": listed.encode(), "config.json": config, "layer.tar": layer}
     with closing(HTTPConnection("127.0.0.1", server.port, timeout=PATIENCE)) as connection:
@@ -306,8 +324,8 @@ def test_an_oci_image_has_read_only_folders_and_a_writable_home(start_server):
         member("home/user/two", type=tarfile.LNKTYPE, linkname="home/user/one", **mine),
         member("home/user/gone", b"soon", **mine),
     )
-    import_image(server, "tool:1", layer)
-    box = server.create(image="tool:1")
+    import_image(server, "localhost/tool:1", layer)
+    box = server.create(image="localhost/tool:1")
     first = box.snapshot()
     with pytest.raises(errors.ReadOnly):
         box.files.write("/app/main", "no")
@@ -320,6 +338,46 @@ def test_an_oci_image_has_read_only_folders_and_a_writable_home(start_server):
     assert not fork.files.exists("/home/user/gone")
     fork.restore(first)
     assert fork.files.read("/home/user/gone") == "soon" and fork.info().warnings == []
+
+
+@with_one_id
+def test_an_images_path_is_followed_by_the_users_own_programs(start_server):
+    server = start_server()
+    import_image(server, "localhost/shell:1", busybox_layer(), env=["PATH=/opt/bin:/bin"])
+    box = server.create(image="localhost/shell:1")
+    for one in [box, box.fork()]:
+        assert sh(one, "echo $PATH") == "/opt/bin:/bin:/home/user/.local/bin\n"
+    box = server.create(image="localhost/shell:1", env={"PATH": "/bin"})
+    assert sh(box.fork(), "echo $PATH") == "/bin\n"
+
+
+@pytest.fixture(scope="module")
+def internet(tmp_path_factory):
+    with ExitStack() as cleanup:
+        yield Internet(tmp_path_factory.mktemp("internet"), cleanup)
+
+
+@either_user
+def test_traffic_goes_out_by_the_rules(internet, start_server):
+    box = internet.start_sandbank(start_server).create(network=Network(deny=["other.test"]))
+    code = "import sys, urllib.request as r; print(r.urlopen(sys.argv[1], timeout=20).read())"
+
+    def fetch(host):
+        return box.run(["python3", "-c", code, f"http://{host}/hello"]).stdout
+
+    assert [fetch(host) for host in ["site.test", "other.test", HOST]] == ["b'hello'\n", "", ""]
+    assert {refusal.target for refusal in box.network().refusals} == {"other.test", f"{HOST}:80"}
+
+
+@pytest.mark.parametrize("server_user", ["root", *ORDINARY_USERS], indirect=True)
+def test_loopback_answers_a_ping(box):
+    code = r"""from socket import *
+ping = socket(AF_INET, SOCK_DGRAM, IPPROTO_ICMP)
+ping.settimeout(20)
+ping.sendto(b"\x08" + bytes(7) + b"echo", ("127.0.0.1", 0))
+print(ping.recv(99)[8:])"""
+    result = box.run(["python3", "-c", code])
+    assert (result.stdout, result.stderr) == ("b'echo'\n", "")
 
 
 @either_user

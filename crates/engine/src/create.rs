@@ -1,5 +1,6 @@
 //! New sandboxes: from the image, from a snapshot, or as a fork of another.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures_util::future::try_join_all;
@@ -154,10 +155,11 @@ fn new_record(shared: &Shared, request: CreateSandbox, stop: Stop) -> Result<(Re
     let (ground, base) =
         shared.starting_point(request.image.as_deref(), request.snapshot.as_deref(), stop)?;
     let image = base.as_ref().map(|base| base.info.image.clone()).or(request.image);
-    let (mut env, mut warnings) = (request.env, Vec::new());
+    let (mut env, mut image_path, mut warnings) = (BTreeMap::new(), None, Vec::new());
     if let Ground::Oci(image) = &ground {
         check_environment(&image.env).during("the image")?;
-        env = image.env.clone().into_iter().chain(env).collect();
+        env.clone_from(&image.env);
+        image_path = env.remove("PATH");
     } else if let Some(Snapshot { info, .. }) = &base
         && info.image_fingerprint != shared.history.image(&shared.jail, &ground)?.fingerprint
     {
@@ -167,6 +169,7 @@ fn new_record(shared: &Shared, request: CreateSandbox, stop: Stop) -> Result<(Re
             info.id
         ));
     }
+    env.extend(request.env);
     let record = Record {
         id: format!("sb{}", random_hex(8)),
         state: SandboxState::Running,
@@ -178,6 +181,7 @@ fn new_record(shared: &Shared, request: CreateSandbox, stop: Stop) -> Result<(Re
         restoring: None,
         warnings,
         env,
+        image_path,
         metadata: request.metadata,
         grants: request.grants,
         mounts: Vec::new(),

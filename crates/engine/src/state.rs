@@ -53,6 +53,9 @@ pub struct Record {
     pub restoring: Option<RestoreSnapshot>,
     pub warnings: Vec<String>,
     pub env: BTreeMap<String, String>,
+    /// The image's `PATH`. It is kept out of `env`, where a `PATH` is taken as it stands.
+    #[serde(default)]
+    pub image_path: Option<String>,
     pub metadata: BTreeMap<String, String>,
     pub grants: Vec<Grant>,
     pub mounts: Vec<StoredMount>,

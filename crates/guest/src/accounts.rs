@@ -112,10 +112,6 @@ impl Accounts {
         Ok(account)
     }
 
-    pub fn find_group(&self, name: &str) -> Option<u32> {
-        self.groups.iter().find(|group| group.name == name).map(|group| group.gid)
-    }
-
     pub fn user_name(&self, uid: u32) -> String {
         self.user_names.get(&uid).cloned().unwrap_or_else(|| uid.to_string())
     }

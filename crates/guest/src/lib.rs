@@ -12,10 +12,9 @@ mod process;
 pub mod protocol;
 mod serve;
 mod stream;
-pub mod sudo;
 mod watch;
 
-pub use process::clone;
+pub use process::{ROOT_POWERS, clone};
 pub use serve::serve;
 
 /// A sandbox has the user and group ids below this number. The guest itself has this one, which

@@ -125,6 +125,8 @@ pub struct Spawn {
     pub user: String,
     pub cwd: RawPath,
     pub env: BTreeMap<String, String>,
+    /// The image's `PATH`, on which the default one is built.
+    pub image_path: Option<String>,
     pub stdin: bool,
     pub pty: Option<TerminalSize>,
     pub placement: Placement,

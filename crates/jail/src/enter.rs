@@ -146,12 +146,17 @@ fn pivot_into(root: &OwnedFd) -> io::Result<()> {
     Ok(rustix::process::chdir("/")?)
 }
 
+/// The first id that a command can have, and how many there are.
+fn command_ids() -> (u32, u32) {
+    if has_single_id() { (USER_ID, 1) } else { (0, GUEST_ID) }
+}
+
 /// Commands run one user namespace further down than the one that owns the mounts, so that root
 /// inside cannot undo them.
 fn command_namespace() -> io::Result<OwnedFd> {
     // Otherwise the new process's id maps would belong to the host's root.
     set_dumpable_behavior(DumpableBehavior::Dumpable)?;
-    let (first, count) = if has_single_id() { (USER_ID, 1) } else { (0, GUEST_ID) };
+    let (first, count) = command_ids();
     let map = format!("{first} {first} {count}\n");
     let namespace = user_namespace(&map, &map);
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
@@ -164,6 +169,10 @@ fn configure_kernel() -> io::Result<()> {
     // Commands have no privilege over the network namespace, and the one user namespace is theirs.
     fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")?;
     fs::write("/proc/sys/user/max_user_namespaces", "1")?;
+    // Lets `ping` work with no raw socket. A sandbox is of use without it.
+    let (first, count) = command_ids();
+    let _ =
+        fs::write("/proc/sys/net/ipv4/ping_group_range", format!("{first} {}", first + count - 1));
     let settings = clone_tree(CWD, "/proc/sys")?;
     restrict(settings.as_fd(), MountAttrFlags::MOUNT_ATTR_RDONLY, None)?;
     attach(settings.as_fd(), "/proc/sys")

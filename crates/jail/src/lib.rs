@@ -45,12 +45,9 @@ use mounts::MountNamespace;
 pub use privilege::{Privilege, claim_data_folder};
 pub use root::{LAYERS, RootFolders, RootFs};
 
-/// The program re-runs itself as the launcher and as `sudo`. Call this first in `main`; if it
-/// returns a code, the process was one of those and should exit with it.
+/// The program re-runs itself as the launcher. Call this first in `main`; if it returns a code,
+/// the process was the launcher and should exit with it.
 pub fn run_as_helper() -> Option<ExitCode> {
-    if sandbank_guest::sudo::is_invoked() {
-        return Some(sandbank_guest::sudo::main());
-    }
     launcher::is_invoked().then(launcher::main)
 }
 

@@ -10,6 +10,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use rustix::process::Signal;
 use sandbank_api::limits::{MAX_FINISHED_COMMANDS, MAX_FINISHED_OUTPUT_BYTES};
 use sandbank_api::{
     CommandInfo, DEFAULT_USER, Error, ErrorCode, Result, StartCommand, TakeSnapshot, Tracking,
@@ -92,6 +93,7 @@ impl Sandbox {
         };
         let mut env = self.record.lock().env.clone();
         env.extend(request.env);
+        let image_path = self.record.lock().image_path.clone();
         let mut info = CommandInfo {
             id: format!("cm{}", random_hex(8)),
             pid: 0,
@@ -115,8 +117,8 @@ impl Sandbox {
         let pass = live.pass_gate(cancel).await?;
         self.require_running()?;
         let (user, cwd) = (info.user.clone(), info.cwd.clone());
-        let spawn =
-            Spawn { program, user, cwd, env, stdin: request.stdin, pty: request.pty, placement };
+        let (stdin, pty) = (request.stdin, request.pty);
+        let spawn = Spawn { program, user, cwd, env, image_path, stdin, pty, placement };
         let (on_exit, exited) = oneshot::channel();
         let borrowed: Vec<_> = descriptors.iter().map(AsFd::as_fd).collect();
         let pending = live.link.send(Request::Spawn(spawn), &[], &borrowed, Some(on_exit)).await?;
@@ -150,6 +152,12 @@ impl Sandbox {
     /// Signals a command and all its children. `SIGKILL`, the default, waits until they are gone.
     pub async fn signal_command(&self, id: &str, number: Option<i32>) -> Result<CommandInfo> {
         let command = self.command(id)?;
+        // With no cgroup these are also what holds the sandbox still, so they wait for a snapshot.
+        let job_control = [Signal::CONT, Signal::STOP, Signal::TSTP, Signal::TTIN, Signal::TTOU];
+        let _pass = match job_control.iter().any(|signal| number == Some(signal.as_raw())) {
+            true => Some(self.gate.read().await),
+            false => None,
+        };
         self.require_running()?;
         command.signal(number).await
     }

@@ -24,7 +24,9 @@ pub fn fill(shared: &Shared, record: &mut Record, root: &RootFs, cancel: &Cancel
     };
     let mut copy = || {
         history.store.hold(&record.id, &base)?;
-        if let Some(warning) = plain.check(&image.under(&base), None, &stop)? {
+        if let Some(warning) = plain.check(&image.under(&base), None, &stop)?
+            && !record.warnings.contains(&warning)
+        {
             record.warnings.push(warning);
             shared.state.save(record)?;
         }

@@ -3,7 +3,6 @@
 //! `std::process` cannot clone into a cgroup, so the fork is made here. The guest has other
 //! threads, so the child may only make system calls: all that it needs is allocated before.
 
-use std::collections::BTreeMap;
 use std::ffi::{CString, c_char};
 use std::fs::File;
 use std::io::{self, Read};
@@ -17,17 +16,16 @@ use rustix::process::{Gid, Uid};
 use rustix::thread::{self, CapabilitySet, CapabilitySets, LinkNameSpaceType, UnshareFlags};
 use sandbank_api::{Context, Error, ErrorCode, RawPath, Result};
 
+use super::environment;
 use super::stdio::Stdio;
 use crate::accounts::Account;
 use crate::channel;
 use crate::identity::has_single_id;
 use crate::protocol::{Placement, Program, Spawn};
 
-pub const SEARCH_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-
 /// What root in a sandbox can do: manage its files, users and processes. It cannot mount or make
 /// namespaces, which keeps most of the kernel's privileged code out of reach.
-const ROOT_POWERS: CapabilitySet = CapabilitySet::CHOWN
+pub const ROOT_POWERS: CapabilitySet = CapabilitySet::CHOWN
     .union(CapabilitySet::DAC_OVERRIDE)
     .union(CapabilitySet::FOWNER)
     .union(CapabilitySet::FSETID)
@@ -87,18 +85,9 @@ pub unsafe fn clone(flags: u64, cgroup: Option<BorrowedFd>) -> io::Result<i32> {
 
 impl<'a> Child<'a> {
     pub fn prepare(request: &'a Spawn, account: &Account) -> Result<Self> {
-        let mut env = BTreeMap::from([
-            ("PATH", SEARCH_PATH),
-            ("HOME", &account.home),
-            ("USER", &account.name),
-            ("LOGNAME", &account.name),
-            ("SHELL", &account.shell),
-            ("LANG", "C.UTF-8"),
-        ]);
-        env.extend(request.pty.map(|_| ("TERM", "xterm-256color")));
-        env.extend(request.env.iter().map(|(name, value)| (&**name, &**value)));
+        let env = environment::of(request, account);
         let (candidates, argv) = match &request.program {
-            Program::Argv(argv) => (search(argv, env["PATH"]), argv.clone()),
+            Program::Argv(argv) => (search(argv, &env["PATH"]), argv.clone()),
             Program::Script(script) => {
                 let has_bash = rustix::fs::stat("/bin/bash").is_ok();
                 let shell = RawPath::from(if has_bash { "/bin/bash" } else { "/bin/sh" });

@@ -1,6 +1,7 @@
 //! Starts commands, and collects every process that ends in the sandbox.
 
 mod child;
+mod environment;
 mod stdio;
 
 use std::collections::HashMap;
@@ -19,7 +20,7 @@ use crate::serve::Answer;
 use child::Child;
 use stdio::Stdio;
 
-pub use child::{SEARCH_PATH, clone};
+pub use child::{ROOT_POWERS, clone};
 
 pub struct Processes {
     namespace: OwnedFd,

@@ -1,25 +1,10 @@
 //! A file's capabilities, laid out as in `<linux/capability.h>`.
 
-use rustix::thread::CapabilitySet;
 use sandbank_api::Result;
+use sandbank_guest::ROOT_POWERS;
 
 use crate::corrupt;
 
-/// Those that the guest leaves to a sandbox's root. All are in the first word of a set. The kernel
-/// refuses to start a program that demands any other.
-const AVAILABLE: CapabilitySet = CapabilitySet::CHOWN
-    .union(CapabilitySet::DAC_OVERRIDE)
-    .union(CapabilitySet::FOWNER)
-    .union(CapabilitySet::FSETID)
-    .union(CapabilitySet::KILL)
-    .union(CapabilitySet::SETGID)
-    .union(CapabilitySet::SETUID)
-    .union(CapabilitySet::SETPCAP)
-    .union(CapabilitySet::SETFCAP)
-    .union(CapabilitySet::SYS_CHROOT)
-    .union(CapabilitySet::SYS_PTRACE)
-    .union(CapabilitySet::NET_BIND_SERVICE)
-    .union(CapabilitySet::AUDIT_WRITE);
 const VERSION_3: u32 = 3 << 24;
 const EFFECTIVE: u32 = 1;
 
@@ -30,7 +15,8 @@ pub fn for_sandbox(root: u32, value: &[u8]) -> Result<Option<Vec<u8>>> {
         return Err(corrupt("its capabilities are malformed"));
     }
     let word = |index: usize| u32::from_le_bytes(value.as_chunks().0[index]);
-    let [permitted, inheritable] = [1, 2].map(|index| word(index) & AVAILABLE.bits() as u32);
+    // The kernel refuses to start a program that demands more. All are in the first word of a set.
+    let [permitted, inheritable] = [1, 2].map(|index| word(index) & ROOT_POWERS.bits() as u32);
     let words = [VERSION_3 | (word(0) & EFFECTIVE), permitted, inheritable, 0, 0, root];
     Ok((permitted | inheritable != 0).then(|| words.map(u32::to_le_bytes).concat()))
 }

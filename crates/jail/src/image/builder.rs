@@ -32,7 +32,7 @@ impl Builder {
         self.settle(path.as_ref(), Some(mode), owner, 0)
     }
 
-    pub fn file(&self, path: &str, content: &str, mode: u32) -> Result<()> {
+    pub fn file(&self, path: &str, content: impl AsRef<[u8]>, mode: u32) -> Result<()> {
         fs::write(self.top.join(path), content)?;
         self.settle(path.as_ref(), Some(mode), 0, 0)
     }
@@ -40,11 +40,6 @@ impl Builder {
     pub fn link(&self, path: impl AsRef<Path>, target: impl AsRef<Path>) -> Result<()> {
         symlink(target, self.top.join(&path))?;
         self.settle(path.as_ref(), None, 0, 0)
-    }
-
-    pub fn own_program(&self, path: &str, mode: u32) -> Result<()> {
-        fs::copy("/proc/self/exe", self.top.join(path))?;
-        self.settle(path.as_ref(), Some(mode), 0, 0)
     }
 
     /// A folder of `usr` through which the overlay shows the host's. The layer below has the host's

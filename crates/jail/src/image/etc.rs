@@ -83,12 +83,12 @@ pub fn generate(layer: &Builder) -> Result<()> {
     let group = format!(
         "root:x:0:\ntty:x:5:\nmail:x:8:\nsudo:x:27:user\nusers:x:100:\nuser:x:{USER_ID}:\nnogroup:x:65534:\n"
     );
-    layer.file("etc/passwd", &passwd, 0o644)?;
-    layer.file("etc/group", &group, 0o644)?;
+    layer.file("etc/passwd", passwd, 0o644)?;
+    layer.file("etc/group", group, 0o644)?;
     layer.file("etc/shadow", "root:*:::::::\nuser:*:::::::\nnobody:*:::::::\n", 0o600)?;
-    layer.file("etc/hostname", &format!("{HOSTNAME}\n"), 0o644)?;
-    layer.file("etc/hosts", &format!("127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n"), 0o644)?;
-    layer.file("etc/resolv.conf", &format!("nameserver {RESOLVER}\n"), 0o644)?;
+    layer.file("etc/hostname", format!("{HOSTNAME}\n"), 0o644)?;
+    layer.file("etc/hosts", format!("127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n"), 0o644)?;
+    layer.file("etc/resolv.conf", format!("nameserver {RESOLVER}\n"), 0o644)?;
     let lookups = "passwd: files\ngroup: files\nshadow: files\nhosts: files dns\n";
     layer.file("etc/nsswitch.conf", lookups, 0o644)?;
     layer.file("etc/profile", PROFILE, 0o644)?;

@@ -221,7 +221,7 @@ fn generate(layer: &Builder) -> Result<()> {
     BESIDE_USR.iter().try_for_each(|name| layer.copy_from_host(Path::new(name)))?;
     match Privilege::current() {
         Privilege::SingleId => layer.file("usr/bin/sudo", NO_SUDO, 0o755)?,
-        _ => layer.own_program("usr/bin/sudo", 0o4755)?,
+        _ => layer.file("usr/bin/sudo", sandbank_sudo::PROGRAM, 0o4755)?,
     }
     etc::generate(layer)?;
     layer.finish()
