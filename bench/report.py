@@ -5,7 +5,7 @@ import platform
 
 from bench.measure import Row
 
-COLUMNS = "{:<38}{:>12}{:>12}  {:<16}{:>7}  {:<10}{}"
+COLUMNS = "{:<38}{:>12}{:>12}  {:<16}{:>7}  {:<13}{}"
 HEADING = COLUMNS.format("work", "sandbank", "peer", "", "ratio", "target", "").rstrip()
 
 

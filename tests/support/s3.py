@@ -140,6 +140,8 @@ class Gate(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Relay)
         self.bucket, self.url = bucket, f"http://127.0.0.1:{self.server_port}"
         self.faults, self.requests, self.lock = [], [], threading.Lock()
+        # A part that this gate still relays for a killed server must not race with the abort.
+        self.parts_lock = threading.Lock()
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
 
     def fail(self, method, pattern="", kind="error", *, times=math.inf, after=0):
@@ -166,7 +168,12 @@ class _Relay(BaseHTTPRequestHandler):
 
     def relay(self):
         gate = self.server
-        body = self.rfile.read(int(self.headers.get("content-length", 0)))
+        length = int(self.headers.get("content-length", 0))
+        body = self.rfile.read(length)
+        if len(body) < length:
+            # Its sender was killed. The store would wait for the rest, and hold the upload.
+            self.close_connection = True
+            return
         with gate.lock:
             gate.requests.append((self.command, self.path))
             fault = next((one for one in gate.faults if one.takes(self.command, self.path)), None)
@@ -179,7 +186,8 @@ class _Relay(BaseHTTPRequestHandler):
             self.answer(500 if kind == "error" else 200, headers, ERROR)
         else:
             store = http.client.HTTPConnection("127.0.0.1", gate.bucket.port, timeout=PATIENCE)
-            with contextlib.closing(store):
+            turn = gate.parts_lock if "uploadId" in self.path else contextlib.nullcontext()
+            with contextlib.closing(store), turn:
                 store.request(self.command, self.path, body, dict(self.headers))
                 reply = store.getresponse()
                 content = reply.read()

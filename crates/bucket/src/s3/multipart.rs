@@ -1,6 +1,8 @@
 //! Uploads and copies in parts, none of which is left behind.
 
 use std::ops::Range;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use quick_xml::escape::escape;
@@ -62,11 +64,16 @@ impl S3 {
         let part_size = part_size(parts.size(), usual)?;
         let (upload, note) = self.begin(headers, target).await?;
         let outcome = async {
-            let etags: Vec<_> = stream::iter(split(0..parts.size(), part_size).zip(1..))
+            // Parts under way are waited for: one that the store takes after the abort would stay.
+            let has_failed = AtomicBool::new(false);
+            let ranges = split(0..parts.size(), part_size).zip(1..);
+            let etags: Vec<_> = stream::iter(ranges.take_while(|_| !has_failed.load(Relaxed)))
                 .map(|(range, number)| self.write_part(parts, target.key, &upload, number, range))
                 .buffer_unordered(PARTS_AT_ONCE)
-                .try_collect()
-                .await?;
+                .inspect_err(|_| has_failed.store(true, Relaxed))
+                .collect()
+                .await;
+            let etags = etags.into_iter().collect::<Result<_>>()?;
             self.complete(&upload, etags, parts.size(), target).await
         }
         .await;
