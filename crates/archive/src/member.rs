@@ -114,3 +114,16 @@ pub fn corrupt(fault: impl Display) -> Error {
 pub fn too_large(what: impl Display, limit: impl Display) -> Error {
     Error::new(ErrorCode::LimitExceeded, format!("{what}; the limit is {limit}"))
 }
+
+/// `path` with single slashes and no `.` or `..`. `None` if it climbs above where it starts.
+pub fn without_dots(path: &[u8]) -> Option<Vec<u8>> {
+    let mut names = Vec::new();
+    for name in path.split(|byte| *byte == b'/') {
+        match name {
+            b"" | b"." => {}
+            b".." => _ = names.pop()?,
+            _ => names.push(name),
+        }
+    }
+    Some(names.join(&b'/'))
+}

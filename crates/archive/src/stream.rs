@@ -6,7 +6,9 @@ use sandbank_api::{Compression, Error, ErrorCode, Result, TransferReport};
 
 use crate::UnpackOptions;
 use crate::member::Found;
-pub use crate::member::{Attributes, Kind, Layout, Member, corrupt, shown, too_large};
+pub use crate::member::{
+    Attributes, Kind, Layout, Member, corrupt, shown, too_large, without_dots,
+};
 use crate::pace::Pace;
 use crate::pack::failed;
 use crate::pack::output::Output;

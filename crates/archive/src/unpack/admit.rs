@@ -11,7 +11,7 @@ use sandbank_folder::STAGING_PREFIX;
 use super::{UnpackOptions, unsafe_member};
 use crate::exclude::{EXCLUDED, Exclude};
 use crate::limits::MAX_MEMBER_PATH_BYTES;
-use crate::member::{Found, Kind, Member, corrupt, shown, too_large};
+use crate::member::{Found, Kind, Member, corrupt, shown, too_large, without_dots};
 
 const SETUID_AND_SETGID: u32 = 0o6000;
 
@@ -141,13 +141,5 @@ fn clean(path: &[u8], member: &[u8]) -> Result<Vec<u8>> {
     if path.starts_with(b"/") {
         return Err(outside());
     }
-    let mut names = Vec::new();
-    for name in path.split(|byte| *byte == b'/') {
-        match name {
-            b"" | b"." => {}
-            b".." => _ = names.pop().ok_or_else(outside)?,
-            _ => names.push(name),
-        }
-    }
-    Ok(names.join(&b'/'))
+    without_dots(path).ok_or_else(outside)
 }

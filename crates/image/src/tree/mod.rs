@@ -20,7 +20,7 @@ use std::rc::Rc;
 use rustix::fs::{AtFlags, FileType, Timespec, futimens, readlinkat, statat};
 use rustix::io::Errno;
 use sandbank_api::{Context, Error, ErrorCode, Result};
-use sandbank_archive::stream::too_large;
+use sandbank_archive::stream::{too_large, without_dots};
 use sandbank_folder::{Descent, Identity, names, open_folder};
 
 use crate::limits::{MAX_LINKS, MAX_MEMBERS, MAX_PATH_BYTES};
@@ -194,13 +194,5 @@ pub fn clean(path: &[u8]) -> Result<Vec<u8>> {
         return Err(too_large("a path has too many bytes", MAX_PATH_BYTES));
     }
     let outside = || Error::new(ErrorCode::UnsafeArchive, "a path leads outside the image");
-    let mut names = Vec::new();
-    for name in path.split(|byte| *byte == b'/') {
-        match name {
-            b"" | b"." => {}
-            b".." => _ = names.pop().ok_or_else(outside)?,
-            _ => names.push(name),
-        }
-    }
-    Ok(names.join(&b'/'))
+    without_dots(path).ok_or_else(outside)
 }
