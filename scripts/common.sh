@@ -48,15 +48,29 @@ install_minio() {
     micromamba create -qy -p "$tools" --override-channels -c conda-forge minio-server
 }
 
+# Installs a package into the named folder.
+npm_install() {
+    command -v npm >/dev/null || install_packages nodejs npm || return
+    mkdir -p "$1"
+    npm install --prefix "$1" --loglevel=error --no-audit --no-fund --no-update-notifier \
+        --ignore-scripts "$2"
+}
+
 # Installs Azurite, the Azure server that the tests of buckets start, unless it is there.
 install_azurite() {
     # Later releases need a newer Node.js than Debian has.
     local folder=$CARGO_TARGET_DIR/tools/azurite version=3.35.0
     [[ -e $folder/installed-$version ]] && return
-    command -v npm >/dev/null || install_packages nodejs npm || return
+    npm_install "$folder" "azurite@$version" && touch "$folder/installed-$version"
+}
+
+# Installs the releases of E2B's SDKs that cannot live in the tests' own environment.
+install_e2b_sdks() {
+    local folder=$CARGO_TARGET_DIR/tools/e2b python=2.45.0 javascript=2.52.0
+    [[ -e $folder/installed-$python-$javascript ]] && return
     mkdir -p "$folder"
-    npm install --prefix "$folder" --loglevel=error --no-audit --no-fund --no-update-notifier \
-        --ignore-scripts "azurite@$version" && touch "$folder/installed-$version"
+    .venv/bin/pip install -q --upgrade --target "$folder/python" "e2b==$python" &&
+        npm_install "$folder" "e2b@$javascript" && touch "$folder/installed-$python-$javascript"
 }
 
 PATH=$PATH:$HOME/.cargo/bin

@@ -36,6 +36,8 @@ pub struct Grant {
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct CreateSandbox {
+    /// No two sandboxes have the same one. It serves wherever the id does.
+    pub name: Option<String>,
     /// An OCI image, pulled if it is missing, or the name of a snapshot. The default is `host`: the
     /// system folders of the server's machine.
     pub image: Option<String>,
@@ -50,8 +52,56 @@ pub struct CreateSandbox {
     /// The default is the internet, where the machine allows a network.
     pub network: Option<NetworkRules>,
     pub limits: Limits,
-    /// Delete the sandbox after this many seconds. By default it is kept until deleted.
+    /// Delete the sandbox, or do what `lifetime` says, after this many seconds. The default is never.
     pub timeout: Option<f64>,
+    pub lifetime: Lifetime,
+}
+
+/// What happens to a sandbox at its timeout.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum OnTimeout {
+    #[default]
+    Delete,
+    Pause,
+    Stop,
+}
+
+/// How a sandbox's timeout and its state bear on each other.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Lifetime {
+    pub on_timeout: OnTimeout,
+    /// A command, or a connection to a port, resumes the sandbox if it is paused or stopped.
+    pub auto_resume: bool,
+    /// A pause or a stop ends the timeout, and a resume starts it afresh. Always so unless
+    /// `on_timeout` is `delete`.
+    pub timeout_per_run: bool,
+    /// Delete the sandbox once it has been paused or stopped for this many seconds. This sets
+    /// `timeout_per_run`.
+    pub retention: Option<f64>,
+}
+
+/// Changes a sandbox. What is absent stays as it is.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct UpdateSandbox {
+    /// Replaces all of the metadata.
+    pub metadata: Option<BTreeMap<String, String>>,
+    /// Set for commands that start from now on. Null removes a variable.
+    pub env: BTreeMap<String, Option<String>>,
+    pub lifetime: Option<Lifetime>,
+}
+
+/// The time from a sandbox's start, or its resume after a stop, until its next stop.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Run {
+    /// Counted from 0.
+    pub number: u64,
+    pub started_at_ms: u64,
+    pub stopped_at_ms: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -67,6 +117,8 @@ pub enum SandboxState {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct SandboxInfo {
     pub id: String,
+    #[serde(default)]
+    pub name: Option<String>,
     pub state: SandboxState,
     pub image: String,
     pub metadata: BTreeMap<String, String>,
@@ -75,8 +127,13 @@ pub struct SandboxInfo {
     pub limits: Limits,
     /// Milliseconds since the Unix epoch.
     pub created_at_ms: u64,
-    /// When it will be deleted, in milliseconds since the Unix epoch.
+    /// When it last entered its state.
+    #[serde(default)]
+    pub state_since_ms: u64,
+    /// When its timeout or its retention ends, in milliseconds since the Unix epoch.
     pub expires_at_ms: Option<u64>,
+    #[serde(default)]
+    pub lifetime: Lifetime,
     /// The snapshot that it started from.
     pub snapshot: Option<String>,
     /// What its user should know, such as that its snapshot was taken on a different image.
@@ -86,7 +143,7 @@ pub struct SandboxInfo {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SetTimeout {
-    /// Seconds from now until the sandbox is deleted. Null keeps it until it is deleted by a call.
+    /// Seconds from now until the sandbox's timeout. Null means never.
     pub timeout: Option<f64>,
 }
 
@@ -112,4 +169,11 @@ pub struct Check {
     pub verdict: Verdict,
     pub detail: String,
     pub remedy: Option<String>,
+}
+
+/// Whether `text` has the form of a sandbox's id.
+pub fn is_sandbox_id(text: &str) -> bool {
+    text.strip_prefix("sb").is_some_and(|digits| {
+        digits.len() == 16 && digits.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+    })
 }

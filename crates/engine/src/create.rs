@@ -17,16 +17,28 @@ use crate::engine::{Shared, log_failure};
 use crate::history::Occasion;
 use crate::images::{Ground, HOST_IMAGE};
 use crate::lifecycle::Lifecycle;
+use crate::lifetime::{Clock, check_lifetime};
 use crate::network::StoredNetwork;
 use crate::settings::{
-    check_environment, check_limits, check_timeout, safety_limits, with_defaults,
+    check_environment, check_limits, check_sandbox_name, check_timeout, safety_limits,
+    with_defaults,
 };
 use crate::state::Record;
-use crate::{Cancel, Engine, Sandbox, blocking};
+use crate::{Cancel, Engine, Notes, Sandbox, blocking};
 
 impl Engine {
     pub async fn create(&self, request: CreateSandbox, cancel: &Cancel) -> Result<SandboxInfo> {
-        self.create_near(request, None, cancel).await
+        self.create_noted(request, Notes::default(), cancel).await
+    }
+
+    /// For a front door, whose notes are there from the first moment.
+    pub async fn create_noted(
+        &self,
+        request: CreateSandbox,
+        notes: Notes,
+        cancel: &Cancel,
+    ) -> Result<SandboxInfo> {
+        self.create_near(request, notes, None, cancel).await
     }
 
     /// The fork runs, whatever the state of the original, and has none of its processes.
@@ -34,6 +46,17 @@ impl Engine {
         &self,
         id: &str,
         request: ForkSandbox,
+        cancel: &Cancel,
+    ) -> Result<SandboxInfo> {
+        self.fork_adjusted(id, request, |_, _| {}, cancel).await
+    }
+
+    /// `adjust` may change what the fork would inherit.
+    pub async fn fork_adjusted(
+        &self,
+        id: &str,
+        request: ForkSandbox,
+        adjust: impl FnOnce(&mut CreateSandbox, &mut Notes),
         cancel: &Cancel,
     ) -> Result<SandboxInfo> {
         check_timeout(request.timeout)?;
@@ -57,21 +80,27 @@ impl Engine {
         like.mounts = record.mounts.into_iter().map(|stored| stored.mount).collect();
         like.network = record.network.rules;
         like.metadata = record.metadata.into_iter().chain(request.metadata).collect();
-        self.create_near(like, record.base.as_ref().map(Snapshot::from), cancel).await
+        like.lifetime = record.clock.lifetime;
+        let mut notes = Notes::default();
+        adjust(&mut like, &mut notes);
+        self.create_near(like, notes, record.base.as_ref().map(Snapshot::from), cancel).await
     }
 
     async fn create_near(
         &self,
         mut request: CreateSandbox,
+        notes: Notes,
         relative: Option<Snapshot>,
         cancel: &Cancel,
     ) -> Result<SandboxInfo> {
         let (shared, timeout) = (Arc::clone(&self.shared), check_timeout(request.timeout)?);
+        let timeout = timeout.or(shared.settings.default_timeout);
         let mounts = std::mem::take(&mut request.mounts);
         let stop = cancel.clone();
         let (mut record, ground) =
             blocking(move || new_record(&shared, request, &|| stop.is_cancelled())).await?;
         record.mounts = self.check_mounts(mounts, &record.grants, cancel).await?;
+        (record.notes, record.clock.run_ms) = (notes, timeout.map(|one| one.as_millis() as u64));
         let has_mounts = !record.mounts.is_empty();
         let mut lifecycle = Lifecycle::default();
         (lifecycle.ground, lifecycle.relative, lifecycle.is_new) = (Some(ground), relative, true);
@@ -89,7 +118,7 @@ impl Engine {
             }
             sandbox.start(cancel).await?;
             // Counted from here, since a start from a large snapshot takes a while.
-            if let Some(timeout) = timeout.or(self.shared.settings.default_timeout) {
+            if let Some(timeout) = timeout {
                 sandbox.set_timeout(Some(timeout.as_secs_f64())).await?;
             }
             if cancel.is_cancelled() { Err(Error::cancelled()) } else { Ok(sandbox.info()) }
@@ -134,6 +163,12 @@ impl Engine {
                 format!("the server has its {most} sandboxes; delete some, or raise max_sandboxes");
             return Err(Error::new(ErrorCode::LimitExceeded, message));
         }
+        if let Some(name) = &sandbox.name
+            && sandboxes.values().any(|other| other.name == sandbox.name && !other.has_expired())
+        {
+            let message = format!("there is already a sandbox named {name:?}");
+            return Err(Error::new(ErrorCode::AlreadyExists, message));
+        }
         sandboxes.insert(sandbox.id.clone(), Arc::clone(sandbox));
         Ok(())
     }
@@ -146,6 +181,9 @@ fn new_record(shared: &Shared, request: CreateSandbox, stop: Stop) -> Result<(Re
             format!("a sandbox can have {MAX_GRANTS} grants"),
         ));
     }
+    request.name.as_deref().map(check_sandbox_name).transpose()?;
+    let mut clock = Clock::default();
+    clock.lifetime = check_lifetime(request.lifetime)?;
     check_environment(&request.env)?;
     check_limits(&request.limits)?;
     let network = StoredNetwork::new(request.network)?;
@@ -172,6 +210,7 @@ fn new_record(shared: &Shared, request: CreateSandbox, stop: Stop) -> Result<(Re
     env.extend(request.env);
     let record = Record {
         id: format!("sb{}", random_hex(8)),
+        name: request.name,
         state: SandboxState::Running,
         image: image.unwrap_or_else(|| HOST_IMAGE.into()),
         image_layer: ground.layer().into(),
@@ -189,6 +228,8 @@ fn new_record(shared: &Shared, request: CreateSandbox, stop: Stop) -> Result<(Re
         limits,
         created_at_ms: now_ms(),
         expires_at_ms: None,
+        clock,
+        notes: Notes::default(),
     };
     Ok((record, ground))
 }

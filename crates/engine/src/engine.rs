@@ -3,12 +3,13 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::path::Path;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use parking_lot::RwLock;
-use sandbank_api::{Context, Result, SandboxInfo, SandboxState, now_ms};
+use sandbank_api::{Context, Result, SandboxInfo, SandboxState, is_sandbox_id, now_ms};
 use sandbank_image::{Images, Owners};
 use sandbank_jail::{FIRST_HOST_ID, IMAGES, Jail, Privilege};
 use sandbank_network::Host;
@@ -26,6 +27,8 @@ const RETENTION_CHECK: Duration = Duration::from_secs(600);
 const UPKEEP_INTERVAL: Duration = Duration::from_millis(250);
 /// How long an expired sandbox is kept, each time that its changes cannot be put in their bucket.
 const REPRIEVE: Duration = Duration::from_secs(600);
+/// How long after a timeout's pause or stop has failed it is tried again.
+const RETRY_REST: Duration = Duration::from_secs(5);
 
 pub struct Engine {
     pub operations: Operations,
@@ -89,7 +92,7 @@ impl Engine {
             let revive = |(mut record, deleted): (Record, bool)| {
                 // Its frozen processes ended with the last server.
                 if record.state == SandboxState::Paused {
-                    record.state = SandboxState::Stopped;
+                    record.enter(SandboxState::Stopped);
                 }
                 let mut lifecycle = Lifecycle::default();
                 lifecycle.stack = Some(shared.history.layers.pin(record.layers.clone()));
@@ -127,24 +130,36 @@ impl Engine {
         &self.shared.settings
     }
 
+    /// The sandbox with this id or name.
     pub fn sandbox(&self, id: &str) -> Result<Arc<Sandbox>> {
-        let found = self.sandboxes.read().get(id).cloned();
-        found.filter(|sandbox| !sandbox.has_expired()).ok_or_else(|| gone(id))
+        let sandboxes = self.sandboxes.read();
+        let is_current = |sandbox: &&Arc<Sandbox>| !sandbox.has_expired();
+        let found = match is_sandbox_id(id) {
+            true => sandboxes.get(id).filter(is_current),
+            false => {
+                sandboxes.values().filter(|one| one.name.as_deref() == Some(id)).find(is_current)
+            }
+        };
+        found.cloned().ok_or_else(|| gone(id))
+    }
+
+    /// Oldest first.
+    pub fn sandboxes(&self) -> Vec<Arc<Sandbox>> {
+        let mut current = self.all();
+        current.retain(|sandbox| !sandbox.has_expired());
+        current.sort_by_cached_key(|one| (one.record.lock().created_at_ms, one.id.clone()));
+        current
     }
 
     /// Oldest first.
     pub fn list(&self) -> Vec<SandboxInfo> {
-        let current = self.all().into_iter().filter(|sandbox| !sandbox.has_expired());
-        let mut listed: Vec<_> = current.map(|sandbox| sandbox.info()).collect();
-        listed.sort_by(|one, other| {
-            (one.created_at_ms, &one.id).cmp(&(other.created_at_ms, &other.id))
-        });
-        listed
+        self.sandboxes().iter().map(|sandbox| sandbox.info()).collect()
     }
 
     /// Returns once the sandbox's changes are in its buckets, and its processes and files are gone.
     pub async fn delete(&self, id: &str, cancel: &Cancel) -> Result<()> {
-        let sandbox = self.sandboxes.write().remove(id).ok_or_else(|| gone(id))?;
+        let key = self.sandbox(id).map_or(id.to_owned(), |sandbox| sandbox.id.clone());
+        let sandbox = self.sandboxes.write().remove(&key).ok_or_else(|| gone(id))?;
         self.delete_unlisted(&sandbox, cancel).await
     }
 
@@ -174,6 +189,21 @@ impl Engine {
         tokio::spawn(async move {
             log_failure(&sandbox, engine.delete_unlisted(&sandbox, &operation.cancel).await);
             drop(operation);
+        });
+    }
+
+    /// Pauses or stops a sandbox at its timeout. After a failure, the next round tries again.
+    fn put_to_rest(&self, sandbox: Arc<Sandbox>) {
+        let Ok(operation) = self.operations.begin(None) else { return };
+        if sandbox.is_timing_out.swap(true, Ordering::AcqRel) {
+            return;
+        }
+        tokio::spawn(async move {
+            if let Err(error) = sandbox.rest_if_due(&operation.cancel).await {
+                tracing::warn!(sandbox = sandbox.id, %error, "cannot pause or stop a sandbox");
+                operation.cancel.run_until_cancelled(tokio::time::sleep(RETRY_REST)).await;
+            }
+            sandbox.is_timing_out.store(false, Ordering::Release);
         });
     }
 
@@ -242,6 +272,8 @@ async fn upkeep(engine: Weak<Engine>) {
             if sandbox.has_expired() && engine.sandboxes.write().remove(&sandbox.id).is_some() {
                 tracing::info!(sandbox = sandbox.id, "a sandbox has reached its timeout");
                 engine.discard(sandbox);
+            } else if sandbox.record.lock().due().is_some() {
+                engine.put_to_rest(Arc::clone(&sandbox));
             }
         }
     }

@@ -17,6 +17,7 @@ use crate::history::{fill, stack_under};
 use crate::images::Ground;
 use crate::live::Live;
 use crate::sandbox::gone;
+use crate::state::Record;
 use crate::stream::MAX_STREAMS;
 use crate::{Cancel, Sandbox, blocking, joined, unless_cancelled};
 
@@ -185,41 +186,57 @@ impl Sandbox {
         wanted: SandboxState,
         cancel: &Cancel,
     ) -> Result<SandboxInfo> {
-        self.change_state(wanted, cancel).await?;
+        self.swap_state(wanted, cancel).await?;
+        Ok(self.info())
+    }
+
+    /// As [`Self::set_state`], but gives the state that the sandbox was in.
+    pub async fn swap_state(
+        self: &Arc<Self>,
+        wanted: SandboxState,
+        cancel: &Cancel,
+    ) -> Result<SandboxState> {
+        let before = self.change_state(cancel, |_| wanted).await?;
         if wanted == SandboxState::Stopped {
             let flushed = self.flush_mounts(false, cancel).await;
             flushed.map_err(|error| {
                 error.after_changing("the sandbox is stopped, and keeps trying")
             })?;
         }
-        Ok(self.info())
+        Ok(before)
     }
 
-    async fn change_state(self: &Arc<Self>, wanted: SandboxState, cancel: &Cancel) -> Result<()> {
+    /// Enters the state that `choose` gives once no other change is under way. Returns the last one.
+    pub(crate) async fn change_state(
+        self: &Arc<Self>,
+        cancel: &Cancel,
+        choose: impl FnOnce(&Record) -> SandboxState,
+    ) -> Result<SandboxState> {
         let _no_snapshot = unless_cancelled(cancel, async { Ok(self.memory.lock().await) }).await?;
         let _gate = self.close_gate(cancel).await?;
         let (current, guest) = (self.record.lock().state, self.current_guest());
+        let wanted = choose(&self.record.lock());
         match (current, wanted) {
             _ if current == wanted => {}
             (SandboxState::Stopped, SandboxState::Paused) => {}
             (_, SandboxState::Paused) => {
                 let group = guest.as_ref().map(|live| Arc::clone(&live.group));
                 blocking(move || group.map_or(Ok(()), |group| group.freeze())).await?;
-                let recorded = self.update(|record| record.state = wanted).await;
+                let recorded = self.update(|record| record.enter(wanted)).await;
                 recorded.inspect_err(|_| guest.iter().for_each(|live| live.group.thaw()))?;
             }
             (_, SandboxState::Running) => {
                 let live = self.live().await?;
-                self.update(|record| record.state = wanted).await?;
+                self.update(|record| record.enter(wanted)).await?;
                 live.group.thaw();
             }
             (_, SandboxState::Stopped) => {
-                self.update(|record| record.state = wanted).await?;
+                self.update(|record| record.enter(wanted)).await?;
                 let _lifecycle = self.lifecycle.lock().await;
                 self.end_guest(Error::new(ErrorCode::NotRunning, "the sandbox was stopped")).await;
             }
         }
-        Ok(())
+        Ok(current)
     }
 
     /// A stopped sandbox has a guest only while file calls need one.
@@ -262,7 +279,7 @@ impl Sandbox {
         if let Err(error) = self.flush_mounts(false, cancel).await {
             // On a full disk, it starts again when it is next used.
             let _ =
-                self.store_change(&lifecycle, |record| record.state = SandboxState::Stopped).await;
+                self.store_change(&lifecycle, |record| record.enter(SandboxState::Stopped)).await;
             return Err(error.during(format_args!("cannot delete {}", self.id)).after_changing(
                 "it is stopped and keeps trying; to give the changes up, unmount with discard",
             ));

@@ -86,6 +86,13 @@ impl Sandbox {
         Port { public: network.public_ports.contains(&port), token }
     }
 
+    /// A secret of this sandbox's alone, which never changes. Each purpose has its own.
+    pub fn token(&self, purpose: &str) -> String {
+        let secret = self.record.lock().network.port_secret.clone();
+        let key = blake3::derive_key("sandbank door token", secret.expose().as_bytes());
+        blake3::keyed_hash(&key, purpose.as_bytes()).to_hex().to_string()
+    }
+
     pub async fn expose_port(&self, port: u16, request: ExposePort) -> Result<Port> {
         if port == 0 {
             return Err(Error::invalid("a port is from 1 to 65535"));
@@ -101,7 +108,7 @@ impl Sandbox {
     }
 
     pub async fn connect_port(self: &Arc<Self>, port: u16) -> Result<TcpStream> {
-        self.require_running()?;
+        self.wake().await?;
         sandbank_network::connect(self.live().await?.process(), port).await
     }
 }

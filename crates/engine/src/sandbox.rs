@@ -1,9 +1,11 @@
 //! One sandbox: its record, and all that the engine keeps for it.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use parking_lot::Mutex;
-use sandbank_api::{Error, ErrorCode, Result, SandboxInfo, now_ms};
+use sandbank_api::{Error, ErrorCode, Result, SandboxInfo, UpdateSandbox};
 use sandbank_network::Gateway;
 use tokio::sync::RwLock;
 
@@ -13,14 +15,16 @@ use crate::engine::Shared;
 use crate::files::Uploads;
 use crate::history::Memory;
 use crate::lifecycle::Lifecycle;
+use crate::lifetime::check_lifetime;
 use crate::live::Live;
-use crate::settings::check_timeout;
+use crate::settings::check_environment;
 use crate::state::Record;
 use crate::watches::Watches;
 use crate::{Cancel, blocking};
 
 pub struct Sandbox {
     pub id: String,
+    pub name: Option<String>,
     pub(crate) shared: Arc<Shared>,
     pub(crate) record: Mutex<Record>,
     pub(crate) commands: Commands,
@@ -34,6 +38,8 @@ pub struct Sandbox {
     /// Held for a snapshot, a restore or a change of state.
     pub(crate) memory: Arc<tokio::sync::Mutex<Memory>>,
     pub(crate) deleting: Cancel,
+    /// Its timeout is pausing or stopping it.
+    pub(crate) is_timing_out: AtomicBool,
     pub(crate) buckets: Mutex<Vec<Arc<Mounted>>>,
     pub(crate) gateway: Gateway,
     /// What the last start had to do without.
@@ -57,6 +63,8 @@ impl Sandbox {
         Ok(Arc::new(Self {
             gateway: Gateway::new(Arc::clone(&shared.network), &record.id, &rules)?,
             id: record.id.clone(),
+            name: record.name.clone(),
+            is_timing_out: AtomicBool::new(false),
             shared,
             record: Mutex::new(record),
             commands: Commands::default(),
@@ -77,7 +85,10 @@ impl Sandbox {
         let record = self.record.lock();
         SandboxInfo {
             id: record.id.clone(),
+            name: record.name.clone(),
             state: record.state,
+            state_since_ms: record.state_since_ms(),
+            lifetime: record.clock.lifetime,
             image: record.image.clone(),
             metadata: record.metadata.clone(),
             grants: record.grants.clone(),
@@ -89,14 +100,29 @@ impl Sandbox {
         }
     }
 
-    pub async fn set_timeout(&self, seconds: Option<f64>) -> Result<SandboxInfo> {
-        let deadline = check_timeout(seconds)?.map(|timeout| now_ms() + timeout.as_millis() as u64);
-        self.update(|record| record.expires_at_ms = deadline).await?;
+    pub async fn change_settings(&self, request: UpdateSandbox) -> Result<SandboxInfo> {
+        let lifetime = request.lifetime.map(check_lifetime).transpose()?;
+        let set =
+            request.env.iter().filter_map(|(name, value)| Some((name.clone(), value.clone()?)));
+        let set = set.collect();
+        check_environment(&set)?;
+        self.update(|record| {
+            record.env.retain(|name, _| !request.env.contains_key(name));
+            record.env.extend(set);
+            if let Some(metadata) = request.metadata {
+                record.metadata = metadata;
+            }
+            if let Some(lifetime) = lifetime {
+                record.set_lifetime(lifetime);
+            }
+        })
+        .await?;
         Ok(self.info())
     }
 
-    pub(crate) fn has_expired(&self) -> bool {
-        self.record.lock().expires_at_ms.is_some_and(|deadline| deadline <= now_ms())
+    /// What every command is given.
+    pub fn environment(&self) -> BTreeMap<String, String> {
+        self.record.lock().env.clone()
     }
 
     /// Stores the change, and only then lets it show.

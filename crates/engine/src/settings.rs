@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use sandbank_api::{Error, Limits, Result};
+use sandbank_api::limits::MAX_NAME_BYTES;
+use sandbank_api::{Error, Limits, Result, is_sandbox_id};
 use sandbank_jail::{CgroupChoice, GrantRule, MIN_DISK_BYTES};
 
 use crate::{BucketSettings, HostSettings, Registry};
@@ -116,6 +117,18 @@ pub fn check_timeout(seconds: Option<f64>) -> Result<Option<Duration>> {
         )
     };
     seconds.map(check).transpose()
+}
+
+pub fn check_sandbox_name(name: &str) -> Result<()> {
+    let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
+    let starts_well = name.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '_');
+    if is_plain && starts_well && name.len() <= MAX_NAME_BYTES && !is_sandbox_id(name) {
+        return Ok(());
+    }
+    Err(Error::invalid(format!(
+        "a sandbox's name is 1 to {MAX_NAME_BYTES} letters, digits, dots, hyphens and underscores; \
+         it cannot start with a dot or a hyphen, or look like an id"
+    )))
 }
 
 /// The values stay out of the errors, since they may be secret.

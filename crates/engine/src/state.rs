@@ -15,13 +15,17 @@ use sandbank_store::{Id, Meta, Root, Snapshot};
 use serde::{Deserialize, Serialize};
 
 use crate::buckets::StoredMount;
+use crate::lifetime::Clock;
 use crate::network::StoredNetwork;
+use crate::notes::Notes;
 
 const FILE: &str = "state.db";
 const MAX_LOG_ENTRIES: u32 = 10_000;
 
 /// Each takes the schema from the version of its index to the next. Never change a released one.
-const MIGRATIONS: [&str; 1] = ["
+const MIGRATIONS: [&str; 2] = [FIRST_SCHEMA, SECOND_SCHEMA];
+
+const FIRST_SCHEMA: &str = "
     CREATE TABLE sandboxes (
         id TEXT PRIMARY KEY,
         record TEXT NOT NULL,
@@ -34,12 +38,17 @@ const MIGRATIONS: [&str; 1] = ["
         entry TEXT NOT NULL,
         PRIMARY KEY (sandbox, number)
     ) STRICT;
-"];
+";
+
+/// Records may now hold a lifetime, which the first release would ignore and so delete the sandbox.
+const SECOND_SCHEMA: &str = "";
 
 /// A sandbox as it is stored. A field added later needs a default.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Record {
     pub id: String,
+    #[serde(default)]
+    pub name: Option<String>,
     pub state: SandboxState,
     pub image: String,
     /// The image's folder, on which the sandbox's overlay stands.
@@ -63,6 +72,10 @@ pub struct Record {
     pub limits: Limits,
     pub created_at_ms: u64,
     pub expires_at_ms: Option<u64>,
+    #[serde(default)]
+    pub clock: Clock,
+    #[serde(default)]
+    pub notes: Notes,
 }
 
 /// A snapshot in full, since its own record may be deleted while the sandbox lives.

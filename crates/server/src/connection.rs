@@ -7,7 +7,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use axum::Router;
 use axum::body::Body;
 use axum::http::Request;
 use axum::response::{IntoResponse, Response};
@@ -26,6 +25,8 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::task::TaskTracker;
 
+use crate::app::Doors;
+use crate::e2b;
 use crate::inbound::{self, Address, Upstream};
 use crate::keys::Keys;
 use crate::native::Failure;
@@ -37,7 +38,7 @@ const LINGER: Duration = Duration::from_secs(2);
 
 pub struct Connections {
     engine: Arc<Engine>,
-    router: Router,
+    doors: Doors,
     keys: Keys,
     open: TaskTracker,
     accepted: AtomicU64,
@@ -56,9 +57,9 @@ pub struct Peer {
 }
 
 impl Connections {
-    pub fn new(engine: Arc<Engine>, router: Router, keys: Keys) -> Self {
+    pub fn new(engine: Arc<Engine>, doors: Doors, keys: Keys) -> Self {
         let (open, closing) = (TaskTracker::new(), Cancel::new());
-        Self { engine, router, keys, open, accepted: 0.into(), closing }
+        Self { engine, doors, keys, open, accepted: 0.into(), closing }
     }
 
     pub fn open(&self) -> usize {
@@ -105,12 +106,12 @@ impl Connections {
         S: AsyncRead + AsyncWrite + Send + Unpin + 'static,
     {
         self.accepted.fetch_add(1, Ordering::Relaxed);
-        let (engine, router) = (Arc::clone(&self.engine), self.router.clone());
+        let (engine, doors) = (Arc::clone(&self.engine), self.doors.clone());
         let (peer, closing) = (Arc::new(peer), self.closing.clone());
         self.open.spawn(async move {
             let Some(stream) = connecting.await else { return };
             let service = service_fn(move |request: Request<Incoming>| {
-                answer(Arc::clone(&engine), router.clone(), Arc::clone(&peer), request)
+                answer(Arc::clone(&engine), doors.clone(), Arc::clone(&peer), request)
             });
             let mut connection = http1::Builder::new()
                 .timer(TokioTimer::new())
@@ -151,11 +152,15 @@ impl Peer {
 
 async fn answer(
     engine: Arc<Engine>,
-    router: Router,
+    doors: Doors,
     peer: Arc<Peer>,
     request: Request<Incoming>,
 ) -> Result<Response, Infallible> {
     let mut request = request.map(Body::new);
+    if e2b::envd::is_meant(&request) {
+        request.extensions_mut().insert(peer);
+        return TowerToHyperService::new(doors.envd).call(request).await;
+    }
     if let Some(address) = Address::of(&request) {
         return Ok(inbound::serve(&engine, &peer, address, request).await);
     }
@@ -164,5 +169,5 @@ async fn answer(
         return Ok(Failure(Error::new(ErrorCode::NotFound, message)).into_response());
     }
     request.extensions_mut().insert(peer);
-    TowerToHyperService::new(router).call(request).await
+    TowerToHyperService::new(doors.api).call(request).await
 }

@@ -4,9 +4,15 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
+use std::sync::Arc;
 
+use axum::extract::Request;
+use axum::http::HeaderMap;
+use axum::http::header::AUTHORIZATION;
 use sandbank_api::local::{KEY_FILE, KEY_VARIABLE, variable};
-use sandbank_api::{Context, Error, Result, random_hex};
+use sandbank_api::{Context, Error, ErrorCode, Result, random_hex};
+
+use crate::connection::Peer;
 
 /// Hashes of keys. Comparing two `blake3::Hash` values takes constant time, and hashing first hides
 /// the keys' lengths too.
@@ -43,6 +49,22 @@ impl Keys {
         let given = blake3::hash(key.as_bytes());
         (given == self.main) | (given == self.kept)
     }
+}
+
+/// The credential in `Authorization: Bearer`.
+pub fn bearer(headers: &HeaderMap) -> Option<&str> {
+    let (scheme, key) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then_some(key.trim())
+}
+
+/// Whether `key` holds on the connection that `request` came by.
+pub fn check(request: &Request, key: Option<&str>) -> Result<()> {
+    let keys = request.extensions().get::<Arc<Peer>>().and_then(|peer| peer.keys);
+    if key.zip(keys).is_some_and(|(key, keys)| keys.accepts(key)) {
+        return Ok(());
+    }
+    let message = "the API key is missing or wrong; set SANDBANK_API_KEY to the server's key";
+    Err(Error::new(ErrorCode::Unauthorized, message))
 }
 
 fn kept_key(path: &Path) -> Result<String> {

@@ -1,15 +1,18 @@
 //! The HTTP front doors of Sandbank. They translate, and leave all logic to the engine.
 
 mod app;
+mod body;
 mod config;
 mod connection;
 mod data_dir;
+mod e2b;
 mod inbound;
 mod keys;
 mod listen;
 mod metrics;
 mod native;
 mod tls;
+mod vercel;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -68,8 +71,8 @@ pub fn serve(options: ServeOptions) -> Result<()> {
                 return Err(error);
             }
         };
-        let router = app::router(&engine, Arc::clone(&listeners.port_urls));
-        let connections = Connections::new(Arc::clone(&engine), router, keys);
+        let doors = app::doors(&engine, Arc::clone(&listeners.port_urls));
+        let connections = Connections::new(Arc::clone(&engine), doors, keys);
         let idle_exit = options.private.then(|| config.idle_exit());
         let served = listen_until_stopped(listeners, &connections, &engine, idle_exit).await;
         connections.close_when_idle();

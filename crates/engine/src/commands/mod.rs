@@ -80,7 +80,7 @@ impl Sandbox {
             let message = format!("the sandbox already runs {MAX_RUNNING} commands");
             return Err(Error::new(ErrorCode::LimitExceeded, message));
         }
-        self.require_running()?;
+        self.wake().await?;
         let tracking = match request.track {
             true => {
                 let before = self

@@ -1,15 +1,12 @@
 //! The parts of a request. Every refusal is one of the API's errors, and names the field at fault.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::Json;
 use axum::extract::{FromRequest, FromRequestParts, RawPathParams, Request};
 use axum::http::header::CONTENT_ENCODING;
 use axum::http::request::Parts;
 use bytes::Bytes;
-use futures_util::StreamExt;
-use futures_util::stream::try_unfold;
 use sandbank_api::limits::MAX_JSON_BYTES;
 use sandbank_api::{Error, ErrorCode, Result, header};
 use sandbank_engine::{Cancel, Command, Engine, Operation, Outflow, Sandbox};
@@ -17,9 +14,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::reply::{Failure, Reply};
-
-/// JSON larger than this is parsed off the runtime.
-const SMALL_JSON_BYTES: usize = 64 * 1024;
+use crate::body;
 
 /// The last variable part of the route.
 pub struct Id(pub String);
@@ -127,22 +122,8 @@ impl FromRequest<Arc<Engine>> for Incoming {
                 Error::new(ErrorCode::Unsupported, "Content-Encoding is not supported").into()
             );
         }
-        Ok(Self(until_silent(request, engine.settings().upload_expiry)))
+        Ok(Self(body::chunks(request, engine)))
     }
-}
-
-fn until_silent(request: Request, limit: Duration) -> Outflow<Bytes> {
-    let chunks = try_unfold(request.into_body().into_data_stream(), move |mut body| async move {
-        let broken =
-            |cause| Error::new(ErrorCode::Unavailable, format!("the request's body {cause}"));
-        match tokio::time::timeout(limit, body.next()).await {
-            Ok(Some(Ok(chunk))) => Ok(Some((chunk, body))),
-            Ok(None) => Ok(None),
-            Ok(Some(Err(_))) => Err(broken("broke off")),
-            Err(_) => Err(broken("was silent for longer than the server's upload_expiry")),
-        }
-    });
-    chunks.boxed()
 }
 
 impl<T: DeserializeOwned + Send + 'static, const LIMIT: usize> FromRequest<Arc<Engine>>
@@ -158,31 +139,7 @@ impl<T: DeserializeOwned + Send + 'static, const LIMIT: usize> FromRequest<Arc<E
             ))
             .into());
         }
-        let Incoming(mut body) = Incoming::from_request(request, engine).await?;
-        let mut json = Vec::new();
-        while let Some(chunk) = body.next().await.transpose()? {
-            if json.len() + chunk.len() > LIMIT {
-                let message =
-                    format!("the request's JSON is larger than the limit of {LIMIT} bytes");
-                return Err(Error::new(ErrorCode::LimitExceeded, message).into());
-            }
-            json.extend_from_slice(&chunk);
-        }
-        let parsed = match json.len() {
-            0 => parse(b"{}"),
-            1..=SMALL_JSON_BYTES => parse(&json),
-            _ => tokio::task::block_in_place(|| parse(&json)),
-        };
-        Ok(Self(parsed?))
+        let Incoming(chunks) = Incoming::from_request(request, engine).await?;
+        Ok(Self(body::json(chunks, LIMIT).await?))
     }
-}
-
-fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
-    let wrong = |error: &dyn std::fmt::Display| {
-        Error::invalid(format!("the request's JSON is wrong: {error}"))
-    };
-    let mut reader = serde_json::Deserializer::from_slice(json);
-    let value = serde_path_to_error::deserialize(&mut reader).map_err(|error| wrong(&error))?;
-    reader.end().map_err(|error| wrong(&error))?;
-    Ok(value)
 }
