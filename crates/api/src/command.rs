@@ -37,6 +37,10 @@ pub struct StartCommand {
     pub timeout: Option<f64>,
     /// Take a snapshot before the command and another after it.
     pub track: bool,
+    /// Keep the output from its first byte, on the server's disk, so that it can be replayed whole
+    /// and the command waits for no reader.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub keep_output: bool,
 }
 
 /// How a command ended.

@@ -32,6 +32,18 @@ pub struct SnapshotInfo {
     pub skipped_count: u64,
     /// How much the store grew by.
     pub stored_bytes: u64,
+    /// The caller's own notes.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub metadata: BTreeMap<String, String>,
+    /// When its retention ends, in milliseconds since the Unix epoch.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub expires_at_ms: Option<u64>,
+}
+
+impl SnapshotInfo {
+    pub fn has_expired(&self) -> bool {
+        self.expires_at_ms.is_some_and(|deadline| deadline <= crate::now_ms())
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
@@ -42,6 +54,12 @@ pub struct TakeSnapshot {
     /// Gitignore rules. One that starts with `/` starts at the sandbox's root, one with a slash
     /// further in at `/workspace`, and any other matches anywhere.
     pub exclude: Vec<String>,
+    /// The caller's own notes, shown in listings.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub metadata: BTreeMap<String, String>,
+    /// Delete the snapshot after this many seconds. The default is never.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retention: Option<f64>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, IntoParams)]
@@ -198,7 +216,7 @@ pub struct ImportSnapshot {
 /// What a collection of garbage did.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct GcReport {
-    /// Automatic snapshots that were past their retention.
+    /// Snapshots that were past their retention.
     pub snapshots_removed: u64,
     /// In the store.
     pub bytes_freed: u64,

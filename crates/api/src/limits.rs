@@ -37,6 +37,12 @@ pub const OUTPUT_REPLAY_BYTES: usize = 4 * MIB;
 pub const MAX_FINISHED_COMMANDS: usize = 256;
 /// The output that a sandbox keeps of all its finished commands together.
 pub const MAX_FINISHED_OUTPUT_BYTES: usize = 32 * MIB;
+/// With `keep_output`: how much of a command's output is kept from its start.
+pub const KEPT_OUTPUT_BYTES: u64 = 1 << 30;
+/// The disk that such output takes for one sandbox. Finished commands keep up to half of it.
+pub const MAX_KEPT_OUTPUT_BYTES: u64 = 4 << 30;
+/// Finished commands with `keep_output` that a sandbox remembers, beside the others.
+pub const MAX_FINISHED_KEPT_COMMANDS: usize = 4096;
 
 /// Watches in one sandbox.
 pub const MAX_WATCHES: usize = 64;

@@ -39,7 +39,7 @@ use tokio::io::unix::AsyncFd;
 pub use buckets::{BucketSettings, Profile};
 pub use commands::{Command, Output, OutputItem, OutputReader};
 pub use engine::{Engine, Usage};
-pub use files::{Commit, FileContent};
+pub use files::{Commit, FileContent, TarMember, TarMembers};
 pub use network::Port;
 pub use notes::{Note, Notes};
 pub use operations::{Operation, Operations};

@@ -24,7 +24,9 @@ pub fn on_own_thread<T: Send + 'static>(
     let slot = THREADS.try_acquire().map_err(|_| {
         Error::new(
             ErrorCode::LimitExceeded,
-            format!("the server already streams from or to {MAX_THREADS} snapshots and images"),
+            format!(
+                "the server already streams from or to {MAX_THREADS} snapshots, images and tars"
+            ),
         )
     })?;
     let ((sender, outcome), runtime) = (oneshot::channel(), Handle::current());
@@ -61,7 +63,7 @@ impl<T> Outlet<T> {
         self.cancel.is_cancelled() || self.sender.is_closed()
     }
 
-    fn send(&self, value: T) -> Result<()> {
+    pub fn send(&self, value: T) -> Result<()> {
         let send = async { self.sender.send(value).await.map_err(|_| Error::cancelled()) };
         Handle::current().block_on(unless_cancelled(&self.cancel, send))
     }

@@ -47,6 +47,11 @@ pub enum Request {
     Watch(WatchFiles),
     /// Carries the descriptors that [`Spawn::placement`] describes. Replies [`Spawned`].
     Spawn(Spawn),
+    /// Signals the first process of a command, unless it has ended.
+    Signal {
+        pid: u32,
+        signal: i32,
+    },
     /// Replies with the folder, made first if it is missing.
     MountPoint(MountPoint),
     /// Carries a mount, and has the kernel write out what was stored in mappings of these files in it.

@@ -167,6 +167,7 @@ impl Guest {
                 Ok(Answer { descriptors: vec![files::mount_point(&request)?], ..Answer::default() })
             }
             Request::WriteBack(paths) => Answer::of(files::write_back(descriptors.pop(), &paths)?),
+            Request::Signal { pid, signal } => Answer::of(self.processes.signal(pid, signal)?),
             Request::Spawn(request) => self.processes.spawn(id, &request, &descriptors),
         }
     }

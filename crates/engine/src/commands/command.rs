@@ -1,5 +1,6 @@
 //! What can be done to a command once it has started.
 
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use futures_util::StreamExt;
@@ -26,19 +27,26 @@ pub struct Command {
     input: Mutex<Option<Arc<Pipe>>>,
     /// Keeps two senders' bytes from mixing, and holds whether their last line is unfinished.
     input_turn: tokio::sync::Mutex<bool>,
+    input_bytes: AtomicU64,
 }
 
 impl Command {
-    pub(super) fn new(info: CommandInfo, group: CommandGroup, input: Option<Pipe>) -> Arc<Self> {
+    pub(super) fn new(
+        info: CommandInfo,
+        group: CommandGroup,
+        input: Option<Pipe>,
+        log: OutputLog,
+    ) -> Arc<Self> {
         Arc::new(Self {
             id: info.id.clone(),
             info,
             end: OnceLock::new(),
             ended: Cancel::new(),
-            log: OutputLog::default(),
+            log,
             group,
             input: Mutex::new(input.map(Arc::new)),
             input_turn: tokio::sync::Mutex::default(),
+            input_bytes: AtomicU64::new(0),
         })
     }
 
@@ -68,8 +76,7 @@ impl Command {
     }
 
     pub(super) async fn signal(self: &Arc<Self>, number: Option<i32>) -> Result<CommandInfo> {
-        let signal = number.map_or(Some(Signal::KILL), Signal::from_named_raw);
-        let signal = signal.ok_or_else(|| Error::invalid("a signal is a number from 1 to 31"))?;
+        let signal = number.map_or(Ok(Signal::KILL), super::signal_of)?;
         let command = Arc::clone(self);
         if signal != Signal::KILL {
             let _ = tokio::task::spawn_blocking(move || command.group.signal(signal)).await;
@@ -79,9 +86,31 @@ impl Command {
         Ok(self.wait().await)
     }
 
+    /// Whether its standard input is open. The first write that finds no reader closes it.
+    pub fn takes_input(&self) -> bool {
+        self.input.lock().is_some()
+    }
+
+    /// How many bytes have gone into its standard input.
+    pub fn input_bytes(&self) -> u64 {
+        self.input_bytes.load(Ordering::Relaxed)
+    }
+
     /// Returns once the bytes are in the command's pipe or terminal.
     pub async fn send_input(
         &self,
+        source: impl Source,
+        close: bool,
+        cancel: &Cancel,
+    ) -> Result<()> {
+        self.send_input_at(None, source, close, cancel).await
+    }
+
+    /// With an `offset` in the whole input, bytes that have gone in before are passed over, so a
+    /// call can be repeated.
+    pub async fn send_input_at(
+        &self,
+        offset: Option<u64>,
         mut source: impl Source,
         close: bool,
         cancel: &Cancel,
@@ -91,11 +120,18 @@ impl Command {
         let send = async {
             let mut mid_line = self.input_turn.lock().await;
             let input = self.input.lock().clone();
+            let end = self.input_bytes();
+            let mut repeated = end.checked_sub(offset.unwrap_or(end)).ok_or_else(|| {
+                Error::invalid(format!("the offset is past the input's end, {end}"))
+            })?;
             while let Some(chunk) = source.next().await.transpose()? {
-                let mut rest = &chunk[..];
+                let passed_over = repeated.min(chunk.len() as u64);
+                repeated -= passed_over;
+                let mut rest = &chunk[passed_over as usize..];
                 while !rest.is_empty() {
                     let count = self.write(input.as_deref(), rest).await.ok_or_else(closed)?;
                     *mid_line = !matches!(rest[..count], [.., b'\n' | b'\r' | b'\x04']);
+                    self.input_bytes.fetch_add(count as u64, Ordering::Relaxed);
                     (rest, sent) = (&rest[count..], sent + count);
                 }
             }
@@ -119,7 +155,11 @@ impl Command {
 
     /// `None` if nothing reads the input any more.
     async fn write(&self, input: Option<&Pipe>, bytes: &[u8]) -> Option<usize> {
-        self.ended.run_until_cancelled(input?.write(bytes)).await?.ok()
+        let written = self.ended.run_until_cancelled(input?.write(bytes)).await?.ok();
+        if written.is_none() && !self.info.pty {
+            self.input.lock().take();
+        }
+        written
     }
 
     pub fn resize(&self, size: TerminalSize) -> Result<()> {

@@ -4,6 +4,7 @@ mod command;
 mod output;
 mod pipe;
 mod supervise;
+mod transcript;
 
 use std::collections::{HashMap, VecDeque};
 use std::os::fd::AsFd;
@@ -11,7 +12,10 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rustix::process::Signal;
-use sandbank_api::limits::{MAX_FINISHED_COMMANDS, MAX_FINISHED_OUTPUT_BYTES};
+use sandbank_api::limits::{
+    MAX_FINISHED_COMMANDS, MAX_FINISHED_KEPT_COMMANDS, MAX_FINISHED_OUTPUT_BYTES,
+    MAX_KEPT_OUTPUT_BYTES,
+};
 use sandbank_api::{
     CommandInfo, DEFAULT_USER, Error, ErrorCode, Result, StartCommand, TakeSnapshot, Tracking,
     WORKSPACE, random_hex,
@@ -20,9 +24,11 @@ use sandbank_guest::protocol::{Program, Request, Spawn, Spawned};
 use tokio::sync::oneshot;
 
 pub use command::Command;
+use output::OutputLog;
 pub use output::{Output, OutputItem, OutputReader};
 use pipe::Pipes;
 use supervise::Supervision;
+use transcript::{DiskUse, Transcript};
 
 use crate::history::Occasion;
 use crate::settings::{MAX_ARGUMENT_BYTES, check_environment, check_timeout};
@@ -39,6 +45,7 @@ struct Known {
     by_id: HashMap<String, Arc<Command>>,
     /// Oldest first.
     finished: VecDeque<Arc<Command>>,
+    disk_use: DiskUse,
 }
 
 impl Commands {
@@ -49,16 +56,23 @@ impl Commands {
 
     fn note_finished(&self, command: Arc<Command>) {
         let mut known = self.0.lock();
+        let keeps_output = command.log.keeps_output;
+        let is_alike = |other: &Arc<Command>| other.log.keeps_output == keeps_output;
+        let most = if keeps_output { MAX_FINISHED_KEPT_COMMANDS } else { MAX_FINISHED_COMMANDS };
         known.finished.push_back(command);
-        if known.finished.len() > MAX_FINISHED_COMMANDS
-            && let Some(oldest) = known.finished.pop_front()
+        if known.finished.iter().filter(|one| is_alike(one)).count() > most
+            && let Some(place) = known.finished.iter().position(is_alike)
+            && let Some(oldest) = known.finished.remove(place)
         {
             known.by_id.remove(&oldest.id);
         }
-        let mut kept = 0;
+        let (mut in_memory, mut on_disk) = (0, 0);
         for command in known.finished.iter().rev() {
-            kept += command.log.kept_bytes();
-            if kept > MAX_FINISHED_OUTPUT_BYTES {
+            let (memory, disk) = command.log.kept_bytes();
+            (in_memory, on_disk) = (in_memory + memory, on_disk + disk);
+            if in_memory > MAX_FINISHED_OUTPUT_BYTES
+                || (disk > 0 && on_disk > MAX_KEPT_OUTPUT_BYTES / 2)
+            {
                 command.log.forget_what_was_read();
             }
         }
@@ -133,7 +147,10 @@ impl Sandbox {
         drop(pass);
         info.pid = pid;
 
-        let command = Command::new(info, group, pipes.input);
+        let transcript = request
+            .keep_output
+            .then(|| Transcript::new(live.spool.clone(), self.commands.0.lock().disk_use.clone()));
+        let command = Command::new(info, group, pipes.input, OutputLog::new(transcript));
         let reader = command.output(0)?;
         self.commands.0.lock().by_id.insert(command.id.clone(), Arc::clone(&command));
         let sandbox = Arc::clone(self);
@@ -162,11 +179,23 @@ impl Sandbox {
         command.signal(number).await
     }
 
+    /// Signals a command's first process alone, which can then pass the signal on as it sees fit.
+    pub async fn signal_first_process(&self, id: &str, number: i32) -> Result<CommandInfo> {
+        let (command, signal) = (self.command(id)?, signal_of(number)?.as_raw());
+        let _pass = self.gate.read().await;
+        self.require_running()?;
+        if let Some(live) = self.current_guest().filter(|_| !command.ended.is_cancelled()) {
+            live.link.call::<()>(Request::Signal { pid: command.info().pid, signal }).await?;
+        }
+        Ok(command.info())
+    }
+
     pub fn command(&self, id: &str) -> Result<Arc<Command>> {
         self.commands.0.lock().by_id.get(id).cloned().ok_or_else(|| {
             let message = format!(
                 "there is no command {id:?}; a sandbox remembers those that run and the last \
-                 {MAX_FINISHED_COMMANDS} that ended, until the server restarts"
+                 {MAX_FINISHED_COMMANDS} that ended ({MAX_FINISHED_KEPT_COMMANDS} with kept output), \
+                 until the server restarts"
             );
             Error::new(ErrorCode::NotFound, message)
         })
@@ -179,6 +208,11 @@ impl Sandbox {
         listed.sort_by_key(|info| (info.started_at_ms, info.pid));
         listed
     }
+}
+
+fn signal_of(number: i32) -> Result<Signal> {
+    Signal::from_named_raw(number)
+        .ok_or_else(|| Error::invalid("a signal is a number from 1 to 31"))
 }
 
 fn program_of(request: &StartCommand) -> Result<Program> {

@@ -1,13 +1,17 @@
-//! A command's recent output.
+//! A command's recent output and, if it has a transcript, its first.
 //!
 //! Bytes that an attached reader has not seen are never dropped: the command waits instead. With
-//! no reader it never waits, and the oldest bytes go.
+//! no reader it never waits, and the oldest bytes go. A transcript takes all bytes until it is
+//! full, and those rules hold for the rest.
 
 use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
 
 use sandbank_api::limits::OUTPUT_REPLAY_BYTES;
 use sandbank_api::{Error, Exit, Result};
 use tokio::sync::watch;
+
+use super::transcript::{Replay, Transcript};
 
 /// Bounds the bookkeeping for a command that switches outputs with every byte.
 const MAX_RUNS: usize = 65_536;
@@ -28,12 +32,18 @@ pub enum OutputItem {
     Ended(Result<Exit>),
 }
 
-#[derive(Default)]
-pub struct OutputLog(watch::Sender<Buffer>);
+pub struct OutputLog {
+    buffer: watch::Sender<Buffer>,
+    /// The transcript, while it takes more. Held for a whole append.
+    filling: tokio::sync::Mutex<Option<Arc<Transcript>>>,
+    pub keeps_output: bool,
+}
 
 /// Offsets count the bytes of both outputs together, from the command's start.
 #[derive(Default)]
 struct Buffer {
+    /// It holds output from before `start`.
+    transcript: Option<Arc<Transcript>>,
     start: u64,
     bytes: VecDeque<u8>,
     /// For each stretch of one output, the offset at which it ends.
@@ -47,6 +57,7 @@ pub struct OutputReader {
     id: u64,
     log: watch::Sender<Buffer>,
     changes: watch::Receiver<Buffer>,
+    replay: Option<Replay>,
 }
 
 impl Buffer {
@@ -64,7 +75,11 @@ impl Buffer {
 
     /// The first byte that some reader still needs.
     fn needed_from(&self) -> u64 {
-        self.readers.values().min().map_or(self.end(), |slowest| self.start.max(*slowest))
+        self.readers
+            .values()
+            .min()
+            .map_or(self.end(), |slowest| *slowest)
+            .clamp(self.start, self.end())
     }
 
     fn drop_until(&mut self, start: u64) {
@@ -111,42 +126,66 @@ impl Buffer {
 }
 
 impl OutputLog {
+    pub fn new(transcript: Option<Arc<Transcript>>) -> Self {
+        Self {
+            keeps_output: transcript.is_some(),
+            filling: transcript.clone().into(),
+            buffer: watch::Sender::new(Buffer { transcript, ..Buffer::default() }),
+        }
+    }
+
     /// Waits until every attached reader has left room.
     pub async fn push(&self, output: Output, bytes: &[u8]) {
-        let mut changes = self.0.subscribe();
-        while !self.0.send_if_modified(|buffer| buffer.try_push(output, bytes)) {
+        let mut filling = self.filling.lock().await;
+        if let Some(transcript) = &*filling
+            && transcript.append(output, bytes).await
+        {
+            return self.buffer.send_modify(|buffer| buffer.start += bytes.len() as u64);
+        }
+        *filling = None;
+        drop(filling);
+        let mut changes = self.buffer.subscribe();
+        while !self.buffer.send_if_modified(|buffer| buffer.try_push(output, bytes)) {
             // This cannot fail while `self` holds the sender.
             let _ = changes.changed().await;
         }
     }
 
     pub fn close(&self, ended: Result<Exit>) {
-        self.0.send_modify(|buffer| buffer.ended = Some(ended));
+        // Nothing pushes any more, so the lock is free.
+        drop(self.filling.try_lock().map(|mut filling| filling.take()));
+        self.buffer.send_modify(|buffer| buffer.ended = Some(ended));
     }
 
     pub fn attach(&self, offset: u64) -> Result<OutputReader> {
-        let end = self.0.borrow().end();
+        let end = self.buffer.borrow().end();
         if offset > end {
             return Err(Error::invalid(format!(
                 "the offset {offset} is past the output's end, {end}"
             )));
         }
         let mut id = 0;
-        self.0.send_modify(|buffer| {
+        self.buffer.send_modify(|buffer| {
             buffer.last_reader += 1;
             id = buffer.last_reader;
             buffer.readers.insert(id, offset);
         });
-        Ok(OutputReader { id, log: self.0.clone(), changes: self.0.subscribe() })
+        let replay = self.buffer.borrow().transcript.clone().map(Replay::new);
+        Ok(OutputReader { id, log: self.buffer.clone(), changes: self.buffer.subscribe(), replay })
     }
 
-    pub fn kept_bytes(&self) -> usize {
-        self.0.borrow().bytes.len()
+    /// In memory, and on disk.
+    pub fn kept_bytes(&self) -> (usize, u64) {
+        let buffer = self.buffer.borrow();
+        let transcript = buffer.transcript.as_deref();
+        let in_memory = buffer.bytes.len() + transcript.map_or(0, Transcript::memory_bytes);
+        (in_memory, transcript.map_or(0, Transcript::disk_bytes))
     }
 
     pub fn forget_what_was_read(&self) {
-        self.0.send_modify(|buffer| {
+        self.buffer.send_modify(|buffer| {
             buffer.drop_until(buffer.needed_from());
+            buffer.transcript = None;
             buffer.bytes.shrink_to_fit();
             buffer.runs.shrink_to_fit();
         });
@@ -158,15 +197,27 @@ impl OutputReader {
     pub async fn next(&mut self) -> OutputItem {
         loop {
             self.changes.mark_unchanged();
-            let mut item = None;
+            let (mut item, mut behind) = (None, None);
             self.log.send_if_modified(|buffer| {
-                item = buffer.take(self.id);
+                let replayable = self.replay.as_ref().map_or(0, Replay::end).min(buffer.start);
+                behind = buffer.readers.get(&self.id).copied().filter(|at| *at < replayable);
+                item = behind.map_or_else(|| buffer.take(self.id), |_| None);
                 item.is_some()
             });
-            match item {
-                Some(item) => return item,
+            match (item, behind.zip(self.replay.as_mut())) {
+                (Some(item), _) => return item,
+                (None, Some((position, replay))) => {
+                    let (output, bytes) = match replay.next(position).await {
+                        Ok(stretch) => stretch,
+                        Err(error) => return OutputItem::Ended(Err(error)),
+                    };
+                    self.log.send_modify(|buffer| {
+                        buffer.readers.insert(self.id, position + bytes.len() as u64);
+                    });
+                    return OutputItem::Bytes(output, bytes);
+                }
                 // This cannot fail while `self` holds a sender.
-                None => drop(self.changes.changed().await),
+                (None, None) => drop(self.changes.changed().await),
             }
         }
     }
@@ -192,7 +243,7 @@ mod tests {
 
     #[test]
     fn a_full_buffer_waits_for_its_reader_and_not_for_none() {
-        let log = OutputLog::default();
+        let log = OutputLog::new(None);
         let mut reader = log.attach(0).unwrap();
         assert!(pushed(&log, Output::Stdout, &vec![1; OUTPUT_REPLAY_BYTES]));
         assert!(!pushed(&log, Output::Stdout, b"more"));
@@ -206,7 +257,7 @@ mod tests {
 
     #[test]
     fn a_replay_starts_at_any_offset_and_keeps_the_outputs_apart() {
-        let log = OutputLog::default();
+        let log = OutputLog::new(None);
         assert!(pushed(&log, Output::Stdout, b"one") && pushed(&log, Output::Stderr, b"two"));
         let mut reader = log.attach(1).unwrap();
         assert_eq!(

@@ -2,6 +2,7 @@
 
 mod archive;
 mod checksum;
+mod members;
 mod read;
 mod staged;
 mod uploads;
@@ -16,6 +17,7 @@ use sandbank_api::{
 use sandbank_guest::protocol::Request;
 use serde::de::DeserializeOwned;
 
+pub use members::{TarMember, TarMembers};
 pub use read::FileContent;
 pub use uploads::{Commit, Uploads};
 

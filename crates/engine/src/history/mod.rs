@@ -86,9 +86,16 @@ impl History {
     /// The snapshot with this id, or the newest with this name.
     pub fn find(&self, id_or_name: &str) -> Result<Snapshot> {
         if is_snapshot_id(id_or_name) {
-            return self.store.snapshot(id_or_name);
+            let snapshot = self.store.snapshot(id_or_name)?;
+            if snapshot.info.has_expired() {
+                let message = format!("the snapshot {id_or_name} has expired");
+                return Err(Error::new(ErrorCode::NotFound, message));
+            }
+            return Ok(snapshot);
         }
-        let named = |snapshot: &Snapshot| snapshot.info.name.as_deref() == Some(id_or_name);
+        let named = |Snapshot { info, .. }: &Snapshot| {
+            info.name.as_deref() == Some(id_or_name) && !info.has_expired()
+        };
         self.store.snapshots()?.into_iter().rfind(named).ok_or_else(|| {
             Error::new(
                 ErrorCode::NotFound,

@@ -14,6 +14,7 @@ use tokio::sync::{OwnedMutexGuard, OwnedRwLockWriteGuard};
 
 use super::{OpenImage, check_name, files_of};
 use crate::live::Live;
+use crate::settings::check_timeout;
 use crate::state::Record;
 use crate::{Cancel, Sandbox, blocking, unless_cancelled};
 
@@ -69,6 +70,7 @@ impl Sandbox {
         cancel: &Cancel,
     ) -> Result<SnapshotInfo> {
         check_name(request.name.as_deref())?;
+        check_timeout(request.retention).during("retention")?;
         self.flush_mounts(false, cancel).await.during("cannot take a snapshot")?;
         Ok(self.take_snapshot(request, Occasion::Asked, cancel).await?.info)
     }
@@ -216,6 +218,7 @@ impl Session {
         occasion: Occasion,
     ) -> Result<Snapshot> {
         let Captured { root, report, known } = captured;
+        let created_at_ms = now_ms();
         let info = SnapshotInfo {
             id: new_snapshot_id(),
             name: request.name,
@@ -224,11 +227,14 @@ impl Session {
             automatic: occasion != Occasion::Asked,
             image: self.record.image.clone(),
             image_fingerprint: self.image.fingerprint.clone(),
-            created_at_ms: now_ms(),
+            created_at_ms,
             exclude: request.exclude,
             skipped: report.skipped,
             skipped_count: report.skipped_count,
             stored_bytes: 0,
+            metadata: request.metadata,
+            expires_at_ms: (request.retention)
+                .map(|seconds| created_at_ms + (seconds * 1000.0).round() as u64),
         };
         let serves_again = |last: &Snapshot| {
             (info.automatic

@@ -58,6 +58,7 @@ impl Engine {
         let all = self.with_shared(|shared| shared.history.store.snapshots()).await?;
         let is_wanted = |info: &SnapshotInfo| {
             (request.all || !info.automatic)
+                && !info.has_expired()
                 && (request.sandbox.is_none() || info.sandbox == request.sandbox)
         };
         Ok(all.into_iter().map(|snapshot| snapshot.info).filter(is_wanted).collect())
@@ -88,6 +89,8 @@ impl Engine {
                 parent: Some(original.info.id.clone()),
                 automatic: false,
                 created_at_ms: now_ms(),
+                metadata: Default::default(),
+                expires_at_ms: None,
                 ..original.info
             };
             Ok(writer.commit(Snapshot { info, root: original.root })?.info)
@@ -98,7 +101,9 @@ impl Engine {
     /// Its data goes at the next collection of garbage, unless a sandbox stands on it.
     pub async fn delete_snapshot(&self, snapshot: String) -> Result<()> {
         self.with_shared(move |shared| {
-            shared.history.store.remove_snapshot(&shared.history.find(&snapshot)?.info.id)
+            shared.history.store.remove_snapshot(&shared.history.find(&snapshot)?.info.id)?;
+            shared.note_garbage();
+            Ok(())
         })
         .await
     }

@@ -11,10 +11,12 @@ use crate::{Cancel, Engine};
 
 /// In the data folder. Its time says when retention last ran, across the lives of private servers.
 const MARK_FILE: &str = "last-retention";
+/// In the data folder, while a deleted snapshot's data waits for a collection.
+const GARBAGE_FILE: &str = "has-garbage";
 const RETENTION_INTERVAL: Duration = Duration::from_secs(3600);
 
 impl Engine {
-    /// Removes the automatic snapshots that are past their retention, then all data that no
+    /// Removes the snapshots that are past their retention, then all data that no
     /// snapshot or sandbox needs.
     pub async fn collect_garbage(&self, cancel: Cancel) -> Result<GcReport> {
         self.with_shared(move |shared| {
@@ -38,7 +40,7 @@ impl Engine {
         self.with_shared(move |shared| shared.history.store.verify(&|| cancel.is_cancelled())).await
     }
 
-    /// Once an hour, collects garbage if any snapshot has expired.
+    /// Once an hour, collects garbage if any snapshot has expired or been deleted.
     pub(crate) async fn retain_if_due(&self, cancel: Cancel) -> Result<()> {
         self.with_shared(move |shared| {
             let mark = shared.settings.data_dir.join(MARK_FILE);
@@ -48,8 +50,10 @@ impl Engine {
                 return Ok(());
             }
             fs::write(&mark, now_ms().to_string())?;
-            if age.is_ok() && shared.apply_retention()? > 0 {
-                let report = shared.history.store.gc(&|| cancel.is_cancelled())?;
+            let was_noted = || fs::remove_file(shared.settings.data_dir.join(GARBAGE_FILE)).is_ok();
+            if age.is_ok() && (shared.apply_retention()? > 0) | was_noted() {
+                let report = shared.history.store.gc(&|| cancel.is_cancelled());
+                let report = report.inspect_err(|_| shared.note_garbage())?;
                 tracing::info!(bytes_freed = report.bytes_freed, "collected garbage");
             }
             Ok(())
@@ -59,6 +63,11 @@ impl Engine {
 }
 
 impl Shared {
+    /// If this fails, the data only waits for a later collection.
+    pub(super) fn note_garbage(&self) {
+        let _ = fs::write(self.settings.data_dir.join(GARBAGE_FILE), "");
+    }
+
     fn apply_retention(&self) -> Result<u64> {
         let (store, settings) = (&self.history.store, &self.settings);
         let oldest_kept = now_ms().saturating_sub(settings.automatic_max_age.as_millis() as u64);
@@ -68,10 +77,13 @@ impl Shared {
             .into_iter()
             .rev()
             .map(|snapshot| snapshot.info)
-            .filter(|info| info.automatic)
+            .filter(|info| info.automatic || info.has_expired())
         {
             let newer = newer_by_sandbox.entry(info.sandbox).or_insert(0);
-            if *newer >= settings.keep_automatic || info.created_at_ms < oldest_kept {
+            if !info.automatic
+                || *newer >= settings.keep_automatic
+                || info.created_at_ms < oldest_kept
+            {
                 match store.remove_snapshot(&info.id) {
                     Ok(()) => removed += 1,
                     // Another server was quicker.
@@ -79,7 +91,7 @@ impl Shared {
                     Err(error) => return Err(error),
                 }
             }
-            *newer += 1;
+            *newer += usize::from(info.automatic);
         }
         Ok(removed)
     }

@@ -60,6 +60,16 @@ impl Processes {
         Ok(Answer { descriptors: stdio.outer_ends, ..Answer::of(spawned)? })
     }
 
+    pub fn signal(&self, pid: u32, signal: i32) -> Result<()> {
+        identity::act_as_guest()?;
+        let requests = self.requests.lock();
+        if requests.contains_key(&(pid as i32)) {
+            // SAFETY: `kill` takes plain numbers. It fails only if the process has just ended.
+            unsafe { libc::kill(pid as i32, signal) };
+        }
+        Ok(())
+    }
+
     /// Calls `report` for each command that ends. Orphans are collected in silence.
     pub fn reap(&self, report: impl Fn(u64, ExitStatus)) -> ! {
         loop {
