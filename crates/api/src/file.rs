@@ -16,6 +16,7 @@ pub struct Access {
 /// What all requests about a path have in common.
 pub trait FileRequest {
     fn path(&self) -> &RawPath;
+    fn path_mut(&mut self) -> &mut RawPath;
     fn access(&self) -> Access;
     fn set_access(&mut self, access: Access);
 }
@@ -59,6 +60,10 @@ macro_rules! file_request {
         impl $crate::FileRequest for $name {
             fn path(&self) -> &$crate::RawPath {
                 &self.path
+            }
+
+            fn path_mut(&mut self) -> &mut $crate::RawPath {
+                &mut self.path
             }
 
             fn access(&self) -> $crate::Access {

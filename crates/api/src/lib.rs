@@ -19,6 +19,7 @@ mod path;
 mod sandbox;
 mod secret;
 pub mod text;
+mod volume;
 mod watch;
 
 pub use archive::*;
@@ -33,6 +34,7 @@ pub use operation::*;
 pub use path::*;
 pub use sandbox::*;
 pub use secret::*;
+pub use volume::*;
 pub use watch::*;
 
 /// The version of this release.
@@ -61,6 +63,13 @@ pub mod header {
 /// The default of a flag that is on unless a request says otherwise.
 fn yes() -> bool {
     true
+}
+
+/// Whether `text` is `prefix` and sixteen lowercase hex digits.
+fn is_id(prefix: &str, text: &str) -> bool {
+    text.strip_prefix(prefix).is_some_and(|digits| {
+        digits.len() == 16 && digits.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+    })
 }
 
 /// Returns `bytes` random bytes from the operating system, as lowercase hex.

@@ -56,6 +56,13 @@ pub const MAX_MOUNTS: usize = 100;
 /// How many of a mount's pending changes a reply names; the rest are only counted.
 pub const MAX_PENDING_LISTED: usize = 1000;
 
+/// Volumes on one server.
+pub const MAX_VOLUMES: usize = 10_000;
+/// Volumes mounted in one sandbox.
+pub const MAX_VOLUME_MOUNTS: usize = 100;
+/// The largest size limit of a volume.
+pub const MAX_VOLUME_BYTES: u64 = 4 << 40;
+
 /// The finished operations whose outcome the server remembers.
 pub const MAX_FINISHED_OPERATIONS: usize = 50_000;
 

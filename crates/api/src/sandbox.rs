@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::{Mount, NetworkRules, RawPath};
+use crate::{Mount, NetworkRules, RawPath, VolumeMount};
 
 /// What a sandbox may use. In a request, an absent limit means the server's default.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -49,6 +49,9 @@ pub struct CreateSandbox {
     pub metadata: BTreeMap<String, String>,
     pub grants: Vec<Grant>,
     pub mounts: Vec<Mount>,
+    // Left out when there are none, so that an older server takes the request.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub volumes: Vec<VolumeMount>,
     /// The default is the internet, where the machine allows a network.
     pub network: Option<NetworkRules>,
     pub limits: Limits,
@@ -123,6 +126,9 @@ pub struct SandboxInfo {
     pub image: String,
     pub metadata: BTreeMap<String, String>,
     pub grants: Vec<Grant>,
+    /// As they were last set.
+    #[serde(default)]
+    pub volumes: Vec<VolumeMount>,
     /// The limits in force.
     pub limits: Limits,
     /// Milliseconds since the Unix epoch.
@@ -173,7 +179,5 @@ pub struct Check {
 
 /// Whether `text` has the form of a sandbox's id.
 pub fn is_sandbox_id(text: &str) -> bool {
-    text.strip_prefix("sb").is_some_and(|digits| {
-        digits.len() == 16 && digits.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
-    })
+    crate::is_id("sb", text)
 }

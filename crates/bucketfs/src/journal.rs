@@ -5,6 +5,7 @@ use std::io::{self, BufRead, BufReader, BufWriter, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
 use sandbank_api::{Context, Error, ErrorCode, Result};
+use sandbank_folder::boot_id;
 use serde::{Deserialize, Serialize};
 
 use crate::entry::{Body, Entry, Meta};
@@ -174,8 +175,4 @@ impl Journal {
     pub fn sync(&self) -> io::Result<()> {
         self.file.sync_all()
     }
-}
-
-fn boot_id() -> String {
-    fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned()
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use futures_util::future::try_join_all;
 use sandbank_api::{
-    Context, CreateSandbox, Error, ErrorCode, ForkSandbox, Grant, Mount, Result, SandboxInfo,
+    Context, CreateSandbox, Error, ErrorCode, ForkSandbox, Mount, Result, SandboxInfo,
     SandboxState, TakeSnapshot, now_ms, random_hex,
 };
 use sandbank_history::Stop;
@@ -24,6 +24,7 @@ use crate::settings::{
     with_defaults,
 };
 use crate::state::Record;
+use crate::volumes::VolumeMounts;
 use crate::{Cancel, Engine, Notes, Sandbox, blocking};
 
 impl Engine {
@@ -78,6 +79,7 @@ impl Engine {
         (like.snapshot, like.timeout) = (Some(snapshot), request.timeout);
         (like.env, like.grants, like.limits) = (record.env, record.grants, record.limits);
         like.mounts = record.mounts.into_iter().map(|stored| stored.mount).collect();
+        like.volumes = record.volumes.inherited();
         like.network = record.network.rules;
         like.metadata = record.metadata.into_iter().chain(request.metadata).collect();
         like.lifetime = record.clock.lifetime;
@@ -99,7 +101,7 @@ impl Engine {
         let stop = cancel.clone();
         let (mut record, ground) =
             blocking(move || new_record(&shared, request, &|| stop.is_cancelled())).await?;
-        record.mounts = self.check_mounts(mounts, &record.grants, cancel).await?;
+        record.mounts = self.check_mounts(mounts, &record, cancel).await?;
         (record.notes, record.clock.run_ms) = (notes, timeout.map(|one| one.as_millis() as u64));
         let has_mounts = !record.mounts.is_empty();
         let mut lifecycle = Lifecycle::default();
@@ -136,7 +138,7 @@ impl Engine {
     async fn check_mounts(
         &self,
         mounts: Vec<Mount>,
-        grants: &[Grant],
+        record: &Record,
         cancel: &Cancel,
     ) -> Result<Vec<StoredMount>> {
         let mut settled = Vec::new();
@@ -146,7 +148,7 @@ impl Engine {
                 self.shared
                     .settings
                     .buckets
-                    .settle(mount, grants, settled.iter())
+                    .settle(mount, record, settled.iter())
                     .map_err(failure)?,
             );
         }
@@ -187,6 +189,8 @@ fn new_record(shared: &Shared, request: CreateSandbox, stop: Stop) -> Result<(Re
     check_environment(&request.env)?;
     check_limits(&request.limits)?;
     let network = StoredNetwork::new(request.network)?;
+    let granted = request.grants.iter().map(|grant| grant.path.absolute()).collect();
+    let volumes = VolumeMounts::settle(&shared.volumes, request.volumes, granted)?;
     // A limit that someone asked for must hold or be refused; only our own may be left out.
     let asked_for = with_defaults(request.limits, shared.settings.default_limits);
     let limits = with_defaults(asked_for, shared.jail.cgroups().enforceable(safety_limits()));
@@ -224,6 +228,7 @@ fn new_record(shared: &Shared, request: CreateSandbox, stop: Stop) -> Result<(Re
         metadata: request.metadata,
         grants: request.grants,
         mounts: Vec::new(),
+        volumes,
         network,
         limits,
         created_at_ms: now_ms(),

@@ -19,6 +19,7 @@ use crate::lifecycle::Lifecycle;
 use crate::sandbox::{Sandbox, gone};
 use crate::settings::check_limits;
 use crate::state::{Record, State};
+use crate::volumes::{Keepers, Volumes};
 use crate::{Cancel, Operations, Settings, blocking};
 
 /// How often the engine asks whether the retention of snapshots is due.
@@ -34,6 +35,7 @@ pub struct Engine {
     pub operations: Operations,
     pub(crate) shared: Arc<Shared>,
     pub(crate) sandboxes: RwLock<HashMap<String, Arc<Sandbox>>>,
+    pub(crate) keepers: Keepers,
 }
 
 /// What every sandbox uses.
@@ -43,6 +45,7 @@ pub(crate) struct Shared {
     pub jail: Jail,
     pub images: Images,
     pub history: History,
+    pub volumes: Volumes,
     pub network: Arc<Host>,
     pub stopping: Cancel,
 }
@@ -86,9 +89,11 @@ impl Engine {
                 jail,
                 images,
                 history,
+                volumes: Volumes::default(),
                 network,
                 stopping: Cancel::new(),
             });
+            Volumes::load(&shared)?;
             let revive = |(mut record, deleted): (Record, bool)| {
                 // Its frozen processes ended with the last server.
                 if record.state == SandboxState::Paused {
@@ -111,8 +116,12 @@ impl Engine {
             Ok((shared, found))
         })
         .await?;
-        let engine =
-            Arc::new(Self { operations: Operations::new(), shared, sandboxes: RwLock::default() });
+        let engine = Arc::new(Self {
+            operations: Operations::new(),
+            shared,
+            sandboxes: RwLock::default(),
+            keepers: Keepers::default(),
+        });
         for (sandbox, deleted) in found {
             if deleted {
                 engine.discard(sandbox);
@@ -216,7 +225,7 @@ impl Engine {
         Usage {
             sandboxes: all.len(),
             commands: all.iter().map(|sandbox| sandbox.commands.running()).sum(),
-            uploads: all.iter().map(|sandbox| sandbox.uploads.count()).sum(),
+            uploads: all.iter().chain(&self.keepers.all()).map(|one| one.uploads.count()).sum(),
             operations: self.operations.count(),
         }
     }
@@ -235,12 +244,13 @@ impl Engine {
     pub async fn stop(&self) {
         self.shared.stopping.cancel();
         self.operations.stop().await;
-        let all = self.all();
+        let all = [self.all(), self.keepers.all()].concat();
         join_all(all.iter().map(|sandbox| sandbox.shut_down())).await;
         let shared = Arc::clone(&self.shared);
         let closed = blocking(move || {
             shared.jail.close();
-            if all.is_empty() {
+            let has_volumes = shared.volumes.close();
+            if all.is_empty() && !has_volumes {
                 return Ok(());
             }
             rustix::fs::syncfs(File::open(&shared.settings.data_dir)?).typed()
@@ -266,7 +276,7 @@ async fn upkeep(engine: Weak<Engine>) {
     loop {
         tokio::time::sleep(UPKEEP_INTERVAL).await;
         let Some(engine) = engine.upgrade() else { return };
-        for sandbox in engine.all() {
+        for sandbox in [engine.all(), engine.keepers.all()].concat() {
             sandbox.uploads.expire(engine.shared.settings.upload_expiry);
             sandbox.end_spare_guest().await;
             if sandbox.has_expired() && engine.sandboxes.write().remove(&sandbox.id).is_some() {

@@ -11,6 +11,7 @@ mod engine;
 mod files;
 mod history;
 mod images;
+mod launch;
 mod lifecycle;
 mod lifetime;
 mod link;
@@ -24,6 +25,7 @@ mod sandbox;
 mod settings;
 mod state;
 mod stream;
+mod volumes;
 mod watches;
 
 use std::os::fd::OwnedFd;

@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use sandbank_api::{Error, ErrorCode, Result, SandboxInfo, SandboxState};
 use sandbank_history::Stack;
-use sandbank_jail::{OpenGrant, Privilege, RootFs, remove_path};
+use sandbank_jail::{Privilege, RootFs, remove_path};
 use sandbank_store::Snapshot;
 use tokio::sync::OwnedRwLockWriteGuard;
 
@@ -40,13 +40,13 @@ pub struct Lifecycle {
     pub deleted: bool,
 }
 
-fn stopping() -> Error {
+pub fn stopping() -> Error {
     Error::new(ErrorCode::Unavailable, "the server is stopping")
 }
 
 impl Sandbox {
     /// Below the data folder.
-    fn folder(&self) -> PathBuf {
+    pub(crate) fn folder(&self) -> PathBuf {
         ["sandboxes", &self.id].iter().collect()
     }
 
@@ -110,33 +110,18 @@ impl Sandbox {
     }
 
     pub(crate) async fn start(self: &Arc<Self>, cancel: &Cancel) -> Result<Arc<Live>> {
+        if self.is_keeper() {
+            return self.start_keeper().await;
+        }
         let mut lifecycle = self.lifecycle.lock().await;
         let root = self.mount(&mut lifecycle, cancel).await?;
         if let Some(live) = self.current_guest() {
             return Ok(live);
         }
         self.end_guest(Error::cancelled()).await;
-        let (shared, record) = (Arc::clone(&self.shared), self.record.lock().clone());
-        let (gate, is_new) = (Arc::clone(&self.gate), std::mem::take(&mut lifecycle.is_new));
-        let (live, mut warnings) = blocking(move || {
-            let mut missing_grants = Vec::new();
-            let grants = record.grants.iter().map(|grant| {
-                match shared.jail.open_grant(grant, &shared.settings.grant_rules) {
-                    // The sandbox's own files must stay within reach.
-                    Err(error) if !is_new => {
-                        missing_grants
-                            .push(format!("{} is empty and read-only: {error}", grant.path));
-                        OpenGrant::placeholder(grant)
-                    }
-                    opened => opened,
-                }
-            });
-            let grants = grants.collect::<Result<_>>()?;
-            let (guest, group) = shared.jail.launch(&record.id, &root, grants, &record.limits)?;
-            let spool = shared.settings.data_dir.clone();
-            Ok((Arc::new(Live::new(guest, group, gate, spool)?), missing_grants))
-        })
-        .await?;
+        let (sandbox, stop) = (Arc::clone(self), cancel.clone());
+        let is_new = std::mem::take(&mut lifecycle.is_new);
+        let (live, mut warnings) = blocking(move || sandbox.launch(&root, is_new, &stop)).await?;
         let (sandbox, guest) = (Arc::clone(self), Arc::clone(&live));
         let network = blocking(move || sandbox.attach_network(&guest, is_new));
         let mounts = self.attach_mounts(&live, is_new).await;
@@ -152,7 +137,7 @@ impl Sandbox {
         Ok(live)
     }
 
-    async fn end_guest(&self, reason: Error) {
+    pub(crate) async fn end_guest(&self, reason: Error) {
         let live = self.live.lock().take();
         if let Some(live) = live {
             live.end(reason).await;
@@ -226,6 +211,9 @@ impl Sandbox {
                 recorded.inspect_err(|_| guest.iter().for_each(|live| live.group.thaw()))?;
             }
             (_, SandboxState::Running) => {
+                if current == SandboxState::Stopped {
+                    self.drop_frozen_copies().await?;
+                }
                 let live = self.live().await?;
                 self.update(|record| record.enter(wanted)).await?;
                 live.group.thaw();

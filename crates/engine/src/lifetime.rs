@@ -63,6 +63,9 @@ impl Record {
             last.stopped_at_ms = Some(now);
         }
         self.clock.runs = runs;
+        if state == SandboxState::Stopped {
+            self.volumes.advance();
+        }
         // From a pause to a stop, the rest goes on.
         if [before, state].contains(&SandboxState::Running) {
             self.clock.state_since_ms = Some(now);

@@ -92,6 +92,7 @@ impl Sandbox {
             image: record.image.clone(),
             metadata: record.metadata.clone(),
             grants: record.grants.clone(),
+            volumes: record.volumes.shown(),
             limits: record.limits,
             created_at_ms: record.created_at_ms,
             expires_at_ms: record.expires_at_ms,

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use sandbank_api::limits::MAX_NAME_BYTES;
-use sandbank_api::{Error, Limits, Result, is_sandbox_id};
+use sandbank_api::{Error, ErrorCode, Limits, RawPath, Result, is_sandbox_id};
 use sandbank_jail::{CgroupChoice, GrantRule, MIN_DISK_BYTES};
 
 use crate::{BucketSettings, HostSettings, Registry};
@@ -129,6 +129,18 @@ pub fn check_sandbox_name(name: &str) -> Result<()> {
         "a sandbox's name is 1 to {MAX_NAME_BYTES} letters, digits, dots, hyphens and underscores; \
          it cannot start with a dot or a hyphen, or look like an id"
     )))
+}
+
+/// `taken` has the paths of the sandbox's other mounts and grants.
+pub fn check_no_overlap<'a>(
+    path: &RawPath,
+    mut taken: impl Iterator<Item = &'a RawPath>,
+) -> Result<()> {
+    let Some(other) = taken.find(|other| other.is_within(path) || path.is_within(other)) else {
+        return Ok(());
+    };
+    let message = format!("{other} is a mount or a grant already, and they cannot overlap");
+    Err(Error::new(ErrorCode::AlreadyExists, message))
 }
 
 /// The values stay out of the errors, since they may be secret.

@@ -18,6 +18,7 @@ use crate::buckets::StoredMount;
 use crate::lifetime::Clock;
 use crate::network::StoredNetwork;
 use crate::notes::Notes;
+use crate::volumes::{VolumeMounts, VolumeRecord};
 
 const FILE: &str = "state.db";
 const MAX_LOG_ENTRIES: u32 = 10_000;
@@ -41,7 +42,13 @@ const FIRST_SCHEMA: &str = "
 ";
 
 /// Records may now hold a lifetime, which the first release would ignore and so delete the sandbox.
-const SECOND_SCHEMA: &str = "";
+const SECOND_SCHEMA: &str = "
+    CREATE TABLE volumes (
+        id TEXT PRIMARY KEY,
+        record TEXT NOT NULL,
+        whole INTEGER NOT NULL DEFAULT 0
+    ) STRICT;
+";
 
 /// A sandbox as it is stored. A field added later needs a default.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -68,6 +75,8 @@ pub struct Record {
     pub metadata: BTreeMap<String, String>,
     pub grants: Vec<Grant>,
     pub mounts: Vec<StoredMount>,
+    #[serde(default)]
+    pub volumes: VolumeMounts,
     pub network: StoredNetwork,
     pub limits: Limits,
     pub created_at_ms: u64,
@@ -131,16 +140,22 @@ impl State {
 
     /// Each sandbox, and whether its deletion was begun.
     pub fn sandboxes(&self) -> Result<Vec<(Record, bool)>> {
+        self.records("SELECT id, record, deleted FROM sandboxes")
+    }
+
+    /// Each volume, and whether it is whole: neither still being made nor being deleted.
+    pub fn volumes(&self) -> Result<Vec<(VolumeRecord, bool)>> {
+        self.records("SELECT id, record, whole FROM volumes")
+    }
+
+    fn records<T: serde::de::DeserializeOwned>(&self, query: &str) -> Result<Vec<(T, bool)>> {
         let connection = self.0.lock();
-        let rows = connection.prepare("SELECT id, record, deleted FROM sandboxes").and_then(
-            |mut query| {
-                let rows =
-                    query.query_map([], |row| Ok((row.get(0)?, row.get(1)?, row.get(2)?)))?;
-                rows.collect::<Result<Vec<(String, String, bool)>, _>>()
-            },
-        );
+        let rows = connection.prepare(query).and_then(|mut query| {
+            let rows = query.query_map([], |row| Ok((row.get(0)?, row.get(1)?, row.get(2)?)))?;
+            rows.collect::<Result<Vec<(String, String, bool)>, _>>()
+        });
         (rows.map_err(failure)?.into_iter())
-            .map(|(id, record, deleted)| Ok((parse(&id, &record)?, deleted)))
+            .map(|(id, record, flag)| Ok((parse(&id, &record)?, flag)))
             .collect()
     }
 
@@ -159,6 +174,24 @@ impl State {
 
     pub fn forget(&self, id: &str) -> Result<()> {
         self.execute("DELETE FROM sandboxes WHERE id = ?1", [id])
+    }
+
+    pub fn add_volume(&self, record: &VolumeRecord) -> Result<()> {
+        let json = serde_json::to_string(record).map_err(std::io::Error::from)?;
+        self.execute("INSERT INTO volumes (id, record) VALUES (?1, ?2)", [&record.id, &json])
+    }
+
+    /// Unlike other changes, this one is on the disk when it returns.
+    pub fn mark_volume(&self, id: &str, is_whole: bool) -> Result<()> {
+        let connection = self.0.lock();
+        connection.pragma_update(None, "synchronous", "FULL").map_err(failure)?;
+        let marked =
+            connection.execute("UPDATE volumes SET whole = ?2 WHERE id = ?1", (id, is_whole));
+        marked.and(connection.pragma_update(None, "synchronous", "NORMAL")).map_err(failure)
+    }
+
+    pub fn forget_volume(&self, id: &str) -> Result<()> {
+        self.execute("DELETE FROM volumes WHERE id = ?1", [id])
     }
 
     /// An entry with the same `key` is replaced. A sandbox that is gone gets none.
@@ -195,8 +228,9 @@ impl State {
 }
 
 fn parse<T: serde::de::DeserializeOwned>(id: &str, json: &str) -> Result<T> {
-    serde_json::from_str(json)
-        .map_err(|error| Error::new(ErrorCode::Corrupt, format!("{FILE}: sandbox {id}: {error}")))
+    serde_json::from_str(json).map_err(|error| {
+        Error::new(ErrorCode::Corrupt, format!("{FILE}: the record of {id}: {error}"))
+    })
 }
 
 fn migrate(connection: &mut Connection, pending: &[&str]) -> rusqlite::Result<()> {

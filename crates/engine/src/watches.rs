@@ -56,7 +56,8 @@ pub struct Listener {
 
 impl Sandbox {
     /// Returns once the watch is armed.
-    pub async fn watch(self: &Arc<Self>, mut request: WatchFiles) -> Result<Listener> {
+    pub async fn watch(self: &Arc<Self>, request: WatchFiles) -> Result<Listener> {
+        let mut request = self.anchored(request);
         request.path.check()?;
         request.path = request.path.absolute();
         request.recursive = request.recursive.or(Some(true));

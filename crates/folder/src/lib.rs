@@ -33,6 +33,11 @@ pub fn proc_path(fd: BorrowedFd) -> String {
     format!("/proc/self/fd/{}", fd.as_raw_fd())
 }
 
+/// Changes whenever the machine restarts, and so may have lost what was not forced to the disk.
+pub fn boot_id() -> String {
+    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned()
+}
+
 /// A number that two handles share only if they are on the same mount.
 pub fn mount_id(fd: BorrowedFd) -> io::Result<u64> {
     // The device alone would miss a bind mount, so it serves only before Linux 5.8.

@@ -14,6 +14,7 @@ mod serve;
 mod stream;
 mod watch;
 
+pub use files::{confine, make_mount_point};
 pub use process::{ROOT_POWERS, clone};
 pub use serve::serve;
 

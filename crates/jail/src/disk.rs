@@ -1,7 +1,4 @@
-//! A disk limit: an ext4 filesystem in a file, whose space is set aside in full.
-//!
-//! An overlay has no size limit of its own. A sparse file would promise space that the host may
-//! not have later, and the sandbox would then lose writes that it had been told were made.
+//! A disk limit: an ext4 filesystem in a file, since a folder has no size limit of its own.
 
 use std::fs::{self, File};
 use std::io;
@@ -23,6 +20,14 @@ const LOOP_CONFIGURE: libc::Ioctl = 0x4C0A;
 const LO_FLAGS_AUTOCLEAR: u32 = 4;
 const LO_FLAGS_DIRECT_IO: u32 = 16;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Space {
+    SetAside,
+    /// Taken as it is written, and given back as it is freed. If the host has none left by then,
+    /// writes that were not synced are lost.
+    Sparse,
+}
+
 /// `struct loop_config` of `linux/loop.h`, with the fields that stay zero as padding.
 #[repr(C, align(8))]
 struct LoopConfig {
@@ -34,9 +39,9 @@ struct LoopConfig {
 }
 
 /// Mounts `image` at `point`, making the filesystem first if there is none.
-pub fn mount(image: &Path, size: u64, point: &Path) -> Result<()> {
+pub fn mount(image: &Path, size: u64, space: Space, point: &Path) -> Result<()> {
     if !image.exists() {
-        format(image, size)?;
+        format(image, size, space)?;
     }
     let file = File::options().read(true).write(true).open(image)?;
     // The loop device keeps this lock. Two mounts of one filesystem would destroy it.
@@ -45,16 +50,17 @@ pub fn mount(image: &Path, size: u64, point: &Path) -> Result<()> {
         attach_loop_device(&file).during("a disk limit needs a loop device")?;
     make_private_folder(point)?;
     // The file's unwritten blocks already read as zeros.
-    rustix::mount::mount(device, point, "ext4", MountFlags::NODEV, c"noinit_itable")
-        .during("cannot mount the sandbox's disk")
+    let options = if space == Space::Sparse { c"noinit_itable,discard" } else { c"noinit_itable" };
+    rustix::mount::mount(device, point, "ext4", MountFlags::NODEV, options)
+        .during("cannot mount the disk")
 }
 
-fn format(image: &Path, size: u64) -> Result<()> {
+fn format(image: &Path, size: u64, space: Space) -> Result<()> {
     let unfinished = image.with_extension("new");
     let file = File::create(&unfinished)?;
-    let space = fstatvfs(&file).typed()?;
-    let free = space.f_bavail.saturating_mul(space.f_frsize);
-    if size > free {
+    let host = fstatvfs(&file).typed()?;
+    let free = host.f_bavail.saturating_mul(host.f_frsize);
+    if space == Space::SetAside && size > free {
         let message = format!("a disk of {size} bytes was asked for, but the host has {free} free");
         return Err(Error::new(ErrorCode::NoSpace, message));
     }
@@ -74,8 +80,10 @@ fn format(image: &Path, size: u64) -> Result<()> {
         let complaint = String::from_utf8_lossy(&made.stderr);
         return Err(Error::internal(format!("mkfs.ext4 failed: {}", complaint.trim())));
     }
-    fallocate(&file, FallocateFlags::empty(), 0, size)
-        .during("cannot set the disk's space aside")?;
+    if space == Space::SetAside {
+        fallocate(&file, FallocateFlags::empty(), 0, size)
+            .during("cannot set the disk's space aside")?;
+    }
     Ok(fs::rename(unfinished, image)?)
 }
 

@@ -3,13 +3,11 @@
 //! The sandbox's own files are touched only after the host's have been left behind, so a link
 //! that a command planted in an earlier run leads nowhere outside.
 
-use std::ffi::{CStr, OsStr};
+use std::ffi::CStr;
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, chown, symlink};
-use std::path::Path;
+use std::os::unix::fs::symlink;
 
 use rustix::fs::{CWD, Mode};
 use rustix::mount::{
@@ -20,7 +18,9 @@ use rustix::net::{AddressFamily, SocketType};
 use rustix::process::{DumpableBehavior, Gid, Uid, set_dumpable_behavior};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 use sandbank_api::{Context, Error, RawPath, Result};
-use sandbank_guest::{GUEST_ID, USER_ID, channel};
+use sandbank_folder::proc_path;
+use sandbank_guest::protocol::MountPoint;
+use sandbank_guest::{GUEST_ID, USER_ID, channel, confine, make_mount_point};
 use seccompiler::BpfProgram;
 use serde::{Deserialize, Serialize};
 
@@ -47,6 +47,8 @@ const PROCESSORS: &str = "/sys/devices/system/cpu";
 pub struct Setup {
     pub mount_paths: Vec<RawPath>,
     pub memory: Option<u64>,
+    /// The folder that file calls are to take for `/`, if it is another.
+    pub top: Option<RawPath>,
 }
 
 /// Comes with the sandbox's `/proc`.
@@ -106,9 +108,12 @@ fn set_up(
     mount_devices(&from_host.devices, setup.memory).during("mounting /dev")?;
     mount_sys(from_host.processors).during("mounting /sys")?;
     for (path, tree) in setup.mount_paths.iter().zip(others) {
-        let point = Path::new(OsStr::from_bytes(path.as_bytes()));
-        (make_mount_point(point).and_then(|()| attach(tree.as_fd(), point)))
+        let point = make_mount_point(&MountPoint { path: path.clone(), is_new: false });
+        (point.and_then(|point| Ok(attach(tree.as_fd(), proc_path(point.as_fd()))?)))
             .during(format_args!("mounting {path}"))?;
+    }
+    if let Some(top) = &setup.top {
+        confine(top.clone());
     }
     let shared_memory_mount = sandbank_folder::mount_id(File::open("/dev/shm")?.as_fd())?;
     seccomp::install(filter).during("installing the seccomp filter")?;
@@ -217,14 +222,4 @@ fn mount_sys(processors: Option<OwnedFd>) -> io::Result<()> {
     fs::create_dir_all(PROCESSORS)?;
     restrict(processors.as_fd(), MountAttrFlags::MOUNT_ATTR_RDONLY, None)?;
     attach(processors.as_fd(), PROCESSORS)
-}
-
-/// New folders go to the owner of the folder above, so those in the workspace are the user's.
-fn make_mount_point(point: &Path) -> io::Result<()> {
-    let missing: Vec<_> = point.ancestors().take_while(|folder| !folder.exists()).collect();
-    missing.into_iter().rev().try_for_each(|folder| {
-        fs::create_dir(folder)?;
-        let above = fs::metadata(folder.join(".."))?;
-        chown(folder, Some(above.uid()), Some(above.gid()))
-    })
 }

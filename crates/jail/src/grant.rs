@@ -35,9 +35,9 @@ pub struct OpenGrant {
 }
 
 impl OpenGrant {
-    /// An empty, read-only folder in a grant's place, so that writes meant for the host fail.
-    pub fn placeholder(grant: &Grant) -> Result<Self> {
-        Ok(Self { tree: empty_folder()?, path: mountable_path(&grant.path)? })
+    /// An empty, read-only folder in a mount's place, so that writes meant for that fail.
+    pub fn placeholder(path: &RawPath) -> Result<Self> {
+        Ok(Self { tree: empty_folder()?, path: mountable_path(path)? })
     }
 }
 

@@ -17,8 +17,10 @@ mod mounts;
 mod privilege;
 mod root;
 mod seccomp;
+mod volume;
 
 use std::fs::{DirBuilder, File};
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
@@ -44,6 +46,7 @@ use launcher::Launcher;
 use mounts::MountNamespace;
 pub use privilege::{Privilege, claim_data_folder};
 pub use root::{LAYERS, RootFolders, RootFs};
+pub use volume::VolumeFolder;
 
 /// The program re-runs itself as the launcher. Call this first in `main`; if it returns a code,
 /// the process was the launcher and should exit with it.
@@ -114,17 +117,28 @@ impl Jail {
         grants: Vec<OpenGrant>,
         limits: &Limits,
     ) -> Result<(Guest, SandboxGroup)> {
+        let (root, mut others) = root.clone_mounts().during("cannot start the sandbox")?;
+        others.extend(grants);
+        self.launch_with(name, (root, others), None, limits)
+    }
+
+    fn launch_with(
+        &self,
+        name: &str,
+        (root, others): (OwnedFd, Vec<OpenGrant>),
+        top: Option<RawPath>,
+        limits: &Limits,
+    ) -> Result<(Guest, SandboxGroup)> {
         let guest_id = ids::next_guest_id();
         let cgroup = self.cgroups.create(name, limits, guest_id)?;
         let (socket, guest_end) = channel::pair()?;
         let guest_cgroup = cgroup.as_ref().map_or(Ok(None), |cgroup| cgroup.guest_folder())?;
         let process = self.launcher.launch(guest_id, guest_end, guest_cgroup)?;
         let set_up = || {
-            let (root, mut others) = root.clone_mounts()?;
-            others.extend(grants);
             if others.len() >= channel::MAX_DESCRIPTORS {
                 let most = channel::MAX_DESCRIPTORS - 1;
-                let message = format!("its grants and its image's top folders are over {most}");
+                let message =
+                    format!("its grants, its volumes and its image's top folders are over {most}");
                 return Err(Error::new(ErrorCode::LimitExceeded, message));
             }
             let trees: Vec<BorrowedFd> = [root.as_fd()]
@@ -132,7 +146,8 @@ impl Jail {
                 .chain(others.iter().map(|other| other.tree.as_fd()))
                 .collect();
             let mount_paths: Vec<RawPath> = others.iter().map(|other| other.path.clone()).collect();
-            channel::send(socket.as_fd(), &Setup { mount_paths, memory: limits.memory }, &trees)?;
+            let setup = Setup { mount_paths, memory: limits.memory, top };
+            channel::send(socket.as_fd(), &setup, &trees)?;
             // No command has run yet, so this one message can be believed.
             let mut ready = channel::receive::<Result<Ready>>(socket.as_fd())?
                 .ok_or_else(|| Error::internal("the guest ended while it was starting"))?;
@@ -166,15 +181,16 @@ pub fn make_private_folder(path: &Path) -> Result<()> {
 /// Removes a file or a tree of any depth, if it exists.
 pub fn remove_path(path: &Path) -> Result<()> {
     let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else { return Ok(()) };
-    let removed = File::open(parent)
-        .and_then(|parent| sandbank_folder::remove_tree(parent.as_fd(), name.as_encoded_bytes()));
-    match removed {
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
-        removed => removed.during(format_args!("cannot remove {}", path.display())),
-    }
+    let removed = match File::open(parent) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        parent => parent.and_then(|parent| remove_entry(parent.as_fd(), name.as_encoded_bytes())),
+    };
+    removed.during(format_args!("cannot remove {}", path.display()))
 }
 
-/// Changes whenever the machine restarts.
-fn boot_id() -> String {
-    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
+fn remove_entry(folder: BorrowedFd, name: &[u8]) -> io::Result<()> {
+    match sandbank_folder::remove_tree(folder, name) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        removed => removed,
+    }
 }

@@ -74,9 +74,13 @@ pub fn clone_read_only(path: &Path) -> io::Result<OwnedFd> {
 
 /// A detached mount with nothing in it, read-only.
 pub fn empty_folder() -> io::Result<OwnedFd> {
+    new_tmpfs(MountAttrFlags::MOUNT_ATTR_RDONLY)
+}
+
+pub fn new_tmpfs(flags: MountAttrFlags) -> io::Result<OwnedFd> {
     let context = fsopen("tmpfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
     fsconfig_create(&context)?;
-    Ok(fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::MOUNT_ATTR_RDONLY)?)
+    Ok(fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, flags)?)
 }
 
 pub fn attach(tree: BorrowedFd, at: impl AsRef<Path>) -> io::Result<()> {

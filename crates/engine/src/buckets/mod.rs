@@ -44,7 +44,7 @@ impl Sandbox {
     fn settle(&self, mount: Mount) -> Result<Mount> {
         let (failure, record) = (cannot_mount(&mount), self.record.lock());
         let others = record.mounts.iter().map(|stored| &stored.mount);
-        self.shared.settings.buckets.settle(mount, &record.grants, others).map_err(failure)
+        self.shared.settings.buckets.settle(mount, &record, others).map_err(failure)
     }
 
     pub async fn mount_bucket(

@@ -6,10 +6,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sandbank_api::limits::MAX_MOUNTS;
-use sandbank_api::{Error, ErrorCode, Grant, Mount, Result};
+use sandbank_api::{Error, ErrorCode, Mount, Result};
 use sandbank_bucket::{Access, Bucket};
 
 use super::Profile;
+use crate::settings::check_no_overlap;
+use crate::state::Record;
 
 const MIN_CACHE_BYTES: u64 = 16 << 20;
 const LONGEST_REFRESH: Duration = Duration::from_secs(366 * 24 * 3600);
@@ -46,7 +48,7 @@ impl BucketSettings {
     pub(crate) fn settle<'a>(
         &self,
         mut mount: Mount,
-        grants: &[Grant],
+        record: &Record,
         others: impl ExactSizeIterator<Item = &'a Mount>,
     ) -> Result<Mount> {
         if others.len() >= MAX_MOUNTS {
@@ -54,14 +56,10 @@ impl BucketSettings {
             return Err(Error::new(ErrorCode::LimitExceeded, message));
         }
         mount.path = sandbank_jail::mountable_path(&mount.path)?;
-        let granted = grants.iter().map(|grant| grant.path.absolute());
-        let mut taken = granted.chain(others.map(|other| other.path.clone()));
-        if let Some(other) =
-            taken.find(|other| other.is_within(&mount.path) || mount.path.is_within(other))
-        {
-            let message = format!("{other} is a mount or a grant already, and they cannot overlap");
-            return Err(Error::new(ErrorCode::AlreadyExists, message));
-        }
+        let granted = record.grants.iter().map(|grant| grant.path.absolute());
+        let mut taken: Vec<_> = granted.chain(record.volumes.claimed_paths()).collect();
+        taken.extend(others.map(|other| other.path.clone()));
+        check_no_overlap(&mount.path, taken.iter())?;
         refresh_of(*mount.refresh.get_or_insert(self.refresh.as_secs_f64()))?;
         check_cache(*mount.cache_size.get_or_insert(self.cache_bytes))?;
         Ok(mount)

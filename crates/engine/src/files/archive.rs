@@ -39,7 +39,7 @@ impl Sandbox {
         cancel: &Cancel,
     ) -> Result<TransferReport> {
         let live = self.live().await?;
-        let mut stream = GuestStream::open(&live, Request::Export(request)).await?;
+        let mut stream = GuestStream::open(&live, Request::Export(self.anchored(request))).await?;
         let pump = async {
             while let Some(bytes) = stream.next_bytes().await {
                 sender.send(Ok(bytes)).await.map_err(|_| Error::cancelled())?;
@@ -63,7 +63,7 @@ impl Sandbox {
         cancel: &Cancel,
     ) -> Result<TransferReport> {
         let live = self.live().await?;
-        let mut stream = GuestStream::open(&live, Request::Import(request)).await?;
+        let mut stream = GuestStream::open(&live, Request::Import(self.anchored(request))).await?;
         let mut pass = None;
         let pump = async {
             loop {

@@ -26,17 +26,18 @@ use crate::{Cancel, Outflow, Sandbox};
 
 impl Sandbox {
     pub async fn stat(self: &Arc<Self>, request: StatFile) -> Result<FileInfo> {
-        self.live().await?.link.call(Request::Stat(request)).await
+        self.live().await?.link.call(Request::Stat(self.anchored(request))).await
     }
 
     /// The entries, in batches.
     pub async fn list(self: &Arc<Self>, request: ListFolder) -> Result<Outflow<Vec<FileInfo>>> {
-        let stream = GuestStream::open(&*self.live().await?, Request::List(request)).await?;
+        let stream =
+            GuestStream::open(&*self.live().await?, Request::List(self.anchored(request))).await?;
         stream.into_outflow(|mut stream| async { Ok((stream.next_lines().await?, stream)) }).await
     }
 
     pub async fn remove(self: &Arc<Self>, request: RemoveFile, cancel: &Cancel) -> Result<()> {
-        self.change(Request::Remove(request), cancel).await
+        self.change(Request::Remove(self.anchored(request)), cancel).await
     }
 
     pub async fn make_folder(
@@ -45,15 +46,16 @@ impl Sandbox {
         cancel: &Cancel,
     ) -> Result<FileInfo> {
         check_mode(request.mode)?;
-        self.change(Request::MakeFolder(request), cancel).await
+        self.change(Request::MakeFolder(self.anchored(request)), cancel).await
     }
 
     pub async fn rename(
         self: &Arc<Self>,
-        request: RenameFile,
+        mut request: RenameFile,
         cancel: &Cancel,
     ) -> Result<FileInfo> {
-        self.change(Request::Rename(request), cancel).await
+        self.anchor(&mut request.target);
+        self.change(Request::Rename(self.anchored(request)), cancel).await
     }
 
     pub async fn change_mode(
@@ -62,7 +64,7 @@ impl Sandbox {
         cancel: &Cancel,
     ) -> Result<FileInfo> {
         check_mode(request.mode)?;
-        self.change(Request::ChangeMode(request), cancel).await
+        self.change(Request::ChangeMode(self.anchored(request)), cancel).await
     }
 
     pub async fn make_symlink(
@@ -70,7 +72,7 @@ impl Sandbox {
         request: MakeSymlink,
         cancel: &Cancel,
     ) -> Result<FileInfo> {
-        self.change(Request::MakeSymlink(request), cancel).await
+        self.change(Request::MakeSymlink(self.anchored(request)), cancel).await
     }
 
     /// A change that is one step in the guest, and cannot be cancelled once sent.

@@ -32,6 +32,7 @@ pub struct FileContent {
 
 impl Sandbox {
     pub async fn read(self: &Arc<Self>, request: ReadFile) -> Result<FileContent> {
+        let request = self.anchored(request);
         let live = self.live().await?;
         let pending = live.link.send(Request::Read(request.clone()), &[], &[], None).await?;
         let mut reply = pending.reply::<Opened>().await?;

@@ -85,6 +85,7 @@ impl Uploads {
 
 impl Sandbox {
     pub async fn begin_upload(self: &Arc<Self>, request: WriteFile) -> Result<UploadInfo> {
+        let request = self.anchored(request);
         check_request(&request)?;
         let staged = Some(Staged::begin(self.live().await?, request).await?);
         let mut uploads = self.uploads.0.lock();

@@ -21,6 +21,7 @@ impl Sandbox {
         mut source: impl Source,
         cancel: &Cancel,
     ) -> Result<FileInfo> {
+        let request = self.anchored(request);
         check_request(&request)?;
         let mut start = Vec::new();
         while start.len() <= INLINE_BYTES {

@@ -17,7 +17,7 @@ use sandbank_jail::{
 };
 use sandbank_store::{Snapshot, Store, is_snapshot_id};
 
-pub use session::{Memory, Occasion};
+pub use session::{Memory, Occasion, Stillness};
 pub use start::{fill, stack_under};
 
 use crate::Settings;

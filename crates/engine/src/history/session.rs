@@ -49,7 +49,7 @@ struct Session {
 }
 
 /// While this lives, neither a process nor an API call changes the sandbox's files.
-struct Stillness {
+pub struct Stillness {
     to_thaw: Option<Arc<Live>>,
     _gate: OwnedRwLockWriteGuard<()>,
 }
@@ -63,6 +63,16 @@ impl Drop for Stillness {
 }
 
 impl Sandbox {
+    /// The caller holds `memory`, so that nothing else freezes or thaws it. It blocks.
+    pub(crate) fn hold_still(&self, cancel: &Cancel) -> Result<Stillness> {
+        let gate = Handle::current().block_on(self.close_gate(cancel))?;
+        let is_running = self.record.lock().state == SandboxState::Running;
+        let to_thaw = self.current_guest().filter(|_| is_running);
+        let still = Stillness { to_thaw, _gate: gate };
+        still.to_thaw.iter().try_for_each(|live| live.group.freeze())?;
+        Ok(still)
+    }
+
     /// Durable when it returns.
     pub async fn snapshot(
         self: &Arc<Self>,
@@ -163,7 +173,8 @@ impl Session {
 
     fn mounts(&self) -> Vec<RawPath> {
         let buckets = self.record.mounts.iter().map(|stored| stored.mount.path.clone());
-        self.record.grants.iter().map(|grant| grant.path.absolute()).chain(buckets).collect()
+        let grants = self.record.grants.iter().map(|grant| grant.path.absolute());
+        grants.chain(buckets).chain(self.record.volumes.paths()).collect()
     }
 
     fn update(&self, change: impl FnOnce(&mut Record)) -> Result<()> {
@@ -197,12 +208,7 @@ impl Session {
     }
 
     fn hold_still(&self) -> Result<Stillness> {
-        let gate = Handle::current().block_on(self.sandbox.close_gate(&self.cancel))?;
-        let is_running = self.sandbox.record.lock().state == SandboxState::Running;
-        let to_thaw = self.sandbox.current_guest().filter(|_| is_running);
-        let still = Stillness { to_thaw, _gate: gate };
-        still.to_thaw.iter().try_for_each(|live| live.group.freeze())?;
-        Ok(still)
+        self.sandbox.hold_still(&self.cancel)
     }
 
     fn capture(&self, exclusions: &Exclusions, writer: &Writer) -> Result<Captured> {

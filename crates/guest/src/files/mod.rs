@@ -12,6 +12,7 @@ mod parents;
 mod read;
 mod replace;
 mod scope;
+mod top;
 mod walk;
 mod write;
 
@@ -20,8 +21,9 @@ pub use content::Content;
 pub use entries::{change_mode, make_folder, make_symlink, remove, rename};
 pub use info::stat;
 pub use list::list;
-pub use mounts::{mount_point, write_back};
+pub use mounts::{make_mount_point, mount_point, write_back};
 pub use read::{pump, read};
 pub use scope::scoped;
+pub use top::{confine, own_path};
 pub use walk::{Follow, is_generated};
 pub use write::{stage, write};

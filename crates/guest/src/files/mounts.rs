@@ -1,4 +1,4 @@
-//! The guest's part in a bucket's mount.
+//! The guest's part in mounts.
 
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
@@ -12,9 +12,13 @@ use super::write::until_settled;
 use crate::identity;
 use crate::protocol::MountPoint;
 
-/// New folders go to the owner of the folder above, so those in the workspace are the user's.
 pub fn mount_point(request: &MountPoint) -> Result<OwnedFd> {
     identity::act_as_administrator()?;
+    make_mount_point(request)
+}
+
+/// New folders go to the owner of the folder above, so those in the workspace are the user's.
+pub fn make_mount_point(request: &MountPoint) -> Result<OwnedFd> {
     until_settled(|| {
         let mut place = walk(&request.path, Follow::Yes)?;
         // History leaves a mount out by its path, so that must be where it really is.

@@ -13,6 +13,8 @@ use rustix::io::Errno;
 use sandbank_api::limits::MAX_LINKS_FOLLOWED;
 use sandbank_api::{Context, Error, ErrorCode, RawPath, Result};
 
+use super::top::{is_confined, own_path};
+
 /// What `/proc/self` leads to that shows nothing of the guest's own memory or descriptors.
 const HARMLESS_IN_OWN_PROC: [&[u8]; 8] =
     [b"cmdline", b"comm", b"cwd", b"mounts", b"net", b"root", b"stat", b"status"];
@@ -117,7 +119,8 @@ pub fn is_on_fuse(handle: BorrowedFd) -> bool {
 /// all of itself, whomever it acts as.
 pub fn is_own_proc(real: &RawPath) -> bool {
     let Some(thread) = real.as_bytes().strip_prefix(b"/proc/") else { return false };
-    !thread.is_empty()
+    !is_confined()
+        && !thread.is_empty()
         && thread.iter().all(u8::is_ascii_digit)
         && rustix::fs::stat([b"/proc/1/task/", thread].concat()).is_ok()
 }
@@ -127,7 +130,8 @@ pub fn own_proc_refusal() -> Error {
 }
 
 pub fn walk(path: &RawPath, follow: Follow) -> Result<Place> {
-    let root = || Found::at(CWD, b"/").typed();
+    let top = own_path(&"/".into());
+    let root = || Found::at(CWD, top.as_bytes()).typed();
     let mut ahead = Vec::new();
     push_names(&mut ahead, &path.absolute());
     let (mut folder, mut real) = (root()?.handle, RawPath::from("/"));

@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use sandbank_api::{Context, Error, ErrorCode, RawPath, Result};
 use sandbank_folder::{STAGING_PREFIX, proc_path};
 
-use crate::files::is_generated;
+use crate::files::{is_generated, own_path};
 
 /// `EXCL_UNLINK` hides the writes to staged files, which have no name yet.
 const EVENTS: WatchFlags = WatchFlags::CREATE
@@ -42,6 +42,7 @@ impl Folders {
     pub fn new(top: RawPath, recursive: bool) -> Result<Self> {
         let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)
             .during("fs.inotify.max_user_instances")?;
+        let top = own_path(&top);
         let above = watch_above(inotify.as_fd(), &top);
         Ok(Self { inotify, top, recursive, paths: HashMap::new(), above })
     }

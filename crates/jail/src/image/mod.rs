@@ -16,11 +16,12 @@ use parking_lot::Mutex;
 use rustix::fs::CWD;
 use rustix::mount::{MountAttrFlags, MountFlags, mount};
 use sandbank_api::{Context, Error, Result};
+use sandbank_folder::boot_id;
 use sandbank_guest::USER_ID;
 
 use crate::launcher::Launcher;
 use crate::mounts::{MountNamespace, attach, clone_read_only, clone_tree, restrict};
-use crate::{Privilege, boot_id, ids, make_private_folder, remove_path};
+use crate::{Privilege, ids, make_private_folder, remove_path};
 use builder::Builder;
 
 /// Where the host's `/usr` is mounted in the server's namespace, below the data folder.

@@ -60,7 +60,12 @@ impl Jail {
         self.mounts.inside(|| {
             make_private_folder(&root.merged())?;
             if let Some(size) = disk {
-                disk::mount(&folder.join("disk.img"), size, &root.storage())?;
+                disk::mount(
+                    &folder.join("disk.img"),
+                    size,
+                    disk::Space::SetAside,
+                    &root.storage(),
+                )?;
             }
             root.mount_overlay(&lowers)
         })?;

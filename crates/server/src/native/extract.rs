@@ -19,7 +19,7 @@ use crate::body;
 /// The last variable part of the route.
 pub struct Id(pub String);
 
-/// The sandbox that the route names.
+/// The sandbox that the route names, or the one that takes the file calls of its volume.
 pub struct InSandbox(pub Arc<Sandbox>);
 
 /// The command that the route names.
@@ -39,17 +39,16 @@ pub struct Tracked {
     id: Option<String>,
 }
 
-async fn route_parts(parts: &mut Parts) -> Result<Vec<String>> {
+async fn route_parts(parts: &mut Parts) -> Result<RawPathParams> {
     let found = RawPathParams::from_request_parts(parts, &()).await;
-    let found = found.map_err(|rejection| Error::invalid(rejection.body_text()))?;
-    Ok(found.iter().map(|(_, value)| value.to_owned()).collect())
+    found.map_err(|rejection| Error::invalid(rejection.body_text()))
 }
 
 impl FromRequestParts<Arc<Engine>> for Id {
     type Rejection = Failure;
 
     async fn from_request_parts(parts: &mut Parts, _: &Arc<Engine>) -> Result<Self, Failure> {
-        Ok(Self(route_parts(parts).await?.pop().unwrap_or_default()))
+        Ok(Self(route_parts(parts).await?.iter().last().unwrap_or_default().1.to_owned()))
     }
 }
 
@@ -57,7 +56,10 @@ impl FromRequestParts<Arc<Engine>> for InSandbox {
     type Rejection = Failure;
 
     async fn from_request_parts(parts: &mut Parts, engine: &Arc<Engine>) -> Result<Self, Failure> {
-        Ok(Self(engine.sandbox(route_parts(parts).await?.first().map_or("", String::as_str))?))
+        Ok(Self(match route_parts(parts).await?.iter().next().unwrap_or_default() {
+            ("volume", id) => engine.volume_files(id)?,
+            (_, id) => engine.sandbox(id)?,
+        }))
     }
 }
 

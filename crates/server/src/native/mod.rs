@@ -14,6 +14,7 @@ mod sandboxes;
 mod snapshots;
 mod transfers;
 mod uploads;
+mod volumes;
 
 use std::sync::Arc;
 
@@ -27,17 +28,16 @@ pub use reply::Failure;
 type Routes = OpenApiRouter<Arc<Engine>>;
 
 pub fn router() -> Router<Arc<Engine>> {
-    let in_sandbox = files::routes()
-        .merge(transfers::routes())
-        .merge(uploads::routes())
-        .merge(mounts::routes())
-        .merge(network::routes())
-        .merge(commands::routes());
+    let file_calls = || files::routes().merge(transfers::routes()).merge(uploads::routes());
+    let in_sandbox =
+        file_calls().merge(mounts::routes()).merge(network::routes()).merge(commands::routes());
     let routes = sandboxes::routes()
         .merge(operations::routes())
         .merge(history::routes())
         .merge(snapshots::routes())
         .merge(images::routes())
+        .merge(volumes::routes())
+        .nest("/volumes/{volume}", file_calls())
         .nest("/sandboxes/{sandbox}", in_sandbox);
     let (router, description) = Routes::new().nest("/api/v1", routes).split_for_parts();
     let description = Arc::new(openapi::complete(description));

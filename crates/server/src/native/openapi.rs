@@ -50,6 +50,10 @@ fn complete_route(path: &str, method: &str, route: &mut Value) {
         }));
     }
     route["parameters"] = parameters.into();
+    // These share their handlers with a sandbox's, and each id must be unique.
+    if let Some(id) = route["operationId"].as_str().filter(|_| path.contains("/{volume}/")) {
+        route["operationId"] = format!("{id}_in_volume").into();
+    }
     if route["responses"]["200"]["description"].as_str().is_none_or(str::is_empty) {
         route["responses"]["200"]["description"] = "Success.".into();
     }
