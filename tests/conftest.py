@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import functools
 import inspect
 import os
@@ -10,6 +11,7 @@ import pytest
 
 from sandbank import AsyncSandbox, Sandbox
 from support import Proxy, Server
+from support.e2b import E2b
 from support.users import UID
 
 # The suites that run again on an ordinary user's server, and the ids that the user has.
@@ -160,3 +162,30 @@ def async_box(box, server):
 @pytest.fixture
 def proxied_async_box(box, proxy):
     return asyncio.run(AsyncSandbox.connect(box.id, **proxy.access))
+
+
+@pytest.fixture(scope="session")
+def e2b_of():
+    return functools.cache(E2b)
+
+
+@pytest.fixture
+def e2b(e2b_of, server):
+    """Points E2B's SDK at `server`, and runs scripts for its other releases."""
+    with e2b_of(server).in_this_process() as e2b:
+        yield e2b
+
+
+@pytest.fixture
+def make_sbx(e2b):
+    """`Sandbox.create` of E2B's SDK. What it makes is killed after the test."""
+    # The import takes a second, which only these tests should pay.
+    from e2b import Sandbox as E2bSandbox
+
+    with contextlib.ExitStack() as made:
+        yield lambda *args, **options: made.enter_context(E2bSandbox.create(*args, **options))
+
+
+@pytest.fixture
+def sbx(make_sbx):
+    return make_sbx()

@@ -37,6 +37,7 @@ from sandbank._native import VERSION as _VERSION
 from sandbank._network import Network, NetworkInfo, PortInfo, Refusal
 from sandbank._readable_files import ReadableFiles
 from sandbank._sandbox import Sandbox
+from sandbank._settings import Metrics
 from sandbank._store import Store
 from sandbank._types import (
     ChangeKind,
@@ -48,6 +49,7 @@ from sandbank._types import (
     FileKind,
     Grant,
     LogKind,
+    OnTimeout,
     Output,
     OutputKind,
     SandboxInfo,
@@ -91,10 +93,12 @@ __all__ = [
     "Images",
     "LogEntry",
     "LogKind",
+    "Metrics",
     "Mount",
     "MountInfo",
     "Network",
     "NetworkInfo",
+    "OnTimeout",
     "Output",
     "OutputKind",
     "OutputStream",

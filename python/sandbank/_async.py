@@ -273,6 +273,8 @@ class AsyncSandbox:
     connect = staticmethod(_gives_sandbox(Sandbox.connect))
     list = staticmethod(_static(Sandbox.list))
     info = awaited(Sandbox.info)
+    update = awaited(Sandbox.update)
+    metrics = awaited(Sandbox.metrics)
     set_timeout = awaited(Sandbox.set_timeout)
     delete = awaited(Sandbox.delete)
     run = awaited(Sandbox.run)

@@ -36,6 +36,7 @@ from sandbank._network import (
     port_info,
 )
 from sandbank._options import encode_path, several
+from sandbank._settings import AnyOnTimeout, Metrics, Settings, sample, size, update_request
 from sandbank._store import Store, compare_request
 from sandbank._streams import Content
 from sandbank._types import (
@@ -51,10 +52,6 @@ from sandbank.errors import SandboxGone
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-
-def _size(size: int | str | None) -> int | None:
-    return _native.parse_size(size) if isinstance(size, str) else size
 
 
 def _new(made: _native.Sandbox) -> Sandbox:
@@ -91,6 +88,7 @@ class Sandbox:
     def create(
         image: str | None = None,
         *,
+        name: str | None = None,
         snapshot: AnySnapshot | None = None,
         manifest: AnyPath | None = None,
         mounts: Mapping[str, Mount] | None = None,
@@ -99,26 +97,32 @@ class Sandbox:
         metadata: Mapping[str, str] | None = None,
         grants: Iterable[Grant] | None = None,
         timeout: float | None = None,
+        on_timeout: AnyOnTimeout = "delete",
+        auto_resume: bool = False,
+        retention: float | None = None,
         memory: int | str | None = None,
         cpus: float | None = None,
         processes: int | None = None,
         disk: int | str | None = None,
         **server: Unpack[ServerOptions],
     ) -> Sandbox:
-        """Makes a sandbox, to be deleted after `timeout` seconds if that is given.
+        """Makes a sandbox, which is deleted, paused or stopped after `timeout` seconds, if given.
 
+        `name` is its alone, and serves wherever its id does. With `auto_resume`, a command or a
+        connection resumes it. After `retention` seconds paused or stopped, it is deleted.
         It starts with the files of `snapshot`, if any. `image` defaults to that one's, or "host".
         It may be an OCI image, which is pulled if it is missing, or the name of a snapshot.
         `memory` and `disk` are bytes, or text like "2 GiB". Absent limits are the server's.
         `manifest` names a TOML, YAML or JSON file. Where both give a setting, the argument stands.
         """
         limits = {
-            "memory": _size(memory),
+            "memory": size(memory),
             "cpus": cpus,
             "processes": processes,
-            "disk": _size(disk),
+            "disk": size(disk),
         }
         request = {
+            "name": name,
             "image": image,
             "snapshot": optional_reference(snapshot),
             "env": dict(env or {}),
@@ -134,6 +138,11 @@ class Sandbox:
             "network": None if network is None else network_request(network),
             "limits": limits,
             "timeout": timeout,
+            "lifetime": {
+                "on_timeout": on_timeout,
+                "auto_resume": auto_resume,
+                "retention": retention,
+            },
         }
         buckets = [mount_request(path, mount) for path, mount in dict(mounts or {}).items()]
         file = None if manifest is None else os.fsdecode(manifest)
@@ -141,7 +150,7 @@ class Sandbox:
 
     @staticmethod
     def connect(id: str, **server: Unpack[ServerOptions]) -> Sandbox:
-        """Finds a sandbox that exists."""
+        """Finds a sandbox by its id or its name."""
         return Sandbox(client(server).connect(id))
 
     @staticmethod
@@ -153,8 +162,17 @@ class Sandbox:
         """Describes the sandbox as it is now."""
         return sandbox_info(self._sandbox.call("info", {}))
 
+    def update(self, **settings: Unpack[Settings]) -> SandboxInfo:
+        """Changes all of these settings, or none. Limits hold at once, for all processes."""
+        request = update_request(settings, lambda: self._sandbox.call("info", {}))
+        return sandbox_info(self._sandbox.call("update", request))
+
+    def metrics(self) -> builtins.list[Metrics]:
+        """What it used over the last hour, oldest first. The last sample is taken now."""
+        return [sample(reply) for reply in self._sandbox.call("metrics", {})]
+
     def set_timeout(self, timeout: float | None) -> SandboxInfo:
-        """Has the sandbox deleted this many seconds from now. None keeps it."""
+        """Has the sandbox time out this many seconds from now, or with None never."""
         return sandbox_info(self._sandbox.set_timeout(timeout))
 
     def delete(self) -> None:
@@ -237,14 +255,16 @@ class Sandbox:
         self,
         snapshot: AnySnapshot | None = None,
         *,
+        name: str | None = None,
         metadata: Mapping[str, str] | None = None,
         timeout: float | None = None,
     ) -> Sandbox:
         """Makes a sandbox with this one's settings, and its files or those of `snapshot`.
 
-        Processes are not copied, and neither is the timeout.
+        Processes are not copied, and neither are the name and the timeout.
         """
         request = {
+            "name": name,
             "snapshot": optional_reference(snapshot),
             "metadata": dict(metadata or {}),
             "timeout": timeout,

@@ -81,6 +81,12 @@ class SandboxState(_Kind):
     STOPPED = "stopped"
 
 
+class OnTimeout(_Kind):
+    DELETE = "delete"
+    PAUSE = "pause"
+    STOP = "stop"
+
+
 class OutputKind(_Kind):
     STDOUT = "stdout"
     STDERR = "stderr"
@@ -198,10 +204,15 @@ class SandboxInfo:
     snapshot: str | None
     """The id of the snapshot that it started from."""
     warnings: list[str]
+    name: str | None = None
+    on_timeout: OnTimeout = OnTimeout.DELETE
+    auto_resume: bool = False
+    retention: float | None = None
 
 
 def sandbox_info(reply: Reply) -> SandboxInfo:
     limits, expires = reply["limits"], reply["expires_at_ms"]
+    lifetime = reply["lifetime"]
     return SandboxInfo(
         id=reply["id"],
         state=SandboxState(reply["state"]),
@@ -219,6 +230,10 @@ def sandbox_info(reply: Reply) -> SandboxInfo:
         expires=None if expires is None else _time(expires),
         snapshot=reply["snapshot"],
         warnings=reply["warnings"],
+        name=reply["name"],
+        on_timeout=OnTimeout(lifetime["on_timeout"]),
+        auto_resume=lifetime["auto_resume"],
+        retention=lifetime["retention"],
     )
 
 

@@ -97,6 +97,9 @@ pub struct RestoreReport {
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct ForkSandbox {
+    /// The fork's own name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
     /// Start from this snapshot, not from the files as they are now.
     pub snapshot: Option<String>,
     /// Added to the original's.

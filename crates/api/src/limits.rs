@@ -70,3 +70,10 @@ pub const MAX_FINISHED_OPERATIONS: usize = 50_000;
 pub const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(15);
 /// How long the server keeps a connection on which no request arrives.
 pub const IDLE_CONNECTION: Duration = Duration::from_secs(20);
+/// How long a private server that has opened a port for the API waits for its next connection.
+pub const IDLE_WITH_PORT: Duration = Duration::from_secs(24 * 3600);
+
+/// How often a running sandbox's use of the machine is sampled.
+pub const METRICS_INTERVAL: Duration = Duration::from_secs(5);
+/// How long a sample is kept.
+pub const METRICS_RETENTION: Duration = Duration::from_secs(3600);

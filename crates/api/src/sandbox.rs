@@ -37,6 +37,7 @@ pub struct Grant {
 #[non_exhaustive]
 pub struct CreateSandbox {
     /// No two sandboxes have the same one. It serves wherever the id does.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
     /// An OCI image, pulled if it is missing, or the name of a snapshot. The default is `host`: the
     /// system folders of the server's machine.
@@ -57,6 +58,7 @@ pub struct CreateSandbox {
     pub limits: Limits,
     /// Delete the sandbox, or do what `lifetime` says, after this many seconds. The default is never.
     pub timeout: Option<f64>,
+    #[serde(skip_serializing_if = "Lifetime::is_default")]
     pub lifetime: Lifetime,
 }
 
@@ -86,6 +88,13 @@ pub struct Lifetime {
     pub retention: Option<f64>,
 }
 
+impl Lifetime {
+    /// Then it is left out of a request, which a server of the first release would refuse.
+    fn is_default(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
 /// Changes a sandbox. What is absent stays as it is.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -95,7 +104,30 @@ pub struct UpdateSandbox {
     pub metadata: Option<BTreeMap<String, String>>,
     /// Set for commands that start from now on. Null removes a variable.
     pub env: BTreeMap<String, Option<String>>,
+    /// Replaces all of the lifetime.
     pub lifetime: Option<Lifetime>,
+    /// They hold at once, for processes that are running too. `disk` cannot change.
+    pub limits: Limits,
+}
+
+/// What a sandbox used at one moment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Metrics {
+    /// Milliseconds since the Unix epoch.
+    pub at_ms: u64,
+    /// Cores' worth of processor time, on average since the sample before.
+    pub cpus_used: f64,
+    /// Its limit, or else the machine's cores.
+    pub cpus_total: f64,
+    /// Bytes, less those of `memory_cached`.
+    pub memory_used: u64,
+    /// Bytes of files that the kernel can drop from memory.
+    pub memory_cached: u64,
+    /// Its limit, or else the machine's memory.
+    pub memory_total: u64,
+    /// Bytes of its own disk. Without a disk limit, of the filesystem that it shares with others.
+    pub disk_used: u64,
+    pub disk_total: u64,
 }
 
 /// The time from a sandbox's start, or its resume after a stop, until its next stop.
@@ -156,6 +188,19 @@ pub struct SetTimeout {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Health {
     pub version: String,
+}
+
+/// Where a program that cannot use the Unix socket reaches the server.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct ServerAddress {
+    /// As seen from the server's machine.
+    pub url: String,
+    /// Sandboxes' ports are at `PORT-SANDBOX.` and this, which may end in a port.
+    pub domain: String,
+    /// Whether the key that the request came with holds there too.
+    pub takes_key: bool,
+    /// A client started the server, and it ends once idle.
+    pub is_private: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]

@@ -12,7 +12,7 @@ pub enum Holder {
 }
 
 impl Holder {
-    /// A sandbox's id comes before a snapshot's name. A name is looked up once, so that a newer
+    /// A sandbox's id or name comes before a snapshot's name. A name is looked up once, so that a newer
     /// snapshot cannot take its place between two calls.
     pub fn find(client: &Client, name: &str) -> Result<Self> {
         use ErrorCode::{InvalidArgument, NotFound, SandboxGone};

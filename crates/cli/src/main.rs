@@ -19,8 +19,8 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use commands::{
-    completions, cp, create, diff, exec, export, fork, forward, image, import, log, ls, mount,
-    network, restore, rm, run, shell, snapshot, state, store, url, watch,
+    completions, cp, create, diff, env, exec, export, fork, forward, image, import, log, ls,
+    metrics, mount, network, restore, rm, run, shell, snapshot, state, store, update, url, watch,
 };
 use sandbank_api::{Result, local};
 use sandbank_client::{Client, ClientOptions, Sandbox};
@@ -51,6 +51,10 @@ enum Action {
     Create(create::Arguments),
     /// List the sandboxes, or the files of a sandbox or a snapshot
     Ls(ls::Arguments),
+    /// Change a sandbox's limits, variables, notes or lifetime
+    Update(update::Arguments),
+    /// Show what a sandbox uses of the machine
+    Metrics(metrics::Arguments),
     /// Delete sandboxes
     Rm(rm::Arguments),
     /// Run a command in a sandbox
@@ -96,6 +100,8 @@ enum Action {
     Gc(store::Arguments),
     /// Read and check the whole store; exits with 1 on damage
     Verify(store::Arguments),
+    /// Print the variables that point E2B's SDKs here: eval "$(sandbank env)"
+    Env(env::Arguments),
     /// Check whether this machine can run sandboxes
     #[cfg(target_os = "linux")]
     Doctor(commands::doctor::Arguments),
@@ -119,6 +125,9 @@ fn main() -> ExitCode {
         Action::Serve(arguments) => commands::serve::main(arguments),
         Action::Create(arguments) => create::main(arguments),
         Action::Ls(arguments) => ls::main(arguments),
+        Action::Update(arguments) => update::main(arguments),
+        Action::Metrics(arguments) => metrics::main(arguments),
+        Action::Env(arguments) => env::main(arguments),
         Action::Rm(arguments) => rm::main(arguments),
         Action::Exec(arguments) => exec::main(arguments),
         Action::Shell(arguments) => shell::main(arguments),

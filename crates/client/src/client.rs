@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use sandbank_api::{CreateSandbox, Error, Health, Result, SandboxInfo};
+use sandbank_api::{CreateSandbox, Error, Health, Result, SandboxInfo, ServerAddress};
 
 use crate::call::Call;
 use crate::http::{Endpoint, Pool, Request};
@@ -12,6 +12,7 @@ use crate::mounts::check_mount;
 use crate::{Control, Sandbox};
 
 pub(crate) const SANDBOXES: &str = "/api/v1/sandboxes";
+const SERVER_PORT: &str = "/api/v1/server/port";
 
 /// Which server to use. What is absent comes from the environment.
 #[derive(Clone, Default)]
@@ -59,10 +60,27 @@ impl Client {
         self.fetch(&Call::new(control), Request::get("/health".into()))
     }
 
+    /// Where programs that need a URL reach the server. A private one opens a port on loopback for
+    /// them, and from then on ends only after a day without a connection.
+    pub fn open_port(&self, control: &Control) -> Result<ServerAddress> {
+        self.operate(&Call::new(control), Request::new("POST", SERVER_PORT.into()))
+    }
+
+    /// Undoes [`Self::open_port`].
+    pub fn close_port(&self, control: &Control) -> Result<()> {
+        self.operate(&Call::new(control), Request::new("DELETE", SERVER_PORT.into()))
+    }
+
+    /// The key that it sends. A private server has one only once it has started.
+    pub fn api_key(&self) -> Result<Option<String>> {
+        self.endpoint().key()
+    }
+
     /// Makes a sandbox. If the call is stopped, none is left behind.
     pub fn create(&self, request: &CreateSandbox, control: &Control) -> Result<Sandbox> {
         check_finite("timeout", request.timeout)?;
         check_finite("cpus", request.limits.cpus)?;
+        check_finite("retention", request.lifetime.retention)?;
         request.mounts.iter().try_for_each(check_mount)?;
         self.make_sandbox(Request::post(SANDBOXES.into(), request)?, control)
     }
@@ -77,11 +95,9 @@ impl Client {
         }
     }
 
-    /// The handle on a sandbox that exists.
+    /// The handle on the sandbox with this id or name. It stays with that one if the name is reused.
     pub fn connect(&self, id: &str, control: &Control) -> Result<Sandbox> {
-        let sandbox = self.sandbox(id);
-        sandbox.info(control)?;
-        Ok(sandbox)
+        Ok(self.sandbox(&self.sandbox(id).info(control)?.id))
     }
 
     /// The handle on a sandbox, without asking the server whether it exists.

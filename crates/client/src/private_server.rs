@@ -45,17 +45,17 @@ impl PrivateServer {
         format!("unix://{}", self.data_dir.join(SOCKET_FILE).display())
     }
 
+    pub fn key(&self) -> Result<String> {
+        let path = self.data_dir.join(KEY_FILE);
+        fs::read_to_string(&path).during(format_args!("reading {}", path.display()))
+    }
+
     /// Connects, starting the server if need be. Gives its key too, which a restart may change.
     pub fn connect(&self, call: &Call) -> Attempt<(Socket, String)> {
         let began = Instant::now();
         loop {
             match connect_unix(call, &self.data_dir.join(SOCKET_FILE)) {
-                Ok(socket) => {
-                    let path = self.data_dir.join(KEY_FILE);
-                    let key = fs::read_to_string(&path)
-                        .during(format_args!("reading {}", path.display()))?;
-                    return Ok((socket, key));
-                }
+                Ok(socket) => return Ok((socket, self.key()?)),
                 Err(Fault::Unreachable(_)) if began.elapsed() < START_LIMIT => self.start(call)?,
                 Err(fault) => return Err(fault),
             }

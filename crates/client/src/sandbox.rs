@@ -4,11 +4,12 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sandbank_api::{Error, Result, SandboxInfo, SetTimeout};
+use sandbank_api::{Error, Metrics, Result, SandboxInfo, SetTimeout, UpdateSandbox};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::call::Call;
+use crate::client::check_finite;
 use crate::files::Owner;
 use crate::http::Request;
 use crate::{Client, Control, Files};
@@ -60,7 +61,20 @@ impl Sandbox {
         self.get("", control)
     }
 
-    /// Has the sandbox deleted this long from now; with `None`, only by [`Self::delete`].
+    /// Makes all of the changes, or none.
+    pub fn update(&self, request: &UpdateSandbox, control: &Control) -> Result<SandboxInfo> {
+        check_finite("cpus", request.limits.cpus)?;
+        check_finite("retention", request.lifetime.and_then(|lifetime| lifetime.retention))?;
+        let patch = Request { method: "PATCH", ..Request::post(self.route(""), request)? };
+        self.client.operate(&Call::new(control), patch)
+    }
+
+    /// What it used over the last hour, oldest first. The last sample is taken now.
+    pub fn metrics(&self, control: &Control) -> Result<Vec<Metrics>> {
+        self.get("/metrics", control)
+    }
+
+    /// Has the sandbox time out this long from now; with `None`, never.
     pub fn set_timeout(&self, timeout: Option<Duration>, control: &Control) -> Result<SandboxInfo> {
         let timeout = timeout.map(|timeout| timeout.as_secs_f64());
         self.post("/timeout", &SetTimeout { timeout }, control)

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use futures_util::future::try_join_all;
 use sandbank_api::{
-    Context, CreateSandbox, Error, ErrorCode, ForkSandbox, Mount, Result, SandboxInfo,
-    SandboxState, TakeSnapshot, now_ms, random_hex,
+    Context, CreateSandbox, Error, ErrorCode, ForkSandbox, Limits, Mount, Result, SandboxInfo,
+    SandboxState, TakeSnapshot, now_ms,
 };
 use sandbank_history::Stop;
 use sandbank_jail::MAX_GRANTS;
@@ -27,7 +27,38 @@ use crate::state::Record;
 use crate::volumes::VolumeMounts;
 use crate::{Cancel, Engine, Notes, Sandbox, blocking};
 
+impl Sandbox {
+    /// The snapshot that forks start from: `chosen`, or else one of the files as they are now.
+    pub async fn fork_point(
+        self: &Arc<Self>,
+        chosen: Option<String>,
+        cancel: &Cancel,
+    ) -> Result<String> {
+        // A fork sees the original's files in a bucket only once they are there.
+        self.flush_mounts(false, cancel).await.during("cannot fork")?;
+        if let Some(snapshot) = chosen {
+            return Ok(snapshot);
+        }
+        Ok(self.take_snapshot(TakeSnapshot::default(), Occasion::Passing, cancel).await?.info.id)
+    }
+}
+
+impl Shared {
+    /// A limit that someone asked for must hold or be refused; only our own may be left out.
+    fn default_limits(&self) -> Limits {
+        with_defaults(
+            self.settings.default_limits,
+            self.jail.cgroups().enforceable(safety_limits()),
+        )
+    }
+}
+
 impl Engine {
+    /// Those of a sandbox that asks for none.
+    pub fn default_limits(&self) -> Limits {
+        self.shared.default_limits()
+    }
+
     pub async fn create(&self, request: CreateSandbox, cancel: &Cancel) -> Result<SandboxInfo> {
         self.create_noted(request, Notes::default(), cancel).await
     }
@@ -61,22 +92,12 @@ impl Engine {
         cancel: &Cancel,
     ) -> Result<SandboxInfo> {
         check_timeout(request.timeout)?;
+        request.name.as_deref().map(check_sandbox_name).transpose()?;
         let original = self.sandbox(id)?;
-        // The fork sees the original's files in a bucket only once they are there.
-        original.flush_mounts(false, cancel).await.during("cannot fork")?;
-        let snapshot = match request.snapshot {
-            Some(snapshot) => snapshot,
-            None => {
-                original
-                    .take_snapshot(TakeSnapshot::default(), Occasion::Passing, cancel)
-                    .await?
-                    .info
-                    .id
-            }
-        };
+        let snapshot = original.fork_point(request.snapshot, cancel).await?;
         let record = original.record.lock().clone();
         let mut like = CreateSandbox::default();
-        (like.snapshot, like.timeout) = (Some(snapshot), request.timeout);
+        (like.name, like.snapshot, like.timeout) = (request.name, Some(snapshot), request.timeout);
         (like.env, like.grants, like.limits) = (record.env, record.grants, record.limits);
         like.mounts = record.mounts.into_iter().map(|stored| stored.mount).collect();
         like.volumes = record.volumes.inherited();
@@ -100,9 +121,9 @@ impl Engine {
         let mounts = std::mem::take(&mut request.mounts);
         let stop = cancel.clone();
         let (mut record, ground) =
-            blocking(move || new_record(&shared, request, &|| stop.is_cancelled())).await?;
+            blocking(move || new_record(&shared, request, notes, &|| stop.is_cancelled())).await?;
         record.mounts = self.check_mounts(mounts, &record, cancel).await?;
-        (record.notes, record.clock.run_ms) = (notes, timeout.map(|one| one.as_millis() as u64));
+        record.clock.run_ms = timeout.map(|one| one.as_millis() as u64);
         let has_mounts = !record.mounts.is_empty();
         let mut lifecycle = Lifecycle::default();
         (lifecycle.ground, lifecycle.relative, lifecycle.is_new) = (Some(ground), relative, true);
@@ -176,7 +197,12 @@ impl Engine {
     }
 }
 
-fn new_record(shared: &Shared, request: CreateSandbox, stop: Stop) -> Result<(Record, Ground)> {
+fn new_record(
+    shared: &Shared,
+    request: CreateSandbox,
+    notes: Notes,
+    stop: Stop,
+) -> Result<(Record, Ground)> {
     if request.grants.len() > MAX_GRANTS {
         return Err(Error::new(
             ErrorCode::LimitExceeded,
@@ -191,9 +217,7 @@ fn new_record(shared: &Shared, request: CreateSandbox, stop: Stop) -> Result<(Re
     let network = StoredNetwork::new(request.network)?;
     let granted = request.grants.iter().map(|grant| grant.path.absolute()).collect();
     let volumes = VolumeMounts::settle(&shared.volumes, request.volumes, granted)?;
-    // A limit that someone asked for must hold or be refused; only our own may be left out.
-    let asked_for = with_defaults(request.limits, shared.settings.default_limits);
-    let limits = with_defaults(asked_for, shared.jail.cgroups().enforceable(safety_limits()));
+    let limits = with_defaults(request.limits, shared.default_limits());
     let (ground, base) =
         shared.starting_point(request.image.as_deref(), request.snapshot.as_deref(), stop)?;
     let image = base.as_ref().map(|base| base.info.image.clone()).or(request.image);
@@ -213,7 +237,7 @@ fn new_record(shared: &Shared, request: CreateSandbox, stop: Stop) -> Result<(Re
     }
     env.extend(request.env);
     let record = Record {
-        id: format!("sb{}", random_hex(8)),
+        id: notes.badge().into_id(),
         name: request.name,
         state: SandboxState::Running,
         image: image.unwrap_or_else(|| HOST_IMAGE.into()),
@@ -234,7 +258,7 @@ fn new_record(shared: &Shared, request: CreateSandbox, stop: Stop) -> Result<(Re
         created_at_ms: now_ms(),
         expires_at_ms: None,
         clock,
-        notes: Notes::default(),
+        notes,
     };
     Ok((record, ground))
 }

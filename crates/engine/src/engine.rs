@@ -132,6 +132,7 @@ impl Engine {
         }
         tokio::spawn(upkeep(Arc::downgrade(&engine)));
         tokio::spawn(retention(Arc::downgrade(&engine)));
+        tokio::spawn(crate::metrics::sample_all(Arc::downgrade(&engine)));
         Ok(engine)
     }
 
@@ -216,7 +217,7 @@ impl Engine {
         });
     }
 
-    fn all(&self) -> Vec<Arc<Sandbox>> {
+    pub(crate) fn all(&self) -> Vec<Arc<Sandbox>> {
         self.sandboxes.read().values().cloned().collect()
     }
 

@@ -153,6 +153,11 @@ impl Engine {
         self.shared.images.list()
     }
 
+    /// Whether a sandbox can start on it with no pull.
+    pub fn has_image(&self, name: &str) -> bool {
+        self.shared.images.find(name).is_some()
+    }
+
     /// The last event says how it ended, as does `operation`. Dropping the events cancels it.
     pub fn pull_image(
         &self,

@@ -1,4 +1,4 @@
-//! Mounting, starting, pausing, stopping and deleting a sandbox.
+//! Mounting, starting and deleting a sandbox.
 //!
 //! Locks are taken in this order: the snapshots' memory, the gate, the lifecycle.
 
@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use sandbank_api::{Error, ErrorCode, Result, SandboxInfo, SandboxState};
+use sandbank_api::{Error, ErrorCode, Result, SandboxState};
 use sandbank_history::Stack;
 use sandbank_jail::{Privilege, RootFs, remove_path};
 use sandbank_store::Snapshot;
@@ -17,7 +17,6 @@ use crate::history::{fill, stack_under};
 use crate::images::Ground;
 use crate::live::Live;
 use crate::sandbox::gone;
-use crate::state::Record;
 use crate::stream::MAX_STREAMS;
 use crate::{Cancel, Sandbox, blocking, joined, unless_cancelled};
 
@@ -38,6 +37,12 @@ pub struct Lifecycle {
     /// It has not started yet, so a grant or a mount that fails is the caller's to hear of.
     pub is_new: bool,
     pub deleted: bool,
+}
+
+impl Lifecycle {
+    pub fn mounted_root(&self) -> Option<Arc<RootFs>> {
+        self.root.clone()
+    }
 }
 
 pub fn stopping() -> Error {
@@ -151,80 +156,6 @@ impl Sandbox {
         let busy =
             |_| Error::new(ErrorCode::Busy, "a write to the sandbox is taking too long; try again");
         unless_cancelled(cancel, async { closed.await.map_err(busy) }).await
-    }
-
-    pub(crate) fn require_running(&self) -> Result<()> {
-        let state = match self.record.lock().state {
-            SandboxState::Running => return Ok(()),
-            SandboxState::Paused => "paused",
-            SandboxState::Stopped => "stopped",
-        };
-        Err(Error::new(
-            ErrorCode::NotRunning,
-            format!("the sandbox {} is {state}; resume it first", self.id),
-        ))
-    }
-
-    /// Pauses, stops or resumes. To pause a stopped sandbox does nothing.
-    pub async fn set_state(
-        self: &Arc<Self>,
-        wanted: SandboxState,
-        cancel: &Cancel,
-    ) -> Result<SandboxInfo> {
-        self.swap_state(wanted, cancel).await?;
-        Ok(self.info())
-    }
-
-    /// As [`Self::set_state`], but gives the state that the sandbox was in.
-    pub async fn swap_state(
-        self: &Arc<Self>,
-        wanted: SandboxState,
-        cancel: &Cancel,
-    ) -> Result<SandboxState> {
-        let before = self.change_state(cancel, |_| wanted).await?;
-        if wanted == SandboxState::Stopped {
-            let flushed = self.flush_mounts(false, cancel).await;
-            flushed.map_err(|error| {
-                error.after_changing("the sandbox is stopped, and keeps trying")
-            })?;
-        }
-        Ok(before)
-    }
-
-    /// Enters the state that `choose` gives once no other change is under way. Returns the last one.
-    pub(crate) async fn change_state(
-        self: &Arc<Self>,
-        cancel: &Cancel,
-        choose: impl FnOnce(&Record) -> SandboxState,
-    ) -> Result<SandboxState> {
-        let _no_snapshot = unless_cancelled(cancel, async { Ok(self.memory.lock().await) }).await?;
-        let _gate = self.close_gate(cancel).await?;
-        let (current, guest) = (self.record.lock().state, self.current_guest());
-        let wanted = choose(&self.record.lock());
-        match (current, wanted) {
-            _ if current == wanted => {}
-            (SandboxState::Stopped, SandboxState::Paused) => {}
-            (_, SandboxState::Paused) => {
-                let group = guest.as_ref().map(|live| Arc::clone(&live.group));
-                blocking(move || group.map_or(Ok(()), |group| group.freeze())).await?;
-                let recorded = self.update(|record| record.enter(wanted)).await;
-                recorded.inspect_err(|_| guest.iter().for_each(|live| live.group.thaw()))?;
-            }
-            (_, SandboxState::Running) => {
-                if current == SandboxState::Stopped {
-                    self.drop_frozen_copies().await?;
-                }
-                let live = self.live().await?;
-                self.update(|record| record.enter(wanted)).await?;
-                live.group.thaw();
-            }
-            (_, SandboxState::Stopped) => {
-                self.update(|record| record.enter(wanted)).await?;
-                let _lifecycle = self.lifecycle.lock().await;
-                self.end_guest(Error::new(ErrorCode::NotRunning, "the sandbox was stopped")).await;
-            }
-        }
-        Ok(current)
     }
 
     /// A stopped sandbox has a guest only while file calls need one.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use sandbank_api::{Context, Lifetime, OnTimeout, Result, Run, SandboxInfo, SandboxState, now_ms};
+use sandbank_api::{Error, Lifetime, OnTimeout, Result, Run, SandboxInfo, SandboxState, now_ms};
 use serde::{Deserialize, Serialize};
 
 use crate::settings::check_timeout;
@@ -11,6 +11,7 @@ use crate::state::Record;
 use crate::{Cancel, Sandbox};
 
 const MAX_RUNS: usize = 100;
+const LONGEST_RETENTION_SECONDS: f64 = 100.0 * 366.0 * 24.0 * 3600.0;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -19,13 +20,20 @@ pub struct Clock {
     /// The timeout that each run starts with.
     pub run_ms: Option<u64>,
     state_since_ms: Option<u64>,
+    resumed_at_ms: Option<u64>,
+    /// It does not resume by itself from its next stop, or its present one.
+    stays_stopped: bool,
     /// The latest, oldest first. Empty until the first has ended.
     runs: Vec<Run>,
 }
 
 /// The lifetime with all that it implies.
 pub fn check_lifetime(mut lifetime: Lifetime) -> Result<Lifetime> {
-    check_timeout(lifetime.retention).during("retention")?;
+    let is_sane = |seconds: &f64| *seconds > 0.0 && *seconds <= LONGEST_RETENTION_SECONDS;
+    if let Some(seconds) = lifetime.retention.filter(|seconds| !is_sane(seconds)) {
+        let rule = "a retention is in seconds, above 0 and up to a hundred years";
+        return Err(Error::invalid(format!("{rule}, not {seconds}")));
+    }
     lifetime.timeout_per_run |=
         lifetime.on_timeout != OnTimeout::Delete || lifetime.retention.is_some();
     Ok(lifetime)
@@ -66,6 +74,10 @@ impl Record {
         if state == SandboxState::Stopped {
             self.volumes.advance();
         }
+        self.clock.stays_stopped &= state == SandboxState::Stopped;
+        if state == SandboxState::Running {
+            self.clock.resumed_at_ms = Some(now);
+        }
         // From a pause to a stop, the rest goes on.
         if [before, state].contains(&SandboxState::Running) {
             self.clock.state_since_ms = Some(now);
@@ -74,10 +86,15 @@ impl Record {
     }
 
     pub fn set_lifetime(&mut self, lifetime: Lifetime) {
-        self.clock.lifetime = lifetime;
-        if self.state != SandboxState::Running {
-            self.restart_clock();
+        let before = std::mem::replace(&mut self.clock.lifetime, lifetime);
+        if self.state == SandboxState::Running {
+            return;
         }
+        // The deadline was the retention's. Now the timeout runs, though the sandbox does not.
+        if before.timeout_per_run && !lifetime.timeout_per_run {
+            self.expires_at_ms = self.clock.run_ms.map(|length| now_ms() + length);
+        }
+        self.restart_clock();
     }
 
     fn restart_clock(&mut self) {
@@ -142,10 +159,23 @@ impl Sandbox {
         self.record.lock().runs()
     }
 
+    /// When it was made, or last resumed.
+    pub fn started_at_ms(&self) -> u64 {
+        let record = self.record.lock();
+        record.clock.resumed_at_ms.unwrap_or(record.created_at_ms)
+    }
+
+    /// Call before a stop that only a resume may end, whatever `auto_resume` says.
+    pub async fn stay_stopped(&self) -> Result<()> {
+        self.update(|record| record.clock.stays_stopped |= record.state == SandboxState::Running)
+            .await
+    }
+
     /// Succeeds if the sandbox runs, or resumes by itself.
     pub async fn wake(self: &Arc<Self>) -> Result<()> {
         let Err(not_running) = self.require_running() else { return Ok(()) };
-        if !self.record.lock().clock.lifetime.auto_resume {
+        let Clock { lifetime, stays_stopped, .. } = self.record.lock().clock;
+        if !lifetime.auto_resume || stays_stopped {
             return Err(not_running);
         }
         // On a task of its own, so that a caller who goes away cannot leave it half done.

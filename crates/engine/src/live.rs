@@ -17,6 +17,7 @@ use tokio::sync::{RwLock, RwLockReadGuard, Semaphore};
 
 use crate::buckets::Attachment;
 use crate::link::{Link, unexpected};
+use crate::metrics::Meter;
 use crate::stream::MAX_STREAMS;
 use crate::{Cancel, unless_cancelled};
 
@@ -32,6 +33,7 @@ pub struct Live {
     pub way_out: Mutex<Option<sandbank_network::Attachment>>,
     /// Where a write waits whose own filesystem has no unnamed files.
     pub spool: PathBuf,
+    pub meter: Mutex<Meter>,
     gate: Arc<RwLock<()>>,
     process: AsyncFd<OwnedFd>,
     data_mounts: Vec<u64>,
@@ -54,6 +56,7 @@ impl Live {
             attachments: Mutex::default(),
             way_out: Mutex::default(),
             spool,
+            meter: Mutex::default(),
             gate,
             process,
             data_mounts: guest.data_mounts,

@@ -18,7 +18,9 @@ pub struct StoredNetwork {
     /// `None` is the default, which nobody asked for and which may therefore be missing.
     pub rules: Option<NetworkRules>,
     port_secret: Secret,
-    public_ports: BTreeSet<u16>,
+    /// Those that are not as every port starts: the public ones, unless the badge says otherwise.
+    #[serde(rename = "public_ports")]
+    switched_ports: BTreeSet<u16>,
 }
 
 /// Who may reach a port.
@@ -31,7 +33,7 @@ pub struct Port {
 impl StoredNetwork {
     pub fn new(rules: Option<NetworkRules>) -> Result<Self> {
         rules.iter().try_for_each(check_rules)?;
-        Ok(Self { rules, port_secret: random_hex(32).into(), public_ports: BTreeSet::new() })
+        Ok(Self { rules, port_secret: random_hex(32).into(), switched_ports: BTreeSet::new() })
     }
 }
 
@@ -79,11 +81,12 @@ impl Sandbox {
     }
 
     pub fn port(&self, port: u16) -> Port {
-        let network = &self.record.lock().network;
+        let record = self.record.lock();
+        let (network, starts_public) = (&record.network, record.notes.badge().has_public_ports);
         let key =
             blake3::derive_key("sandbank port token", network.port_secret.expose().as_bytes());
         let token = blake3::keyed_hash(&key, &port.to_be_bytes()).to_hex()[..32].to_owned();
-        Port { public: network.public_ports.contains(&port), token }
+        Port { public: network.switched_ports.contains(&port) != starts_public, token }
     }
 
     /// A secret of this sandbox's alone, which never changes. Each purpose has its own.
@@ -99,8 +102,9 @@ impl Sandbox {
         }
         if let Some(public) = request.public {
             let change = self.update(|record| {
-                let ports = &mut record.network.public_ports;
-                let _ = if public { ports.insert(port) } else { ports.remove(&port) };
+                let is_switched = public != record.notes.badge().has_public_ports;
+                let ports = &mut record.network.switched_ports;
+                let _ = if is_switched { ports.insert(port) } else { ports.remove(&port) };
             });
             change.await?;
         }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use sandbank_api::Result;
+use sandbank_api::{Result, random_hex};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -16,11 +16,52 @@ pub trait Note: Serialize + DeserializeOwned + Default {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Notes(BTreeMap<String, serde_json::Value>);
 
+/// Only an id from a [`Badge`] starts so. E2B's door can then tell its sandboxes even once they are
+/// gone, when it must still answer for their ports in its own way.
+pub const MARKED_ID_PREFIX: &str = "sbe2b";
+
+/// The one note that the engine reads. Like every note, a fork does not inherit it.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Badge {
+    id: Option<String>,
+    /// Given to every command, unless the sandbox's own variables say otherwise.
+    pub env: BTreeMap<String, String>,
+    /// Each port starts public.
+    pub has_public_ports: bool,
+}
+
+impl Note for Badge {
+    const KEY: &'static str = "badge";
+}
+
+impl Badge {
+    /// Picks the id that the sandbox will have.
+    pub fn mark_id(&mut self) -> String {
+        self.id.insert(format!("{MARKED_ID_PREFIX}{}", &random_hex(7)[1..])).clone()
+    }
+
+    pub(crate) fn into_id(mut self) -> String {
+        while self.id.is_none() {
+            let id = format!("sb{}", random_hex(8));
+            self.id = (!id.starts_with(MARKED_ID_PREFIX)).then_some(id);
+        }
+        self.id.unwrap_or_default()
+    }
+}
+
 impl Notes {
     pub fn of<N: Note>(note: &N) -> Self {
-        let mut notes = Self::default();
-        notes.set(note);
-        notes
+        Self::default().and(note)
+    }
+
+    pub fn and<N: Note>(mut self, note: &N) -> Self {
+        self.set(note);
+        self
+    }
+
+    pub(crate) fn badge(&self) -> Badge {
+        self.get().unwrap_or_default()
     }
 
     fn get<N: Note>(&self) -> Option<N> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use parking_lot::Mutex;
-use sandbank_api::{Error, ErrorCode, Result, SandboxInfo, UpdateSandbox};
+use sandbank_api::{Error, ErrorCode, Result, SandboxInfo};
 use sandbank_network::Gateway;
 use tokio::sync::RwLock;
 
@@ -15,9 +15,8 @@ use crate::engine::Shared;
 use crate::files::Uploads;
 use crate::history::Memory;
 use crate::lifecycle::Lifecycle;
-use crate::lifetime::check_lifetime;
 use crate::live::Live;
-use crate::settings::check_environment;
+use crate::metrics::Samples;
 use crate::state::Record;
 use crate::watches::Watches;
 use crate::{Cancel, blocking};
@@ -45,6 +44,7 @@ pub struct Sandbox {
     /// What the last start had to do without.
     pub(crate) start_warnings: Mutex<Vec<String>>,
     pub(crate) latest_log_time: Mutex<u64>,
+    pub(crate) samples: Mutex<Samples>,
 }
 
 pub fn gone(id: &str) -> Error {
@@ -78,6 +78,7 @@ impl Sandbox {
             buckets: Mutex::default(),
             start_warnings: Mutex::default(),
             latest_log_time: Mutex::default(),
+            samples: Mutex::default(),
         }))
     }
 
@@ -101,29 +102,10 @@ impl Sandbox {
         }
     }
 
-    pub async fn change_settings(&self, request: UpdateSandbox) -> Result<SandboxInfo> {
-        let lifetime = request.lifetime.map(check_lifetime).transpose()?;
-        let set =
-            request.env.iter().filter_map(|(name, value)| Some((name.clone(), value.clone()?)));
-        let set = set.collect();
-        check_environment(&set)?;
-        self.update(|record| {
-            record.env.retain(|name, _| !request.env.contains_key(name));
-            record.env.extend(set);
-            if let Some(metadata) = request.metadata {
-                record.metadata = metadata;
-            }
-            if let Some(lifetime) = lifetime {
-                record.set_lifetime(lifetime);
-            }
-        })
-        .await?;
-        Ok(self.info())
-    }
-
     /// What every command is given.
     pub fn environment(&self) -> BTreeMap<String, String> {
-        self.record.lock().env.clone()
+        let record = self.record.lock();
+        record.notes.badge().env.into_iter().chain(record.env.clone()).collect()
     }
 
     /// Stores the change, and only then lets it show.

@@ -76,9 +76,12 @@ impl Settings {
 
 /// What keeps one sandbox from taking the machine down when nobody has set a limit.
 pub fn safety_limits() -> Limits {
+    Limits { memory: Some(machine_memory() / 2), processes: Some(4096), ..Limits::default() }
+}
+
+pub fn machine_memory() -> u64 {
     let machine = rustix::system::sysinfo();
-    let memory = machine.totalram * u64::from(machine.mem_unit) / 2;
-    Limits { memory: Some(memory), processes: Some(4096), ..Limits::default() }
+    machine.totalram * u64::from(machine.mem_unit)
 }
 
 pub fn with_defaults(limits: Limits, defaults: Limits) -> Limits {

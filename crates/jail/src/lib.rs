@@ -31,14 +31,14 @@ use sandbank_api::{Context, Error, ErrorCode, Limits, RawPath, Result};
 use sandbank_folder::mount_id;
 use sandbank_guest::channel;
 
-pub use cgroup::{CgroupChoice, Cgroups};
+pub use cgroup::{CgroupChoice, Cgroups, LimitChange};
 pub use disk::MIN_DISK_BYTES;
 pub use doctor::examine;
 use enter::{Ready, Setup};
 pub use fuse::LateMount;
 pub use grant::{GrantRule, MAX_GRANTS, OpenGrant, mountable_path};
 use group::Roll;
-pub use group::{CommandGroup, SandboxGroup};
+pub use group::{CommandGroup, MemoryUse, SandboxGroup};
 pub use ids::FIRST_HOST_ID;
 use image::HostImage;
 pub use image::IMAGES;

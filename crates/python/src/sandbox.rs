@@ -86,6 +86,8 @@ impl Sandbox {
         let sandbox = &self.0;
         Call::paced(pace)?.run(py, |control| match name {
             "info" => Reply::of(sandbox.info(control)),
+            "update" => Reply::of(sandbox.update(&request.parse()?, control)),
+            "metrics" => Reply::of(sandbox.metrics(control)),
             "delete" => Reply::of(sandbox.delete(control)),
             "commands" => Reply::of(sandbox.commands(control)),
             "snapshot" => Reply::of(sandbox.snapshot(&request.parse()?, control)),

@@ -86,8 +86,9 @@ impl Connections {
         }
     }
 
-    pub fn serve_ports_only(&self, stream: TcpStream, address: IpAddr) {
-        self.spawn(async { Some(stream) }, self.peer(address, None));
+    /// For a private server, whose clients know only the key in the data folder.
+    pub fn serve_loopback(&self, stream: TcpStream, address: IpAddr, has_api: bool) {
+        self.spawn(async { Some(stream) }, self.peer(address, has_api.then_some(self.keys)));
     }
 
     fn peer(&self, address: IpAddr, keys: Option<Keys>) -> Peer {
@@ -157,6 +158,9 @@ async fn answer(
     request: Request<Incoming>,
 ) -> Result<Response, Infallible> {
     let mut request = request.map(Body::new);
+    if let Some(address) = e2b::traffic::route(&mut request) {
+        return Ok(e2b::traffic::serve(&engine, &peer, address, request).await);
+    }
     if e2b::envd::is_meant(&request) {
         request.extensions_mut().insert(peer);
         return TowerToHyperService::new(doors.envd).call(request).await;

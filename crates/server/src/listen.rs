@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::net::sockopt;
+use sandbank_api::limits::IDLE_WITH_PORT;
 use sandbank_api::local::SOCKET_FILE;
 use sandbank_api::{Context, Error, Result};
 use sandbank_engine::Engine;
@@ -52,7 +53,7 @@ impl Listeners {
             Some(bound) => format!("{}://{bound}", if tls.is_some() { "https" } else { "http" }),
             None => format!("unix://{}", socket_path.display()),
         };
-        let port_urls = Arc::new(port_urls.served_at(bound.map(|at| at.port()), tls.is_some()));
+        let port_urls = Arc::new(port_urls.served_at(bound, tls.is_some()));
         Ok(Self { url, port_urls, port, tls, socket, socket_path })
     }
 
@@ -71,7 +72,7 @@ impl Listeners {
                     let _ = tune(&stream);
                     match self.port {
                         Some(_) => connections.serve_remote(stream, client.ip(), self.tls.clone()),
-                        None => connections.serve_ports_only(stream, client.ip()),
+                        None => connections.serve_loopback(stream, client.ip(), self.port_urls.loopback_has_api()),
                     }
                 }),
             };
@@ -95,6 +96,9 @@ impl Listeners {
         let (mut seen, mut since) = (connections.accepted(), Instant::now());
         loop {
             sleep(IDLE_CHECK).await;
+            // Those who use its port cannot start it again.
+            let has_api = self.port_urls.loopback_has_api();
+            let limit = if has_api { limit.max(IDLE_WITH_PORT) } else { limit };
             if connections.open() > 0 || connections.accepted() != seen {
                 (seen, since) = (connections.accepted(), Instant::now());
             } else if since.elapsed() >= limit {

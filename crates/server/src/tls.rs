@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use rustls::ServerConfig;
+use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use sandbank_api::{Error, Result};
@@ -17,13 +18,16 @@ pub fn acceptor(files: &Tls) -> Result<TlsAcceptor> {
     let chain = chain.map_err(|error| unusable(&files.certificate, error))?;
     let key =
         PrivateKeyDer::from_pem_file(&files.key).map_err(|error| unusable(&files.key, error))?;
-    #[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds quickly")]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let config = ServerConfig::builder_with_provider(provider)
+    let config = ServerConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()
         .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key))
         .map_err(|error| unusable(&files.certificate, error))?;
     Ok(Arc::new(config).into())
+}
+
+#[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds quickly")]
+pub fn provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
 }
 
 fn unusable(file: &Path, error: impl Display) -> Error {

@@ -4,13 +4,17 @@ use sandbank_api::{Error, Result};
 use sandbank_client::{Control, Sandbox};
 
 use super::image::pull_if_missing;
+use super::update::LifetimeArguments;
 use crate::arguments::{SandboxArguments, environment, parse_seconds};
 use crate::signals;
 use crate::stdio::{note, print_json, print_line, printable};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Delete the sandbox after this long, like 90s or 2h [default: the server's]
+    /// A name of its own, which serves wherever its id does
+    #[arg(long)]
+    name: Option<String>,
+    /// Time the sandbox out after this long, like 90s or 2h [default: the server's]
     #[arg(long, value_name = "TIME", value_parser = parse_seconds)]
     timeout: Option<f64>,
     /// Set a variable for every command; a bare NAME passes on its value here
@@ -23,6 +27,8 @@ pub struct Arguments {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
+    lifetime: LifetimeArguments,
+    #[command(flatten)]
     sandbox: SandboxArguments,
 }
 
@@ -34,7 +40,8 @@ pub fn parse_note(text: &str) -> Result<(String, String)> {
 
 pub fn main(arguments: Arguments) -> Result<u8> {
     let (mut request, manifest) = arguments.sandbox.request()?;
-    request.timeout = arguments.timeout;
+    (request.name, request.timeout) = (arguments.name, arguments.timeout);
+    arguments.lifetime.apply(&mut request.lifetime);
     request.env.extend(environment(&arguments.env)?);
     request.metadata = arguments.metadata.into_iter().collect();
     let client = crate::client()?;

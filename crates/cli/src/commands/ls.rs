@@ -31,7 +31,8 @@ pub fn main(Arguments { path, depth, user, json }: Arguments) -> Result<u8> {
     let (client, control) = (crate::client()?, signals::control());
     let Some(path) = path else {
         let sandboxes = client.list(&control)?;
-        let heading = ["ID", "STATE", "IMAGE", "CREATED", "EXPIRES", "METADATA"].map(String::from);
+        let heading =
+            ["ID", "STATE", "IMAGE", "CREATED", "EXPIRES", "NAME", "METADATA"].map(String::from);
         let rows: Vec<_> = [heading].into_iter().chain(sandboxes.iter().map(sandbox_row)).collect();
         return if json { print_json(&sandboxes) } else { print_table(&rows) }.map(|()| 0);
     };
@@ -52,7 +53,7 @@ pub fn main(Arguments { path, depth, user, json }: Arguments) -> Result<u8> {
     if json { print_json(&files) } else { print_table(&rows()) }.map(|()| 0)
 }
 
-fn sandbox_row(sandbox: &SandboxInfo) -> [String; 6] {
+fn sandbox_row(sandbox: &SandboxInfo) -> [String; 7] {
     let notes: Vec<_> =
         sandbox.metadata.iter().map(|(key, value)| format!("{key}={value}")).collect();
     [
@@ -61,6 +62,7 @@ fn sandbox_row(sandbox: &SandboxInfo) -> [String; 6] {
         printable(&sandbox.image),
         timestamp(sandbox.created_at_ms as i64),
         sandbox.expires_at_ms.map_or("never".into(), |time| timestamp(time as i64)),
+        printable(sandbox.name.as_deref().unwrap_or("-")),
         printable(&notes.join(" ")),
     ]
 }

@@ -63,6 +63,13 @@ impl Endpoint {
         Ok(Self { url, prefix, host_header, key, route })
     }
 
+    pub fn key(&self) -> Result<Option<String>> {
+        match &self.route {
+            Route::Private(server) => checked_key(&server.key()?).map(Some),
+            _ => Ok(self.key.clone()),
+        }
+    }
+
     pub(super) fn connect(&self, call: &Call) -> Attempt<Connection> {
         self.open(call).map_err(|fault| match fault {
             Fault::Unreachable(error) | Fault::Broken(error) => {

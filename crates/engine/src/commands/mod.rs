@@ -105,7 +105,7 @@ impl Sandbox {
             }
             false => None,
         };
-        let mut env = self.record.lock().env.clone();
+        let mut env = self.environment();
         env.extend(request.env);
         let image_path = self.record.lock().image_path.clone();
         let mut info = CommandInfo {

@@ -54,7 +54,9 @@ impl Engine {
     }
 
     /// Oldest first.
-    pub async fn list_snapshots(&self, request: ListSnapshots) -> Result<Vec<SnapshotInfo>> {
+    pub async fn list_snapshots(&self, mut request: ListSnapshots) -> Result<Vec<SnapshotInfo>> {
+        request.sandbox =
+            request.sandbox.map(|name| self.sandbox(&name).map_or(name, |found| found.id.clone()));
         let all = self.with_shared(|shared| shared.history.store.snapshots()).await?;
         let is_wanted = |info: &SnapshotInfo| {
             (request.all || !info.automatic)

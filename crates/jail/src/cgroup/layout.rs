@@ -24,10 +24,12 @@ pub enum Controller {
     Freezer,
     Memory,
     Cpu,
+    /// Version 1 counts processor time apart from limiting it.
+    CpuAccount,
 }
 
 impl Controller {
-    const ALL: [Self; 4] = [Self::Pids, Self::Freezer, Self::Memory, Self::Cpu];
+    const ALL: [Self; 5] = [Self::Pids, Self::Freezer, Self::Memory, Self::Cpu, Self::CpuAccount];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -35,6 +37,7 @@ impl Controller {
             Self::Freezer => "freezer",
             Self::Memory => "memory",
             Self::Cpu => "cpu",
+            Self::CpuAccount => "cpuacct",
         }
     }
 }

@@ -7,6 +7,7 @@ mod freezer;
 mod layout;
 mod members;
 mod settings;
+mod usage;
 
 use std::fs::{self, File};
 use std::io;
@@ -23,6 +24,7 @@ pub use freezer::{FREEZE_WAIT, would_not_hold_still};
 pub use layout::CgroupChoice;
 use layout::{Controller, Layout};
 pub use members::{KILL_WAIT, stuck_in_the_kernel, sweep, thaw_all};
+pub use settings::LimitChange;
 
 /// Where the last server made its cgroups, in case it and its launcher were both killed.
 const RECORD_FILE: &str = "cgroups.json";
@@ -95,16 +97,22 @@ impl Cgroups {
         }
     }
 
+    /// Refuses, by name, a limit that this machine cannot enforce.
+    pub fn require_enforceable(&self, limits: &Limits) -> Result<()> {
+        settings::for_limits(limits, true).iter().try_for_each(|setting| {
+            let folder = self.layout.as_ref().and_then(|layout| layout.folder(setting.controller));
+            folder.map(drop).ok_or_else(|| lacking(setting.controller))
+        })
+    }
+
     pub(crate) fn create(
         &self,
         name: &str,
         limits: &Limits,
         guest_id: u32,
     ) -> Result<Option<SandboxCgroup>> {
-        let Some(layout) = &self.layout else {
-            let asked_for = settings::for_limits(limits, true);
-            return asked_for.first().map_or(Ok(None), |setting| Err(lacking(setting.controller)));
-        };
+        self.require_enforceable(limits)?;
+        let Some(layout) = &self.layout else { return Ok(None) };
         // The id keeps this apart from the cgroup of an earlier run, whose handle may live on.
         let own = layout.below(&format!("{name}-{guest_id:x}"));
         let guest_id = ids::guest_owner(guest_id);
@@ -117,16 +125,7 @@ impl Cgroups {
             false => SandboxCgroup { outer: None, layout: own, guest_id },
         };
         cgroup.make().during("cannot make the sandbox's cgroup")?;
-        for setting in settings::for_limits(limits, cgroup.layout.unified) {
-            let folder = cgroup
-                .layout
-                .folder(setting.controller)
-                .ok_or_else(|| lacking(setting.controller))?;
-            match set(folder, setting.file, &setting.value) {
-                Err(error) if setting.optional && error.kind() == io::ErrorKind::NotFound => {}
-                written => written.during(format_args!("cannot set {}", setting.file))?,
-            }
-        }
+        cgroup.set_limits(limits)?.keep();
         Ok(Some(cgroup))
     }
 }
@@ -178,12 +177,12 @@ impl SandboxCgroup {
     /// How many processes the kernel has killed for the memory limit.
     pub fn memory_kills(&self) -> u64 {
         let file = if self.layout.unified { "memory.events" } else { "memory.oom_control" };
-        let folder = self.layout.folder(Controller::Memory);
-        let text = folder.and_then(|folder| fs::read_to_string(folder.join(file)).ok());
-        let count = |text: String| {
-            text.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
-        };
-        text.and_then(count).unwrap_or(0)
+        let text = self.read(Controller::Memory, file);
+        text.and_then(|text| usage::counter(&text, "oom_kill")).unwrap_or(0)
+    }
+
+    fn read(&self, controller: Controller, file: &str) -> Option<String> {
+        fs::read_to_string(self.layout.folder(controller)?.join(file)).ok()
     }
 
     pub fn has_processes(&self) -> bool {

@@ -8,7 +8,7 @@ use rustix::io::Errno;
 use rustix::process::{Signal, pidfd_send_signal};
 use sandbank_folder::{Identity, names, open_folder};
 
-const GUEST: u32 = 1;
+pub const GUEST: u32 = 1;
 
 /// Its folder stays with this process, even if the id goes to another.
 pub struct Process(OwnedFd);

@@ -2,16 +2,20 @@
 //! otherwise found through the sandbox's `/proc`.
 
 mod census;
+mod footprint;
 mod roll;
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustix::process::Signal;
-use sandbank_api::Result;
+use sandbank_api::{Limits, Result};
 use sandbank_guest::protocol::Placement;
 
-use crate::cgroup::{CommandCgroup, SandboxCgroup};
+use crate::cgroup::{CommandCgroup, LimitChange, SandboxCgroup};
+pub(crate) use footprint::Footprint;
+pub use footprint::MemoryUse;
 use roll::CommandRoll;
 pub(crate) use roll::Roll;
 
@@ -59,6 +63,29 @@ impl SandboxGroup {
         match self {
             Self::Cgroup(cgroup) => cgroup.has_processes(),
             Self::Roll(roll) => roll.has_processes(),
+        }
+    }
+
+    /// For limits that have passed [`crate::Cgroups::require_enforceable`].
+    pub fn set_limits(&self, limits: &Limits) -> Result<LimitChange> {
+        match self {
+            Self::Cgroup(cgroup) => cgroup.set_limits(limits),
+            Self::Roll(_) => Ok(LimitChange::default()),
+        }
+    }
+
+    /// Of all its commands so far.
+    pub fn processor_time(&self) -> Duration {
+        match self {
+            Self::Cgroup(cgroup) => cgroup.processor_time(),
+            Self::Roll(roll) => roll.footprint().processor_time,
+        }
+    }
+
+    pub fn memory(&self) -> MemoryUse {
+        match self {
+            Self::Cgroup(cgroup) => cgroup.memory(),
+            Self::Roll(roll) => roll.footprint().memory,
         }
     }
 

@@ -15,7 +15,8 @@ use sandbank_api::{Context, Result};
 use sandbank_folder::Identity;
 use sandbank_guest::channel;
 
-use super::census::{Process, State, ids};
+use super::census::{GUEST, Process, State, ids};
+use super::footprint::{Footprint, times};
 use crate::cgroup::{FREEZE_WAIT, KILL_WAIT, stuck_in_the_kernel, would_not_hold_still};
 
 /// How long children may run on while their parent is slow to stop.
@@ -56,6 +57,14 @@ impl Roll {
 
     pub(super) fn has_processes(&self) -> bool {
         ids(self.proc.as_fd()).is_ok_and(|ids| !ids.is_empty())
+    }
+
+    pub(super) fn footprint(&self) -> Footprint {
+        let proc = self.proc.as_fd();
+        let mut footprint = Footprint::of(proc, ids(proc).unwrap_or_default().into_iter());
+        let [_, of_ended_commands] = times(proc, GUEST);
+        footprint.processor_time += of_ended_commands;
+        footprint
     }
 
     fn open(&self, id: u32) -> io::Result<Option<Process>> {

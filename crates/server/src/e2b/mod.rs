@@ -2,6 +2,9 @@
 
 pub mod control;
 pub mod envd;
+mod failure;
+mod note;
+pub mod traffic;
 
 /// The purpose of a sandbox's token for [`envd`].
 const ACCESS_TOKEN: &str = "e2b access";

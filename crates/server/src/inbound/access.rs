@@ -6,14 +6,14 @@ use axum::http::{HeaderMap, HeaderValue, Uri};
 use sandbank_api::{Error, ErrorCode, PORT_TOKEN, Result};
 use sandbank_engine::Engine;
 
-use super::Target;
 use super::headers::host_of;
+use super::{Manner, Target};
 
 /// The first label of a port's host name: `PORT-SANDBOX`.
 pub struct Address {
     /// None if the digits are no port.
-    port: Option<u16>,
-    sandbox: String,
+    pub port: Option<u16>,
+    pub sandbox: String,
 }
 
 pub struct Admitted {
@@ -57,7 +57,8 @@ pub fn admit(
     let in_headers = has_token(take_from_headers(request.headers_mut()));
     let in_cookies = has_token(take_from_cookies(request.headers_mut()))
         && !is_from_other_sandbox(request.headers(), address);
-    if !(access.public || in_query || in_headers || in_cookies) {
+    let is_vouched_for = request.extensions().get().is_some_and(|it: &Manner| it.is_vouched_for);
+    if !(access.public || is_vouched_for || in_query || in_headers || in_cookies) {
         let message = format!(
             "port {port} is private; give its token in the query parameter or header {PORT_TOKEN}"
         );

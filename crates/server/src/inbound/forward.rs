@@ -11,8 +11,9 @@ use hyper::client::conn::http1::{Builder, SendRequest};
 use hyper_util::rt::TokioIo;
 use sandbank_api::{Error, ErrorCode, Result, SandboxState};
 use sandbank_engine::Sandbox;
+use tokio_util::either::Either;
 
-use super::{Target, headers, join_when_upgraded};
+use super::{Manner, Target, headers, inner_tls, join_when_upgraded};
 use crate::connection::Peer;
 
 /// A connection into a sandbox, kept for as long as the client keeps its own.
@@ -55,13 +56,20 @@ async fn exchange(target: &Target, peer: &Peer, request: Request) -> Result<Resp
             return Ok(response);
         }
     }
-    let fresh = Upstream::open(target).await?;
+    let is_secure = request.extensions().get().is_some_and(|manner: &Manner| manner.is_secure);
+    let fresh = Upstream::open(target, is_secure).await?;
     fresh.send(peer, request).await.map_err(|error| broken(target, error))
 }
 
 impl Upstream {
-    async fn open(target: &Target) -> Result<Self> {
+    async fn open(target: &Target, is_secure: bool) -> Result<Self> {
         let stream = target.sandbox.connect_port(target.port).await?;
+        let stream = match is_secure {
+            true => {
+                Either::Left(inner_tls::connect(stream).await.map_err(|why| broken(target, why))?)
+            }
+            false => Either::Right(stream),
+        };
         // Hand-written servers often match names in this case alone.
         let handshake = Builder::new().title_case_headers(true).handshake(TokioIo::new(stream));
         let (sender, connection) = handshake.await.map_err(|error| broken(target, error))?;

@@ -7,6 +7,7 @@ use axum::http::header::{
 };
 use axum::http::{HeaderMap, HeaderName, HeaderValue};
 
+use super::Manner;
 use crate::connection::Peer;
 
 const FORWARDED_FOR: &str = "x-forwarded-for";
@@ -33,6 +34,7 @@ pub fn upgrade_of(headers: &HeaderMap) -> Option<HeaderValue> {
 /// `localhost`. Any other is therefore shown to them as `localhost:PORT`.
 pub fn rewrite_request(request: &mut Request, peer: &Peer, port: u16) -> Option<Origins> {
     let host = host_of(request).unwrap_or_default().to_ascii_lowercase();
+    let mask = request.extensions().get().and_then(|manner: &Manner| manner.host.clone());
     let headers = request.headers_mut();
     drop_hop_by_hop(headers);
     // The server has answered this itself.
@@ -49,8 +51,8 @@ pub fn rewrite_request(request: &mut Request, peer: &Peer, port: u16) -> Option<
     let clients = earlier.chain([&*client]).collect::<Vec<_>>().join(", ");
     set(headers, FORWARDED_FOR, &clients);
 
-    if host.split(':').next().is_some_and(|name| name.ends_with(".localhost")) {
-        set(headers, "host", &host);
+    if mask.is_some() || host.split(':').next().is_some_and(|name| name.ends_with(".localhost")) {
+        set(headers, "host", &mask.unwrap_or(host));
         return None;
     }
     let local = format!("localhost:{port}");

@@ -3,6 +3,7 @@
 mod access;
 mod forward;
 mod headers;
+mod inner_tls;
 mod tunnel;
 mod urls;
 
@@ -19,7 +20,7 @@ use sandbank_engine::{Engine, Sandbox};
 use crate::connection::Peer;
 pub use access::Address;
 pub use forward::Upstream;
-pub use headers::upgrade_of;
+pub use headers::{host_of, upgrade_of};
 pub use tunnel::join_when_upgraded;
 pub use urls::PortUrls;
 
@@ -29,26 +30,39 @@ pub struct Target {
     pub port: u16,
 }
 
-pub async fn serve(
+/// As a request's extension: how another front door wants it passed on.
+#[derive(Clone, Default)]
+pub struct Manner {
+    /// It came with a token of that door's, which opens every port.
+    pub is_vouched_for: bool,
+    /// The `Host` that the sandbox is to see.
+    pub host: Option<String>,
+    /// The port speaks TLS.
+    pub is_secure: bool,
+}
+
+pub async fn serve(engine: &Engine, peer: &Peer, address: Address, request: Request) -> Response {
+    serve_or(engine, peer, &address, request, failure).await
+}
+
+/// `failure` words the reply when there is none from the sandbox.
+pub async fn serve_or(
     engine: &Engine,
     peer: &Peer,
-    address: Address,
+    address: &Address,
     mut request: Request,
+    failure: impl FnOnce(Error) -> Response,
 ) -> Response {
-    let admitted = match access::admit(engine, &address, &mut request, peer.is_secure) {
+    let admitted = match access::admit(engine, address, &mut request, peer.is_secure) {
         Ok(admitted) => admitted,
         Err(error) => return failure(error),
     };
-    let mut response = proxy(&admitted.target, peer, request).await;
+    let mut response =
+        forward::forward(&admitted.target, peer, request).await.unwrap_or_else(failure);
     if let Some(cookie) = admitted.cookie {
         response.headers_mut().append(SET_COOKIE, cookie);
     }
     response
-}
-
-/// Passes on a request that has been admitted, whatever named its target.
-pub async fn proxy(target: &Target, peer: &Peer, request: Request) -> Response {
-    forward::forward(target, peer, request).await.unwrap_or_else(failure)
 }
 
 /// The statuses are a gateway's, which browsers and health checks understand.

@@ -11,6 +11,7 @@ mod openapi;
 mod operations;
 mod reply;
 mod sandboxes;
+mod server;
 mod snapshots;
 mod transfers;
 mod uploads;
@@ -36,6 +37,7 @@ pub fn router() -> Router<Arc<Engine>> {
         .merge(history::routes())
         .merge(snapshots::routes())
         .merge(images::routes())
+        .merge(server::routes())
         .merge(volumes::routes())
         .nest("/volumes/{volume}", file_calls())
         .nest("/sandboxes/{sandbox}", in_sandbox);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
-use sandbank_api::{CreateSandbox, SandboxInfo, SandboxState, SetTimeout};
+use sandbank_api::{CreateSandbox, Metrics, SandboxInfo, SandboxState, SetTimeout, UpdateSandbox};
 use sandbank_engine::Engine;
 use utoipa_axum::routes;
 
@@ -15,7 +15,8 @@ use super::reply::Reply;
 pub fn routes() -> Routes {
     Routes::new()
         .routes(routes!(create_sandbox, list_sandboxes))
-        .routes(routes!(get_sandbox, delete_sandbox))
+        .routes(routes!(get_sandbox, update_sandbox, delete_sandbox))
+        .routes(routes!(get_metrics))
         .routes(routes!(set_timeout))
         .routes(routes!(pause))
         .routes(routes!(stop))
@@ -44,6 +45,22 @@ async fn get_sandbox(InSandbox(sandbox): InSandbox) -> Json<SandboxInfo> {
     Json(sandbox.info())
 }
 
+/// Changes a sandbox's metadata, variables, lifetime or limits: all that is asked, or nothing.
+#[utoipa::path(patch, path = "/sandboxes/{sandbox}", request_body = UpdateSandbox, responses((status = OK, body = SandboxInfo)))]
+async fn update_sandbox(
+    InSandbox(sandbox): InSandbox,
+    tracked: Tracked,
+    Document(request): Document<UpdateSandbox>,
+) -> Reply<SandboxInfo> {
+    tracked.run(|_| async move { sandbox.change_settings(request).await }).await
+}
+
+/// Tells what a sandbox used over the last hour, oldest first. The last sample is taken now.
+#[utoipa::path(get, path = "/sandboxes/{sandbox}/metrics", responses((status = OK, body = Vec<Metrics>)))]
+async fn get_metrics(InSandbox(sandbox): InSandbox) -> Reply<Vec<Metrics>> {
+    Ok(Json(sandbox.metrics().await?))
+}
+
 /// Ends a sandbox's processes, waits for its uploads to buckets, and removes its files.
 #[utoipa::path(delete, path = "/sandboxes/{sandbox}", responses((status = OK)))]
 async fn delete_sandbox(
@@ -54,14 +71,18 @@ async fn delete_sandbox(
     tracked.run(|cancel| async move { engine.delete(&id, &cancel).await }).await
 }
 
-/// Sets when a sandbox is deleted.
+/// Sets when a sandbox times out. With a timeout for each run, later runs get as long.
 #[utoipa::path(post, path = "/sandboxes/{sandbox}/timeout", request_body = SetTimeout, responses((status = OK, body = SandboxInfo)))]
 async fn set_timeout(
     InSandbox(sandbox): InSandbox,
     tracked: Tracked,
     Document(request): Document<SetTimeout>,
 ) -> Reply<SandboxInfo> {
-    tracked.run(|_| async move { sandbox.set_timeout(request.timeout).await }).await
+    let set = async move {
+        sandbox.set_run_timeout(request.timeout).await?;
+        sandbox.set_timeout(request.timeout).await
+    };
+    tracked.run(|_| set).await
 }
 
 /// Freezes a sandbox's processes, and keeps them for as long as the server runs.

@@ -1,0 +1,205 @@
+//! What sandboxes use of the machine, now and over the last hour.
+//!
+//! A sandbox that has used no processor time since the last round costs one read and no memory:
+//! its latest sample is only marked as still true.
+
+use std::collections::VecDeque;
+use std::num::NonZero;
+use std::sync::{Arc, LazyLock, Weak};
+use std::time::{Duration, Instant};
+
+use rustix::fs::{StatVfs, fstatvfs, statvfs};
+use sandbank_api::limits::{METRICS_INTERVAL, METRICS_RETENTION};
+use sandbank_api::{Context, Limits, Metrics, Result, SandboxState, now_ms};
+use sandbank_jail::{RootFolders, RootFs};
+
+use crate::live::Live;
+use crate::settings::machine_memory;
+use crate::{Engine, Sandbox, blocking};
+
+const INTERVAL_MS: u64 = METRICS_INTERVAL.as_millis() as u64;
+/// A sample that was asked for is kept only if the last one is older than this.
+const SHORTEST_GAP: Duration = Duration::from_secs(1);
+
+/// Oldest first, each with the time until which it stayed true.
+#[derive(Default)]
+pub struct Samples(VecDeque<(Metrics, u64)>);
+
+/// A guest's processor time at the last look.
+#[derive(Clone, Copy)]
+pub struct Meter {
+    at: Instant,
+    time: Duration,
+}
+
+impl Default for Meter {
+    fn default() -> Self {
+        Self { at: Instant::now(), time: Duration::ZERO }
+    }
+}
+
+impl Meter {
+    fn read(live: &Live) -> Self {
+        Self { time: live.group.processor_time(), at: Instant::now() }
+    }
+
+    fn cpus_since(self, earlier: Self) -> f64 {
+        let elapsed = self.at.duration_since(earlier.at).max(Duration::from_millis(1));
+        self.time.saturating_sub(earlier.time).div_duration_f64(elapsed)
+    }
+}
+
+/// What a sandbox may use: its limits, and where it has none, what the machine has.
+#[derive(Clone, Copy, Debug)]
+pub struct Capacity {
+    pub cpus: f64,
+    pub memory: u64,
+    pub disk: u64,
+}
+
+impl Samples {
+    fn push(&mut self, sample: Metrics) {
+        let oldest = sample.at_ms.saturating_sub(METRICS_RETENTION.as_millis() as u64);
+        let expired = self.0.partition_point(|(_, until_ms)| *until_ms < oldest);
+        self.0.drain(..expired);
+        self.0.push_back((sample, sample.at_ms));
+    }
+
+    /// Marks the latest as still true, if it shows an idle sandbox and no round was missed since.
+    fn prolong(&mut self, now_ms: u64) -> bool {
+        let is_idle = |(latest, until_ms): &&mut (Metrics, u64)| {
+            latest.cpus_used == 0.0 && now_ms < *until_ms + 2 * INTERVAL_MS
+        };
+        self.0.back_mut().filter(is_idle).map(|(_, until_ms)| *until_ms = now_ms).is_some()
+    }
+
+    fn recent(&self, now_ms: u64) -> Vec<Metrics> {
+        let oldest = now_ms.saturating_sub(METRICS_RETENTION.as_millis() as u64);
+        let repeats = |&(sample, until_ms): &(Metrics, u64)| {
+            let too_old = oldest.saturating_sub(sample.at_ms).next_multiple_of(INTERVAL_MS);
+            let times = (sample.at_ms + too_old..=until_ms).step_by(INTERVAL_MS as usize);
+            times.map(move |at_ms| Metrics { at_ms, ..sample })
+        };
+        self.0.iter().flat_map(repeats).collect()
+    }
+}
+
+impl Engine {
+    pub fn capacity(&self, limits: Limits) -> Capacity {
+        let shared_disk = || statvfs(&self.settings().data_dir).map_or(0, |disk| total(&disk));
+        Capacity {
+            cpus: limits.cpus.unwrap_or(*CORES),
+            memory: limits.memory.unwrap_or_else(machine_memory),
+            disk: limits.disk.unwrap_or_else(shared_disk),
+        }
+    }
+}
+
+static CORES: LazyLock<f64> =
+    LazyLock::new(|| std::thread::available_parallelism().map_or(1, NonZero::get) as f64);
+
+fn total(disk: &StatVfs) -> u64 {
+    disk.f_blocks.saturating_mul(disk.f_frsize)
+}
+
+impl Sandbox {
+    /// Oldest first. The last is taken now.
+    pub async fn metrics(self: &Arc<Self>) -> Result<Vec<Metrics>> {
+        let sandbox = Arc::clone(self);
+        // On a task of its own, so that a caller who goes away cannot leave a mount half done.
+        crate::joined(tokio::spawn(async move {
+            let has_disk = sandbox.record.lock().limits.disk.is_some();
+            let root = match has_disk {
+                true => Some(sandbox.root(&sandbox.shared.stopping).await?),
+                false => None,
+            };
+            blocking(move || sandbox.sample_now(root.as_deref())).await
+        }))
+        .await
+    }
+
+    fn sample_now(&self, root: Option<&RootFs>) -> Result<Vec<Metrics>> {
+        let (mut samples, live) = (self.samples.lock(), self.current_guest());
+        let (mut now, mut all) = (self.measure(live.as_deref(), root)?, samples.recent(now_ms()));
+        if let Some(live) = live {
+            let (reading, mut meter) = (Meter::read(&live), live.meter.lock());
+            now.cpus_used = reading.cpus_since(*meter);
+            if all.is_empty() || meter.at.elapsed() >= SHORTEST_GAP {
+                *meter = reading;
+                samples.push(now);
+            }
+        }
+        all.push(now);
+        Ok(all)
+    }
+
+    fn sample_in_round(&self) -> Result<()> {
+        let (state, limits) = {
+            let record = self.record.lock();
+            (record.state, record.limits)
+        };
+        let Some(live) = self.current_guest().filter(|_| state == SandboxState::Running) else {
+            return Ok(());
+        };
+        // One that is busy starting or ending misses the round.
+        let Ok(root) = self.lifecycle.try_lock().map(|held| held.mounted_root()) else {
+            return Ok(());
+        };
+        let (mut samples, reading) = (self.samples.lock(), Meter::read(&live));
+        let cpus_used = reading.cpus_since(std::mem::replace(&mut *live.meter.lock(), reading));
+        if cpus_used > 0.0 || !samples.prolong(now_ms()) {
+            let root = root.as_deref().filter(|_| limits.disk.is_some());
+            samples.push(Metrics { cpus_used, ..self.measure(Some(&live), root)? });
+        }
+        Ok(())
+    }
+
+    /// All but the processor time. `root` is for a sandbox with a disk of its own.
+    fn measure(&self, live: Option<&Live>, root: Option<&RootFs>) -> Result<Metrics> {
+        let disk = match root.map(RootFs::open_folders).transpose()? {
+            Some(RootFolders::Overlay { upper, .. }) => fstatvfs(upper),
+            _ => statvfs(&self.shared.settings.data_dir),
+        };
+        let (disk, limits) = (disk.during("cannot measure the disk")?, self.record.lock().limits);
+        let memory = live.map(|live| live.group.memory()).unwrap_or_default();
+        Ok(Metrics {
+            at_ms: now_ms(),
+            cpus_used: 0.0,
+            cpus_total: limits.cpus.unwrap_or(*CORES),
+            memory_used: memory.used,
+            memory_cached: memory.cached,
+            memory_total: limits.memory.unwrap_or_else(machine_memory),
+            disk_used: total(&disk).saturating_sub(disk.f_bfree.saturating_mul(disk.f_frsize)),
+            disk_total: total(&disk),
+        })
+    }
+}
+
+pub async fn sample_all(engine: Weak<Engine>) {
+    loop {
+        tokio::time::sleep(METRICS_INTERVAL).await;
+        let Some(all) = engine.upgrade().map(|engine| engine.all()) else { return };
+        // A sandbox that ends during its turn has no sample.
+        let round = move || all.iter().for_each(|sandbox| drop(sandbox.sample_in_round()));
+        let _ = tokio::task::spawn_blocking(round).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_idle_day_is_one_sample_that_reads_as_the_last_hour() {
+        let (mut samples, day_ms) = (Samples::default(), 24 * 3600 * 1000);
+        samples.push(Metrics { memory_used: 7, ..Metrics::default() });
+        assert!((0..=day_ms).step_by(5000).all(|now_ms| samples.prolong(now_ms)));
+        let recent = samples.recent(day_ms);
+        assert_eq!((samples.0.len(), recent.len()), (1, 721));
+        assert_eq!((recent[0].at_ms, recent[0].memory_used), (day_ms - 3_600_000, 7));
+
+        assert!(!samples.prolong(day_ms + 60_000), "a pause must show as a gap");
+        samples.push(Metrics { at_ms: 2 * day_ms, cpus_used: 0.5, ..Metrics::default() });
+        assert!(samples.0.len() == 1 && !samples.prolong(2 * day_ms + 5000));
+    }
+}

@@ -1,0 +1,49 @@
+//! The server's own port, for programs that cannot use its Unix socket.
+
+use std::sync::Arc;
+
+use axum::Extension;
+use axum::extract::Request;
+use sandbank_api::ServerAddress;
+use utoipa_axum::routes;
+
+use super::Routes;
+use super::extract::Tracked;
+use super::reply::Reply;
+use crate::connection::Peer;
+use crate::inbound::{PortUrls, host_of};
+use crate::keys;
+
+pub fn routes() -> Routes {
+    Routes::new().routes(routes!(open_port, close_port))
+}
+
+/// Tells where the server's port is. A private server opens one on loopback, and from then on ends
+/// only after a day without a connection.
+#[utoipa::path(post, path = "/server/port", responses((status = OK, body = ServerAddress)))]
+async fn open_port(
+    Extension(urls): Extension<Arc<PortUrls>>,
+    Extension(peer): Extension<Arc<Peer>>,
+    tracked: Tracked,
+    request: Request,
+) -> Reply<ServerAddress> {
+    let host = host_of(&request).unwrap_or_default().to_owned();
+    let given = keys::bearer(request.headers()).zip(peer.keys);
+    let is_private = urls.is_private();
+    let takes_key = is_private || given.is_some_and(|(key, keys)| keys.remote().accepts(key));
+    let open = async move {
+        let url = urls.open_api().await?;
+        Ok(ServerAddress { url, domain: urls.domain_for(&host).await?, takes_key, is_private })
+    };
+    tracked.run(|_| open).await
+}
+
+/// Takes the API off a private server's port, and lets the server end once idle.
+#[utoipa::path(delete, path = "/server/port", responses((status = OK)))]
+async fn close_port(Extension(urls): Extension<Arc<PortUrls>>, tracked: Tracked) -> Reply<()> {
+    let close = async move {
+        urls.close_api();
+        Ok(())
+    };
+    tracked.run(|_| close).await
+}
