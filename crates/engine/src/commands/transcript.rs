@@ -221,7 +221,7 @@ mod tests {
             let mut draw = [0; 4];
             random.fill(&mut draw);
             let output = if draw[0] & 1 == 0 { Output::Stdout } else { Output::Stderr };
-            let length = u16::from_le_bytes([draw[1], draw[2]]) >> (draw[3] % 12);
+            let length = u16::from_le_bytes([draw[1], draw[2]]) >> (draw[3] % 7);
             let mut bytes = vec![0; usize::from(length) + 1];
             random.fill(&mut bytes);
             log.push(output, &bytes).await;
