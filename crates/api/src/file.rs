@@ -1,5 +1,7 @@
 //! Requests and replies of the file calls.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -19,6 +21,9 @@ pub trait FileRequest {
     fn path_mut(&mut self) -> &mut RawPath;
     fn access(&self) -> Access;
     fn set_access(&mut self, access: Access);
+    fn is_privileged(&self) -> bool {
+        false
+    }
 }
 
 /// Declares a request about a path. The shared fields are repeated rather than flattened, because
@@ -37,6 +42,9 @@ macro_rules! file_request {
             /// Whose access the kernel checks. The default is `user`.
             #[serde(default, skip_serializing_if = "Option::is_none")]
             pub user: Option<String>,
+            /// Pass permission checks as root does. What the call makes still belongs to the user.
+            #[serde(default, skip_serializing_if = "crate::file::is_default")]
+            pub privileged: bool,
             /// If any root is named, the path must be under one once links are followed.
             #[serde(default, skip_serializing_if = "Vec::is_empty")]
             pub roots: Vec<$crate::RawPath>,
@@ -72,6 +80,10 @@ macro_rules! file_request {
                     roots: self.roots.clone(),
                     read_only_roots: self.read_only_roots.clone(),
                 }
+            }
+
+            fn is_privileged(&self) -> bool {
+                self.privileged
             }
 
             fn set_access(&mut self, access: $crate::Access) {
@@ -118,6 +130,21 @@ pub struct FileInfo {
     pub symlink_target: Option<RawPath>,
     /// Changes whenever the content or the metadata does. Compare it only for equality.
     pub version: String,
+    /// With `resolve`, unless the path leads nowhere.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resolved: Option<Box<Resolved>>,
+}
+
+/// What a path leads to once every link is followed.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Resolved {
+    /// With no link and no `..` in it.
+    pub path: RawPath,
+    pub kind: FileKind,
+    pub mode: u32,
+    /// The extended attributes under `user.`. Their bytes are spelt as a path's are.
+    #[schema(value_type = BTreeMap<String, String>)]
+    pub xattrs: BTreeMap<RawPath, RawPath>,
 }
 
 /// What a write does to a file that is already there.
@@ -165,6 +192,12 @@ file_request! {
         /// The modification time to set, in nanoseconds since the Unix epoch. The default is now.
         /// The user need only be able to write the file.
         modified_ns: Option<i64>,
+        /// Give the file to the user and the user's group, even one that exists. Needs `privileged`.
+        take_ownership: bool,
+        /// Extended attributes to set, each as `user.NAME=VALUE`. A bucket keeps none.
+        xattrs: Vec<String>,
+        /// Remove the other extended attributes whose names start with this, such as `user.`.
+        clear_xattrs: Option<String>,
     }
 }
 
@@ -173,6 +206,8 @@ file_request! {
     StatFile {
         /// Describe what a link at the path points to, not the link.
         follow_symlinks: bool,
+        /// Add what the path leads to, with its extended attributes.
+        resolve: bool,
     }
 }
 
@@ -181,6 +216,8 @@ file_request! {
     ListFolder {
         /// How many levels to list. The default is 1.
         depth: Option<u32>,
+        /// Add what each entry leads to, with its extended attributes.
+        resolve: bool,
     }
 }
 

@@ -37,6 +37,9 @@ pub struct FileEvent {
     pub path: RawPath,
     pub old_path: Option<RawPath>,
     pub is_directory: bool,
+    /// With `removed`: it was not deleted, but moved out of the watch.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub moved_out: bool,
     /// Pass this to a new watch to receive what came after this event.
     pub cursor: String,
 }

@@ -42,13 +42,14 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 pub use buckets::{BucketSettings, Profile};
-pub use commands::{Command, Output, OutputItem, OutputReader};
+pub use commands::{Command, Ending, Output, OutputItem, OutputReader};
 pub use engine::{Engine, Usage};
 pub use files::{Commit, FileContent, TarMember, TarMembers};
 pub use metrics::Capacity;
 pub use network::Port;
 pub use notes::{Badge, MARKED_ID_PREFIX, Note, Notes};
 pub use operations::{Operation, Operations};
+pub use sandbank_guest::Account;
 pub use sandbank_image::Registry;
 pub use sandbank_jail::{CgroupChoice, GrantRule, make_private_folder, run_as_helper};
 pub use sandbank_network::HostSettings;

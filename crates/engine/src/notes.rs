@@ -1,6 +1,8 @@
 //! What a front door must remember of a sandbox and the engine has no use for.
 
+use std::any::Any;
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use sandbank_api::{Result, random_hex};
 use serde::de::DeserializeOwned;
@@ -77,6 +79,17 @@ impl Sandbox {
     /// `None` if it came in by another door.
     pub fn door_note<N: Note>(&self) -> Option<N> {
         self.record.lock().notes.get()
+    }
+
+    /// What a door keeps in memory alone, for as long as the sandbox exists. It must not hold the
+    /// sandbox.
+    pub fn door_state<T: Any + Default + Send + Sync>(&self) -> Arc<T> {
+        let mut states = self.door_states.lock();
+        states.iter().find_map(|state| Arc::clone(state).downcast().ok()).unwrap_or_else(|| {
+            let state = Arc::new(T::default());
+            states.push(Arc::clone(&state) as _);
+            state
+        })
     }
 
     pub async fn change_door_note<N: Note>(&self, change: impl FnOnce(&mut N)) -> Result<()> {

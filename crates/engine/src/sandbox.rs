@@ -1,5 +1,6 @@
 //! One sandbox: its record, and all that the engine keeps for it.
 
+use std::any::Any;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -7,7 +8,7 @@ use std::sync::atomic::AtomicBool;
 use parking_lot::Mutex;
 use sandbank_api::{Error, ErrorCode, Result, SandboxInfo};
 use sandbank_network::Gateway;
-use tokio::sync::RwLock;
+use tokio::sync::{Notify, RwLock};
 
 use crate::buckets::Mounted;
 use crate::commands::Commands;
@@ -45,6 +46,8 @@ pub struct Sandbox {
     pub(crate) start_warnings: Mutex<Vec<String>>,
     pub(crate) latest_log_time: Mutex<u64>,
     pub(crate) samples: Mutex<Samples>,
+    pub(crate) door_states: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
+    record_changed: Notify,
 }
 
 pub fn gone(id: &str) -> Error {
@@ -79,6 +82,8 @@ impl Sandbox {
             start_warnings: Mutex::default(),
             latest_log_time: Mutex::default(),
             samples: Mutex::default(),
+            door_states: Mutex::default(),
+            record_changed: Notify::new(),
         }))
     }
 
@@ -108,6 +113,20 @@ impl Sandbox {
         record.notes.badge().env.into_iter().chain(record.env.clone()).collect()
     }
 
+    /// Resolves once the sandbox is paused, stopped or being deleted.
+    pub async fn until_not_running(&self) {
+        let rests = async {
+            loop {
+                let changed = self.record_changed.notified();
+                if self.require_running().is_err() {
+                    return;
+                }
+                changed.await;
+            }
+        };
+        self.deleting.run_until_cancelled(rests).await;
+    }
+
     /// Stores the change, and only then lets it show.
     pub(crate) async fn update(&self, change: impl FnOnce(&mut Record)) -> Result<()> {
         self.store_change(&*self.lifecycle.lock().await, change).await
@@ -126,6 +145,7 @@ impl Sandbox {
         change(&mut record);
         let saved = blocking(move || shared.state.save(&record).map(|()| record)).await?;
         *self.record.lock() = saved;
+        self.record_changed.notify_waiters();
         Ok(())
     }
 }

@@ -101,6 +101,11 @@ impl GuestStream {
         unless_cancelled(&self.ending, write).await.is_ok()
     }
 
+    /// Sends one byte. If the guest has stopped reading, the stream's end says why.
+    pub async fn nudge(&mut self) {
+        let _ = self.ending.run_until_cancelled(self.socket.write_u8(0)).await;
+    }
+
     /// Resolves when the guest has closed its end. Only for a stream on which it sends nothing.
     pub async fn hung_up(&mut self) {
         while self.fill(1).await {

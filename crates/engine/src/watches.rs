@@ -10,7 +10,8 @@ use sandbank_api::{
     Error, ErrorCode, EventKind, FileEvent, RawPath, Result, WatchFiles, random_hex,
 };
 use sandbank_guest::protocol::{Noticed, Request};
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
+use tokio_util::sync::DropGuard;
 
 use crate::link::unexpected;
 use crate::stream::GuestStream;
@@ -29,6 +30,8 @@ struct Watch {
     log: watch::Sender<Log>,
     started: Instant,
     evict: Cancel,
+    /// Each has the guest catch up once.
+    asks: mpsc::UnboundedSender<()>,
 }
 
 #[derive(Default)]
@@ -39,6 +42,9 @@ struct Log {
     bytes: usize,
     /// How often a listener has come back.
     rejoined: u64,
+    /// How often listeners have asked the guest to catch up, and how often it has.
+    asked: u64,
+    caught_up: u64,
     ended: Option<Result<()>>,
 }
 
@@ -49,6 +55,9 @@ pub struct Listener {
     id: String,
     path: RawPath,
     log: watch::Receiver<Log>,
+    watches: Watches,
+    /// Ends the watch when the listener goes.
+    _lease: Option<DropGuard>,
     position: u64,
     /// The cursor that it came with could not be honoured.
     has_missed_events: bool,
@@ -68,6 +77,8 @@ impl Sandbox {
             id: id.to_owned(),
             path,
             log,
+            watches: self.watches.clone(),
+            _lease: None,
             position,
             has_missed_events,
         };
@@ -89,8 +100,11 @@ impl Sandbox {
         let id = random_hex(8);
         let (log, receiver) = watch::channel(Log::default());
         log.send_modify(|log| log.extend(&id, first));
-        let evict = self.watches.admit(&id, request, &log)?;
-        tokio::spawn(self.watches.clone().record(id.clone(), stream, log, evict));
+        let (evict, (asks, asked)) = (Cancel::new(), mpsc::unbounded_channel());
+        let started = Instant::now();
+        let watch = Watch { request, log: log.clone(), started, evict: evict.clone(), asks };
+        self.watches.admit(&id, watch)?;
+        tokio::spawn(self.watches.clone().record(id.clone(), stream, log, evict, asked));
         Ok(listener(&id, receiver, 0, cursor.is_some()))
     }
 }
@@ -112,7 +126,7 @@ impl Watches {
     }
 
     /// At the limit, the oldest watch that nobody listens to makes room.
-    fn admit(&self, id: &str, request: WatchFiles, log: &watch::Sender<Log>) -> Result<Cancel> {
+    fn admit(&self, id: &str, watch: Watch) -> Result<()> {
         let mut watches = self.0.lock();
         if watches.len() >= MAX_WATCHES {
             let unheard = watches.iter().filter(|(_, watch)| watch.log.is_closed());
@@ -125,11 +139,8 @@ impl Watches {
             })?;
             evicted.evict.cancel();
         }
-        let evict = Cancel::new();
-        let watch =
-            Watch { request, log: log.clone(), started: Instant::now(), evict: evict.clone() };
         watches.insert(id.to_owned(), watch);
-        Ok(evict)
+        Ok(())
     }
 
     async fn record(
@@ -138,10 +149,18 @@ impl Watches {
         mut stream: GuestStream,
         log: watch::Sender<Log>,
         evict: Cancel,
+        mut asks: mpsc::UnboundedReceiver<()>,
     ) {
         let recording = async {
             let ended = loop {
-                match stream.next_lines().await {
+                let lines = tokio::select! {
+                    lines = stream.next_lines() => lines,
+                    Some(()) = asks.recv() => {
+                        stream.nudge().await;
+                        continue;
+                    }
+                };
+                match lines {
                     Ok(Some(noticed)) => log.send_modify(|log| log.extend(&id, noticed)),
                     Ok(None) => break stream.finish().await,
                     Err(error) => break Err(error),
@@ -184,9 +203,12 @@ impl Log {
                 + event.old_path.as_ref().map_or(0, |old| old.as_bytes().len())
         };
         for one in noticed {
-            let Noticed::Event { kind, path, old_path, is_directory } = one else { continue };
+            self.caught_up += u64::from(matches!(one, Noticed::CaughtUp));
+            let Noticed::Event { kind, path, old_path, is_directory, moved_out } = one else {
+                continue;
+            };
             let cursor = format_cursor(id, self.end() + 1);
-            let event = FileEvent { kind, path, old_path, is_directory, cursor };
+            let event = FileEvent { kind, path, old_path, is_directory, moved_out, cursor };
             self.bytes += size(&event);
             self.events.push_back(event);
             while self.events.len() > WATCH_REPLAY_EVENTS || self.bytes > MAX_LOG_BYTES {
@@ -198,6 +220,27 @@ impl Log {
 }
 
 impl Listener {
+    /// For a listener that will never come back: the watch ends with it.
+    pub fn without_replay(self) -> Self {
+        let evict = self.watches.0.lock().get(&self.id).map(|watch| watch.evict.clone());
+        Self { _lease: evict.map(Cancel::drop_guard), ..self }
+    }
+
+    /// Returns once [`Self::next`] need not wait for anything that happened before this call.
+    pub async fn catch_up(&mut self) {
+        let mut turn = 0;
+        if let Some(watch) = self.watches.0.lock().get(&self.id) {
+            watch.log.send_modify(|log| {
+                if log.ended.is_none() && watch.asks.send(()).is_ok() {
+                    log.asked += 1;
+                    turn = log.asked;
+                }
+            });
+        }
+        // If the recording has stopped, `next` says so.
+        let _ = self.log.wait_for(|log| log.caught_up >= turn || log.ended.is_some()).await;
+    }
+
     /// The next events, or `None` once the watched folder is gone. Safe to drop midway.
     pub async fn next(&mut self) -> Result<Option<Vec<FileEvent>>> {
         loop {
@@ -210,6 +253,7 @@ impl Listener {
                         path: self.path.clone(),
                         old_path: None,
                         is_directory: true,
+                        moved_out: false,
                         cursor: format_cursor(&self.id, self.position),
                     }]));
                 }

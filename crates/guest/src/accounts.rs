@@ -10,6 +10,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, fstat, openat2};
 use sandbank_api::{DEFAULT_USER, Error, ErrorCode, Result};
+use serde::{Deserialize, Serialize};
 
 use crate::identity::has_single_id;
 use crate::{GUEST_ID, USER_ID};
@@ -17,7 +18,7 @@ use crate::{GUEST_ID, USER_ID};
 const FILES: [&str; 2] = ["/etc/passwd", "/etc/group"];
 const MAX_FILE_BYTES: u64 = 8 * 1024 * 1024;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Account {
     pub name: String,
     pub uid: u32,

@@ -31,16 +31,18 @@ pub fn has_single_id() -> bool {
 
 thread_local! {
     /// Saves the system calls when one user makes call after call.
-    static ACTING_AS: RefCell<Option<Account>> = const { RefCell::new(None) };
+    static ACTING_AS: RefCell<Option<(Account, bool)>> = const { RefCell::new(None) };
 }
 
-pub fn act_as(account: &Account) -> io::Result<()> {
+/// A privileged thread has root's power over files, and what it makes is still the account's.
+pub fn act_as(account: &Account, is_privileged: bool) -> io::Result<()> {
+    let has_powers = is_privileged || account.uid == 0;
     ACTING_AS.with_borrow_mut(|current| {
-        if current.as_ref() != Some(account) {
+        if current.as_ref().is_none_or(|(now, had)| now != account || *had != has_powers) {
             *current = None;
-            let powers = if account.uid == 0 { FILE_POWERS } else { CapabilitySet::empty() };
+            let powers = if has_powers { FILE_POWERS } else { CapabilitySet::empty() };
             switch(account.uid, account.gid, &account.groups, powers)?;
-            *current = Some(account.clone());
+            *current = Some((account.clone(), has_powers));
         }
         Ok(())
     })

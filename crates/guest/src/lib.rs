@@ -15,6 +15,7 @@ mod stream;
 mod watch;
 
 pub use files::{confine, make_mount_point};
+pub use accounts::Account;
 pub use process::{ROOT_POWERS, clone};
 pub use serve::serve;
 

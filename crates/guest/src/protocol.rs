@@ -43,10 +43,13 @@ pub enum Request {
     /// Reads an archive from a stream, in pieces that each follow their length (four bytes,
     /// little-endian). Only an empty piece ends it well. Replies `TransferReport`.
     Import(ImportTar),
-    /// Writes one [`Noticed`] a line to a stream.
+    /// Writes one [`Noticed`] a line to a stream. Each byte read from it asks for a
+    /// [`Noticed::CaughtUp`].
     Watch(WatchFiles),
     /// Carries the descriptors that [`Spawn::placement`] describes. Replies [`Spawned`].
     Spawn(Spawn),
+    /// Replies with the [`Account`](crate::Account) that has this name or number.
+    Account(String),
     /// Signals the first process of a command, unless it has ended.
     Signal {
         pid: u32,
@@ -121,7 +124,10 @@ pub enum Noticed {
         path: RawPath,
         old_path: Option<RawPath>,
         is_directory: bool,
+        moved_out: bool,
     },
+    /// All that happened before the server asked has been reported.
+    CaughtUp,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -13,6 +13,7 @@ use parking_lot::{Condvar, Mutex};
 use sandbank_api::{Error, ErrorCode, Result};
 use serde::Serialize;
 
+use crate::accounts::Accounts;
 use crate::channel::{self, Encoded, Message};
 use crate::process::Processes;
 use crate::protocol::{Request, ToGuest, ToServer};
@@ -168,6 +169,7 @@ impl Guest {
             }
             Request::WriteBack(paths) => Answer::of(files::write_back(descriptors.pop(), &paths)?),
             Request::Signal { pid, signal } => Answer::of(self.processes.signal(pid, signal)?),
+            Request::Account(name) => Answer::of(Accounts::current().find(&name)?),
             Request::Spawn(request) => self.processes.spawn(id, &request, &descriptors),
         }
     }

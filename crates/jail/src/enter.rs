@@ -17,7 +17,7 @@ use rustix::mount::{
 use rustix::net::{AddressFamily, SocketType};
 use rustix::process::{DumpableBehavior, Gid, Uid, set_dumpable_behavior};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
-use sandbank_api::{Context, Error, RawPath, Result};
+use sandbank_api::{Context, Error, RawPath, Result, random_hex};
 use sandbank_folder::proc_path;
 use sandbank_guest::protocol::MountPoint;
 use sandbank_guest::{GUEST_ID, USER_ID, channel, confine, make_mount_point};
@@ -106,6 +106,7 @@ fn set_up(
     }
     configure_kernel().during("setting up the namespaces")?;
     mount_devices(&from_host.devices, setup.memory).during("mounting /dev")?;
+    mount_boot_id().during("giving the sandbox a boot id")?;
     mount_sys(from_host.processors).during("mounting /sys")?;
     for (path, tree) in setup.mount_paths.iter().zip(others) {
         let point = make_mount_point(&MountPoint { path: path.clone(), is_new: false });
@@ -214,6 +215,19 @@ fn mount_devices(devices: &[OwnedFd], memory: Option<u64>) -> io::Result<()> {
     // Half, so that a full /dev/shm leaves the memory to run the command that empties it.
     let size = memory.map_or("50%".into(), |bytes| (bytes / 2).to_string());
     mount_new("tmpfs", "/dev/shm", &std::ffi::CString::new(format!("mode=1777,size={size}"))?)
+}
+
+/// The kernel has one for the whole machine, but programs take a change in it for a restart.
+fn mount_boot_id() -> io::Result<()> {
+    const SOURCE: &str = "/dev/boot_id";
+    let digits = random_hex(16);
+    let [a, b, c, d, e] = [0..8, 8..12, 13..16, 17..20, 20..32].map(|range| &digits[range]);
+    fs::write(SOURCE, format!("{a}-{b}-4{c}-8{d}-{e}\n"))?;
+    rustix::fs::chmod(SOURCE, Mode::from_raw_mode(0o444))?;
+    let file = clone_tree(CWD, SOURCE)?;
+    restrict(file.as_fd(), MountAttrFlags::MOUNT_ATTR_RDONLY, None)?;
+    attach(file.as_fd(), "/proc/sys/kernel/random/boot_id")?;
+    fs::remove_file(SOURCE)
 }
 
 fn mount_sys(processors: Option<OwnedFd>) -> io::Result<()> {

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use futures_util::StreamExt;
 use parking_lot::Mutex;
@@ -22,6 +23,9 @@ pub struct Command {
     /// How it ended and, if it was tracked, the snapshots around it.
     end: OnceLock<(Exit, Option<Box<Tracking>>)>,
     pub(super) ended: Cancel,
+    /// Its children are no longer waited for, even if they hold its output open.
+    pub(super) cut_short: Cancel,
+    pub(super) output_closed_at: OnceLock<Instant>,
     pub(super) log: OutputLog,
     pub(super) group: CommandGroup,
     input: Mutex<Option<Arc<Pipe>>>,
@@ -42,6 +46,8 @@ impl Command {
             info,
             end: OnceLock::new(),
             ended: Cancel::new(),
+            cut_short: Cancel::new(),
+            output_closed_at: OnceLock::new(),
             log,
             group,
             input: Mutex::new(input.map(Arc::new)),
@@ -73,6 +79,16 @@ impl Command {
     /// Follows the output from `offset`. While the reader lives, the command waits for it.
     pub fn output(&self, offset: u64) -> Result<OutputReader> {
         self.log.attach(offset)
+    }
+
+    /// Follows only what it prints from now on.
+    pub fn new_output(&self) -> Result<OutputReader> {
+        self.log.attach(self.log.length())
+    }
+
+    /// When its output ended, which its children can put off long past its exit.
+    pub fn output_closed_at(&self) -> Option<Instant> {
+        self.output_closed_at.get().copied()
     }
 
     pub(super) async fn signal(self: &Arc<Self>, number: Option<i32>) -> Result<CommandInfo> {

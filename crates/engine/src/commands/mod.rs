@@ -37,6 +37,16 @@ use crate::{Cancel, Sandbox, blocking};
 /// Commands running at once in one sandbox.
 const MAX_RUNNING: usize = 4096;
 
+/// What a command's end means for the children that it leaves. The default is neither of these.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Ending {
+    /// Its output goes on until they have closed it, or until its timeout or a signal to its
+    /// first process.
+    pub awaits_children: bool,
+    /// Its timeout kills only its first process.
+    pub spares_children: bool,
+}
+
 #[derive(Default)]
 pub struct Commands(Mutex<Known>);
 
@@ -84,6 +94,15 @@ impl Sandbox {
     pub async fn start_command(
         self: &Arc<Self>,
         request: StartCommand,
+        cancel: &Cancel,
+    ) -> Result<(Arc<Command>, OutputReader)> {
+        self.start_command_ending(request, Ending::default(), cancel).await
+    }
+
+    pub async fn start_command_ending(
+        self: &Arc<Self>,
+        request: StartCommand,
+        ending: Ending,
         cancel: &Cancel,
     ) -> Result<(Arc<Command>, OutputReader)> {
         let (program, timeout) = (program_of(&request)?, check_timeout(request.timeout)?);
@@ -159,7 +178,8 @@ impl Sandbox {
             command: Arc::clone(&command),
             live,
             exited,
-            timeout,
+            deadline: timeout.map(|timeout| tokio::time::Instant::now() + timeout),
+            ending,
             memory_kills,
         };
         tokio::spawn(supervision.run(pipes.outputs));
@@ -184,6 +204,7 @@ impl Sandbox {
         let (command, signal) = (self.command(id)?, signal_of(number)?.as_raw());
         let _pass = self.gate.read().await;
         self.require_running()?;
+        command.cut_short.cancel();
         if let Some(live) = self.current_guest().filter(|_| !command.ended.is_cancelled()) {
             live.link.call::<()>(Request::Signal { pid: command.info().pid, signal }).await?;
         }

@@ -174,6 +174,11 @@ impl OutputLog {
         Ok(OutputReader { id, log: self.buffer.clone(), changes: self.buffer.subscribe(), replay })
     }
 
+    /// How many bytes there have been in all.
+    pub fn length(&self) -> u64 {
+        self.buffer.borrow().end()
+    }
+
     /// In memory, and on disk.
     pub fn kept_bytes(&self) -> (usize, u64) {
         let buffer = self.buffer.borrow();

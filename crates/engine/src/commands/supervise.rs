@@ -6,11 +6,12 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use rustix::process::Signal;
 use sandbank_api::{Error, Exit, Result, TakeSnapshot};
-use sandbank_guest::protocol::ExitStatus;
+use sandbank_guest::protocol::{ExitStatus, Request};
 use tokio::sync::oneshot;
+use tokio::time::{Instant, timeout_at};
 
 use super::pipe::Pipe;
-use super::{Command, Output};
+use super::{Command, Ending, Output};
 use crate::history::Occasion;
 use crate::live::Live;
 use crate::{Sandbox, blocking};
@@ -26,7 +27,8 @@ pub struct Supervision {
     pub command: Arc<Command>,
     pub live: Arc<Live>,
     pub exited: oneshot::Receiver<ExitStatus>,
-    pub timeout: Option<Duration>,
+    pub deadline: Option<Instant>,
+    pub ending: Ending,
     /// The sandbox's count when the command started.
     pub memory_kills: u64,
 }
@@ -40,9 +42,13 @@ impl Supervision {
             tokio::task::spawn_blocking(move || sandbox.note_command(info))
         };
         let started_in_log = write_down();
-        let pumps = join_all(outputs.iter().map(|(output, pipe)| pump(&command, *output, pipe)));
+        let (ending, deadline) = (self.ending, self.deadline);
+        let pumps = join_all(outputs.iter().map(|(output, pipe)| {
+            pump(&command, *output, pipe, end_of_grace(&command, ending, deadline))
+        }));
         let (ended, pumped) =
             tokio::join!(self.await_exit(), live.ending.run_until_cancelled(pumps));
+        command.output_closed_at.get_or_init(std::time::Instant::now);
         command.log.close(pumped.map_or_else(|| Err(interruption(&live)), |_| ended));
         sandbox.commands.note_finished(Arc::clone(&command));
         let _ = started_in_log.await;
@@ -55,8 +61,8 @@ impl Supervision {
     }
 
     async fn await_exit(&mut self) -> Result<Exit> {
-        let in_time = match self.timeout {
-            Some(timeout) => tokio::time::timeout(timeout, &mut self.exited).await.ok(),
+        let in_time = match self.deadline {
+            Some(deadline) => timeout_at(deadline, &mut self.exited).await.ok(),
             None => Some((&mut self.exited).await),
         };
         let timed_out = in_time.is_none();
@@ -64,7 +70,14 @@ impl Supervision {
             Some(status) => status,
             None => {
                 let command = Arc::clone(&self.command);
-                if let Err(error) = blocking(move || command.group.kill()).await {
+                let killed = match self.ending.spares_children {
+                    true => {
+                        let (pid, signal) = (command.info().pid, Signal::KILL.as_raw());
+                        self.live.link.call(Request::Signal { pid, signal }).await
+                    }
+                    false => blocking(move || command.group.kill()).await,
+                };
+                if let Err(error) = killed {
                     tracing::warn!(command = self.command.id, %error, "cannot end a command");
                 }
                 (&mut self.exited).await
@@ -104,11 +117,23 @@ fn interruption(live: &Live) -> Error {
     live.link.interruption().during("the command was cut short")
 }
 
-async fn pump(command: &Command, output: Output, pipe: &Pipe) {
-    let grace_is_over = async {
-        command.ended.cancelled().await;
-        tokio::time::sleep(GRACE).await;
-    };
+/// Resolves when the command's children may no longer add to its output.
+async fn end_of_grace(command: &Command, ending: Ending, deadline: Option<Instant>) {
+    command.ended.cancelled().await;
+    match (ending.awaits_children, deadline) {
+        (false, _) => {}
+        (true, None) => command.cut_short.cancelled().await,
+        (true, Some(deadline)) => drop(timeout_at(deadline, command.cut_short.cancelled()).await),
+    }
+    tokio::time::sleep(GRACE).await;
+}
+
+async fn pump(
+    command: &Command,
+    output: Output,
+    pipe: &Pipe,
+    grace_is_over: impl Future<Output = ()>,
+) {
     tokio::pin!(grace_is_over);
     loop {
         tokio::select! {

@@ -14,6 +14,7 @@ use sandbank_api::{
     ChangeMode, Error, FileInfo, ListFolder, MakeFolder, MakeSymlink, RemoveFile, RenameFile,
     Result, StatFile,
 };
+use sandbank_guest::Account;
 use sandbank_guest::protocol::Request;
 use serde::de::DeserializeOwned;
 
@@ -25,6 +26,11 @@ use crate::stream::GuestStream;
 use crate::{Cancel, Outflow, Sandbox};
 
 impl Sandbox {
+    /// The user with this name or number. `InvalidArgument` if there is none.
+    pub async fn account(self: &Arc<Self>, name: &str) -> Result<Account> {
+        self.live().await?.link.call(Request::Account(name.to_owned())).await
+    }
+
     pub async fn stat(self: &Arc<Self>, request: StatFile) -> Result<FileInfo> {
         self.live().await?.link.call(Request::Stat(self.anchored(request))).await
     }

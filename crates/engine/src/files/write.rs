@@ -93,6 +93,17 @@ pub fn check_request(request: &WriteFile) -> Result<()> {
     check_mode(request.mode)?;
     check_mode(request.new_file_mode)?;
     request.checksum.as_deref().map(Checksum::parse).transpose()?;
+    if request.take_ownership && !request.privileged {
+        return Err(Error::invalid("take_ownership needs privileged"));
+    }
+    let mut names = request.xattrs.iter().chain(&request.clear_xattrs);
+    if !names.all(|name| name.starts_with("user."))
+        || !request.xattrs.iter().all(|xattr| xattr.contains('='))
+    {
+        return Err(Error::invalid(
+            "each of xattrs is user.NAME=VALUE, and clear_xattrs starts with user. too",
+        ));
+    }
     if request.append && request.overwrite != Overwrite::InPlace {
         return Err(Error::invalid("append works only with overwrite=in_place"));
     }

@@ -3,8 +3,9 @@
 use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::fs::{FileType, Stat, readlinkat};
-use sandbank_api::{FileInfo, FileKind, RawPath, Result, StatFile};
+use sandbank_api::{FileInfo, FileKind, RawPath, Resolved, Result, StatFile};
 
+use super::attributes::user_xattrs;
 use super::scope::{Scope, names_a_folder, scoped};
 use super::walk::{Follow, Found};
 use crate::protocol::{modified_ns, version_of};
@@ -13,7 +14,9 @@ pub fn stat(request: &StatFile) -> Result<FileInfo> {
     scoped("look up", request, |scope| {
         let follows = request.follow_symlinks || names_a_folder(&request.path);
         let place = scope.to_read(&request.path, if follows { Follow::Yes } else { Follow::No })?;
-        Ok(scope.describe_found(&request.path, place.existing()?))
+        let info = scope.describe_found(&request.path, place.existing()?);
+        let resolved = request.resolve.then(|| scope.resolve(place.real, place.found?)).flatten();
+        Ok(FileInfo { resolved, ..info })
     })
 }
 
@@ -22,7 +25,28 @@ pub fn link_target(folder: BorrowedFd, name: &[u8], stat: &Stat) -> Option<RawPa
     Some(readlinkat(folder, name, Vec::new()).ok()?.into_bytes().into())
 }
 
+fn kind_of(stat: &Stat) -> FileKind {
+    match FileType::from_raw_mode(stat.st_mode) {
+        FileType::RegularFile => FileKind::File,
+        FileType::Directory => FileKind::Directory,
+        FileType::Symlink => FileKind::Symlink,
+        FileType::Fifo => FileKind::Fifo,
+        FileType::Socket => FileKind::Socket,
+        _ => FileKind::Device,
+    }
+}
+
 impl Scope {
+    /// What the entry at `real` leads to. `None` for a link that cannot be followed.
+    pub fn resolve(&self, mut real: RawPath, mut found: Found) -> Option<Box<Resolved>> {
+        if found.kind().is_symlink() {
+            let place = self.to_read(&real, Follow::Yes).ok()?;
+            (real, found) = (place.real, place.found?);
+        }
+        let (kind, mode) = (kind_of(&found.stat), found.stat.st_mode & 0o7777);
+        Some(Box::new(Resolved { path: real, kind, mode, xattrs: user_xattrs(&found) }))
+    }
+
     pub fn describe_found(&self, path: &RawPath, found: &Found) -> FileInfo {
         let symlink_target = link_target(found.handle.as_fd(), b"", &found.stat);
         FileInfo { symlink_target, ..self.describe(path.absolute(), &found.stat) }
@@ -34,14 +58,7 @@ impl Scope {
         FileInfo {
             name,
             path,
-            kind: match FileType::from_raw_mode(stat.st_mode) {
-                FileType::RegularFile => FileKind::File,
-                FileType::Directory => FileKind::Directory,
-                FileType::Symlink => FileKind::Symlink,
-                FileType::Fifo => FileKind::Fifo,
-                FileType::Socket => FileKind::Socket,
-                _ => FileKind::Device,
-            },
+            kind: kind_of(stat),
             size: stat.st_size as u64,
             mode: stat.st_mode & 0o7777,
             owner: self.accounts.user_name(stat.st_uid),
@@ -51,6 +68,7 @@ impl Scope {
             modified_ns: modified_ns(stat),
             symlink_target: None,
             version: version_of(stat),
+            resolved: None,
         }
     }
 }

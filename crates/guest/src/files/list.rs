@@ -10,7 +10,7 @@ use sandbank_folder::{Descent, STAGING_PREFIX, names, open_folder};
 
 use super::info::link_target;
 use super::scope::scoped;
-use super::walk::{Follow, is_own_proc, own_proc_refusal};
+use super::walk::{Follow, Found, is_own_proc, own_proc_refusal};
 use crate::stream::Stream;
 
 pub fn list(request: &ListFolder, stream: Stream) -> Result<()> {
@@ -40,8 +40,10 @@ pub fn list(request: &ListFolder, stream: Stream) -> Result<()> {
                 stat => stat.during(&below)?,
             };
             let symlink_target = link_target(descent.folder(), &name, &stat);
+            let found = request.resolve.then(|| Found::at(descent.folder(), &name).ok()).flatten();
             lines.push(&FileInfo {
                 symlink_target,
+                resolved: found.and_then(|found| scope.resolve(place.real.join(&below), found)),
                 ..scope.describe(shown_as.join(&below), &stat)
             })?;
             if FileType::from_raw_mode(stat.st_mode).is_dir()

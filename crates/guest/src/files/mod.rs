@@ -1,6 +1,7 @@
 //! The file calls. Each acts as the user named, and works on handles that one walk produced.
 
 mod archive;
+mod attributes;
 mod content;
 mod draft;
 mod entries;

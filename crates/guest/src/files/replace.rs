@@ -10,6 +10,7 @@ use rustix::fs::{
 use sandbank_api::{Context, Result, WriteFile};
 use sandbank_folder::read_xattrs;
 
+use super::attributes::set_owner_and_xattrs;
 use super::content::Content;
 use super::draft::staging_name;
 use super::lock::InodeLock;
@@ -27,7 +28,7 @@ pub fn replace(
 ) -> Result<Stat> {
     let (folder, old) = (place.folder.as_fd(), place.existing()?);
     // The new file gets the old one's owner, so the user must be one who could have written it.
-    let is_owner = scope.uid == 0 || scope.uid == before.st_uid;
+    let is_owner = scope.is_privileged || scope.uid == before.st_uid;
     if !is_owner {
         require_writable(old)?;
         if request.mode.is_some() {
@@ -42,7 +43,11 @@ pub fn replace(
     draft.give_name(temporary.as_bytes()).typed()?;
     let file = &draft.file;
     let swap = || {
-        with_file_powers(|| carry_over(old, before, file).and(set_attributes(file, request)))??;
+        with_file_powers(|| {
+            carry_over(old, before, file)?;
+            set_owner_and_xattrs(scope, file, request)?;
+            set_attributes(file, request)
+        })??;
         renameat(folder, &temporary, folder, &*place.name).typed()
     };
     if let Err(error) = swap() {

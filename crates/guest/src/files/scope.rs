@@ -12,6 +12,9 @@ use crate::identity;
 pub struct Scope {
     pub accounts: Arc<Accounts>,
     pub uid: u32,
+    pub gid: u32,
+    /// It has root's power over files.
+    pub is_privileged: bool,
     roots: Vec<Root>,
 }
 
@@ -27,7 +30,8 @@ pub fn scoped<T>(
     work: impl FnOnce(&Scope) -> Result<T>,
 ) -> Result<T> {
     request.path().check()?;
-    let outcome = Scope::enter(request.access()).and_then(|scope| work(&scope));
+    let outcome =
+        Scope::enter(request.access(), request.is_privileged()).and_then(|scope| work(&scope));
     outcome
         .map_err(|error| error.during(format_args!("cannot {verb} {}", request.path().absolute())))
 }
@@ -38,10 +42,10 @@ pub fn names_a_folder(path: &RawPath) -> bool {
 }
 
 impl Scope {
-    fn enter(access: Access) -> Result<Self> {
+    fn enter(access: Access, is_privileged: bool) -> Result<Self> {
         let accounts = Accounts::current();
         let account = accounts.find(access.user.as_deref().unwrap_or(DEFAULT_USER))?;
-        identity::act_as(&account)?;
+        identity::act_as(&account, is_privileged)?;
         let writable = access.roots.iter().map(|root| (root, false));
         let roots = (writable.chain(access.read_only_roots.iter().map(|root| (root, true))))
             .map(|(root, read_only)| {
@@ -50,7 +54,8 @@ impl Scope {
                 Ok(Root { real: place.real, read_only })
             })
             .collect::<Result<_>>()?;
-        Ok(Self { accounts, uid: account.uid, roots })
+        let (uid, gid) = (account.uid, account.gid);
+        Ok(Self { accounts, uid, gid, is_privileged: is_privileged || uid == 0, roots })
     }
 
     /// Resolves a path that will only be looked at.

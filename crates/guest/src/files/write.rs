@@ -9,11 +9,13 @@ use std::time::Duration;
 
 use rustix::fs::{
     Access, AtFlags, CWD, FallocateFlags, Mode, OFlags, Stat, Timespec, Timestamps, UTIME_NOW,
-    UTIME_OMIT, accessat, fallocate, fchmod, fstat, fstatvfs, ftruncate, futimens, utimensat,
+    UTIME_OMIT, accessat, chmod, fallocate, fchmod, fstat, fstatvfs, ftruncate, futimens,
+    utimensat,
 };
 use rustix::io::Errno;
 use sandbank_api::{Context, Error, ErrorCode, FileInfo, Overwrite, Result, WriteFile};
 
+use super::attributes::set_owner_and_xattrs;
 use super::content::Content;
 use super::draft::unnamed_in;
 use super::lock::InodeLock;
@@ -59,13 +61,13 @@ pub fn write(request: &WriteFile, content: Content) -> Result<FileInfo> {
     scoped("write", request, |scope| {
         let stat = until_settled(|| {
             let place = locate(scope, request)?;
-            let Some(found) = &place.found else { return create(request, &content, &place) };
+            let Some(found) = &place.found else { return create(scope, request, &content, &place) };
             let _turn = InodeLock::on([&found.stat]);
             let Some(before) = place.still_holds(found) else { return Ok(None) };
             require_version(request, Some(&before))?;
             match request.overwrite {
                 Overwrite::Replace => replace(scope, request, &content, &place, &before),
-                _ => overwrite(request, &content, found, &before),
+                _ => overwrite(scope, request, &content, found, &before),
             }
             .map(Some)
         })?;
@@ -97,11 +99,17 @@ pub fn require_writable(found: &Found) -> Result<()> {
     accessat(CWD, found.pinned_path(), Access::WRITE_OK, AtFlags::EACCESS).typed()
 }
 
-fn create(request: &WriteFile, content: &Content, place: &Place) -> Result<Option<Stat>> {
+fn create(
+    scope: &Scope,
+    request: &WriteFile,
+    content: &Content,
+    place: &Place,
+) -> Result<Option<Stat>> {
     require_version(request, None)?;
     let Some(parents) = Parents::make(place).typed()? else { return Ok(None) };
     let folder = parents.deepest();
     let mut draft = content.draft_in(folder)?;
+    set_owner_and_xattrs(scope, &draft.file, request)?;
     if let Some(mode) = request.new_file_mode {
         fchmod(&draft.file, Mode::from_raw_mode(mode)).typed()?;
     }
@@ -117,6 +125,10 @@ fn create(request: &WriteFile, content: &Content, place: &Place) -> Result<Optio
     if let Ok(named) = Found::at(folder, &place.name)
         && same_inode(&named.stat, &unnamed)
     {
+        if request.take_ownership {
+            // And this shows the change of owner, without clearing setuid as another would.
+            let _ = chmod(named.pinned_path(), Mode::from_raw_mode(unnamed.st_mode));
+        }
         let time = modification_time(request.modified_ns);
         let _ = utimensat(CWD, named.pinned_path(), &time, AtFlags::empty());
     }
@@ -126,7 +138,13 @@ fn create(request: &WriteFile, content: &Content, place: &Place) -> Result<Optio
     stat.map(Some)
 }
 
-fn overwrite(request: &WriteFile, content: &Content, found: &Found, before: &Stat) -> Result<Stat> {
+fn overwrite(
+    scope: &Scope,
+    request: &WriteFile,
+    content: &Content,
+    found: &Found,
+    before: &Stat,
+) -> Result<Stat> {
     let append = if request.append { OFlags::APPEND } else { OFlags::empty() };
     let file = File::from(found.open(OFlags::WRONLY | append)?);
     if request.mode.is_some() {
@@ -135,6 +153,9 @@ fn overwrite(request: &WriteFile, content: &Content, found: &Found, before: &Sta
     }
     let size = content.size()?;
     reserve(&file, before, if request.append { before.st_size as u64 } else { 0 }, size)?;
+    set_owner_and_xattrs(scope, &file, request).map_err(|error| {
+        error.after_changing("its content is as it was, but its attributes may not be")
+    })?;
     let fill = || {
         if request.append {
             content.append_to(&file)?;

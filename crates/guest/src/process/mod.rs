@@ -46,7 +46,7 @@ impl Processes {
     pub fn spawn(&self, id: u64, request: &Spawn, cgroups: &[OwnedFd]) -> Result<Answer> {
         let account = Accounts::current().find(&request.user)?;
         // Made as the user, so that the command can open `/dev/stdout` and its terminal again.
-        identity::act_as(&account)?;
+        identity::act_as(&account, false)?;
         let stdio = Stdio::open(request)?;
         let child = Child::prepare(request, &account)?;
         identity::act_as_guest()?;

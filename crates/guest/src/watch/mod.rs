@@ -42,6 +42,8 @@ struct Watch<'a> {
     announced: HashSet<RawPath>,
     /// Whether the halves now in the queue have had their time to be paired.
     waited: bool,
+    /// How often the server has asked to be told when the queue is empty.
+    asked: usize,
     stream: &'a Stream,
     lines: Lines<'a>,
 }
@@ -66,6 +68,7 @@ pub fn watch(request: &WatchFiles, stream: Stream) -> Result<()> {
             queue: VecDeque::new(),
             announced: HashSet::new(),
             waited: false,
+            asked: 0,
             stream: &stream,
             lines: stream.lines(),
         };
@@ -90,9 +93,12 @@ impl Watch<'_> {
     fn run(&mut self) -> Result<()> {
         loop {
             let Some(event) = self.queue.pop_front() else {
+                for _ in 0..std::mem::take(&mut self.asked) {
+                    self.lines.push(&Noticed::CaughtUp)?;
+                }
                 self.lines.flush()?;
                 self.fill(Some(&Timespec::default()))?;
-                if self.queue.is_empty() {
+                if self.queue.is_empty() && self.asked == 0 {
                     self.announced.clear();
                     self.fill(None)?;
                 }
@@ -118,10 +124,11 @@ impl Watch<'_> {
     fn fill(&mut self, timeout: Option<&Timespec>) -> Result<()> {
         let inotify = self.folders.inotify();
         let mut waiting =
-            [PollFd::new(&inotify, PollFlags::IN), PollFd::new(self.stream, PollFlags::empty())];
+            [PollFd::new(&inotify, PollFlags::IN), PollFd::new(self.stream, PollFlags::IN)];
         retry_on_intr(|| poll(&mut waiting, timeout)).typed()?;
         if !waiting[1].revents().is_empty() {
-            return Err(Error::cancelled());
+            let asked = rustix::io::read(self.stream, &mut [0; 256]).ok();
+            self.asked += asked.filter(|count| *count > 0).ok_or_else(Error::cancelled)?;
         }
         let mut buffer = [MaybeUninit::uninit(); 16 * 1024];
         let mut reader = Reader::new(inotify.as_fd(), &mut buffer);
@@ -199,7 +206,7 @@ impl Watch<'_> {
                 if is_directory {
                     self.folders.uncover(old);
                 }
-                self.emit(EventKind::Removed, old, None, is_directory)
+                self.report(EventKind::Removed, old, None, is_directory, true)
             }
         }
     }
@@ -244,6 +251,17 @@ impl Watch<'_> {
         old_path: Option<&RawPath>,
         is_directory: bool,
     ) -> Result<()> {
+        self.report(kind, path, old_path, is_directory, false)
+    }
+
+    fn report(
+        &mut self,
+        kind: EventKind,
+        path: &RawPath,
+        old_path: Option<&RawPath>,
+        is_directory: bool,
+        mut moved_out: bool,
+    ) -> Result<()> {
         let shown = |path: &RawPath| match path.is_empty() {
             true => self.shown_as.clone(),
             false => self.shown_as.join(path),
@@ -255,11 +273,12 @@ impl Watch<'_> {
             }
             Some(only) if only == path => (kind, self.shown_as.clone(), None),
             Some(only) if Some(only) == old_path => {
+                moved_out = true;
                 (EventKind::Removed, self.shown_as.clone(), None)
             }
             Some(_) => return Ok(()),
         };
-        self.lines.push(&Noticed::Event { kind, path, old_path, is_directory })
+        self.lines.push(&Noticed::Event { kind, path, old_path, is_directory, moved_out })
     }
 }
 

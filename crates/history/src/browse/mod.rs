@@ -21,6 +21,7 @@ use walk::Walk;
 
 pub fn stat(view: &View, request: &StatFile) -> Result<FileInfo> {
     checked("look up", request, || {
+        refuse_resolve(request.resolve)?;
         let follow = if request.follow_symlinks { Follow::Yes } else { Follow::No };
         let node = resolve(view, &request.path, follow)?.node;
         Ok(describe(request.path.absolute(), &node, &Owners::of(view)?))
@@ -34,6 +35,7 @@ pub fn list(
     emit: &mut dyn FnMut(FileInfo) -> Result<()>,
 ) -> Result<()> {
     checked("list", request, || {
+        refuse_resolve(request.resolve)?;
         let depth = request.depth.unwrap_or(1) as usize;
         if depth == 0 {
             return Err(Error::invalid("the depth must be at least 1"));
@@ -105,6 +107,7 @@ fn checked<T>(
     let access = request.access();
     let options = [
         ("user", access.user.is_some()),
+        ("privileged", request.is_privileged()),
         ("roots", !access.roots.is_empty()),
         ("read_only_roots", !access.read_only_roots.is_empty()),
     ];
@@ -112,6 +115,13 @@ fn checked<T>(
         return Err(Error::invalid(format!("{option} does not apply to a snapshot's files")));
     }
     work().during(format_args!("cannot {verb} {}", request.path().absolute()))
+}
+
+fn refuse_resolve(is_given: bool) -> Result<()> {
+    match is_given {
+        true => Err(Error::invalid("resolve does not apply to a snapshot's files")),
+        false => Ok(()),
+    }
 }
 
 fn content(view: &View, node: &Node) -> Result<Box<dyn Reader>> {
@@ -144,6 +154,7 @@ fn describe(path: RawPath, node: &Node, owners: &Owners) -> FileInfo {
         modified_ns,
         symlink_target,
         version,
+        resolved: None,
     }
 }
 
