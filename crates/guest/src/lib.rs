@@ -14,8 +14,8 @@ mod serve;
 mod stream;
 mod watch;
 
-pub use files::{confine, make_mount_point};
 pub use accounts::Account;
+pub use files::{confine, make_mount_point};
 pub use process::{ROOT_POWERS, clone};
 pub use serve::serve;
 

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::fd::AsFd;
 
-use rustix::fs::{Gid, OFlags, Uid, XattrFlags, fchown, fremovexattr, fsetxattr, fstat, listxattr};
+use rustix::fs::{
+    Gid, OFlags, Uid, XattrFlags, fchown, fremovexattr, fsetxattr, fstat, listxattr_query,
+};
 use rustix::io::Errno;
 use sandbank_api::{Context, RawPath, Result, WriteFile};
 use sandbank_folder::read_xattrs;
@@ -16,7 +18,7 @@ use super::walk::Found;
 pub fn user_xattrs(found: &Found) -> BTreeMap<RawPath, RawPath> {
     // Most files have none, and are then never opened.
     let has_any = (found.kind().is_file() || found.kind().is_dir())
-        && listxattr(found.pinned_path(), &mut [0u8; 0][..]).is_ok_and(|length| length > 0);
+        && listxattr_query(found.pinned_path()).is_ok_and(|length| length > 0);
     let file = has_any.then(|| found.open(OFlags::RDONLY).ok()).flatten();
     let all = file.and_then(|file| read_xattrs(file.as_fd()).ok()).unwrap_or_default();
     let own = all.into_iter().filter(|(name, _)| name.starts_with(b"user."));

@@ -13,7 +13,7 @@ use crate::connection::Peer;
 use crate::inbound::{self, Address, Manner, host_of};
 
 pub const ENVD_PORT: u16 = 49983;
-const ID_HEADER: &str = "e2b-sandbox-id";
+pub const ID_HEADER: &str = "e2b-sandbox-id";
 const PORT_HEADER: &str = "e2b-sandbox-port";
 const TOKEN_HEADER: &str = "e2b-traffic-access-token";
 

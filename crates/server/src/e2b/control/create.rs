@@ -22,6 +22,7 @@ use super::lifecycle::{DEFAULT_TIMEOUT, check_retention, check_timeout, deadline
 use super::network::Network;
 use super::reference::Template;
 use super::to_the_end;
+use crate::e2b::envd::furnish;
 use crate::e2b::failure::{Failure, Outcome};
 use crate::e2b::note::Remembered;
 
@@ -141,9 +142,16 @@ pub async fn create(
         }
         let (mut request, note) = new.translate(&engine).await?;
         request.timeout = Some(run_timeout(timeout));
-        let made =
-            engine.create_noted(request, Remembered { idempotency, ..note }.notes(), &cancel);
-        Ok((StatusCode::CREATED, Json(finish(&engine, made.await, timeout, &domain).await?)))
+        let is_stock = request.image.is_none() && request.snapshot.is_none();
+        let notes = Remembered { idempotency, ..note }.notes();
+        let made = engine.create_noted(request, notes, &cancel).await;
+        if let (true, Ok(made)) = (is_stock, &made)
+            && let Err(error) = furnish(&engine.sandbox(&made.id)?, &cancel).await
+        {
+            engine.delete(&made.id, &cancel).await?;
+            return Err(error.into());
+        }
+        Ok((StatusCode::CREATED, Json(finish(&engine, made, timeout, &domain).await?)))
     })
     .await
 }

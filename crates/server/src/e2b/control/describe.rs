@@ -130,7 +130,7 @@ pub async fn metrics(
     Ok(Json(samples.filter(|sample| period.contains(&(sample.at_ms / 1000))).map(metric).collect()))
 }
 
-fn metric(sample: Metrics) -> Value {
+pub fn metric(sample: Metrics) -> Value {
     json!({
         "timestamp": time(sample.at_ms),
         "timestampUnix": sample.at_ms / 1000,

@@ -17,6 +17,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use axum::middleware::from_fn;
 use axum::routing::{any, delete, get, post, put};
 use axum::{Extension, Router};
+pub use describe::metric;
 use sandbank_engine::{Cancel, Engine};
 
 use super::failure::{Failure, Outcome, require_key};
