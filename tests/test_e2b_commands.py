@@ -13,6 +13,7 @@ from e2b import (
     NotFoundException,
     PtySize,
     SandboxException,
+    SandboxNotRunningException,
     TimeoutException,
 )
 
@@ -201,7 +202,7 @@ def test_a_pause_drops_streams_and_only_a_files_only_one_restarts(sbx):
         assert out(sbx, f"cat {BOOT_ID}") == boot != machines.read()
     handle = sbx.commands.run("sleep 100", background=True)
     sbx.pause()
-    with pytest.raises(SandboxException, match="sandbox was killed or reached its end of life"):
+    with pytest.raises(SandboxNotRunningException):
         handle.wait()
     sbx.connect()
     assert (sbx.files.read(BOOT_ID), [one.pid for one in sbx.commands.list()]) == (
@@ -229,7 +230,7 @@ async def test_the_async_sdk_runs_commands_side_by_side_until_a_kill(sbx):
     with pytest.raises(TimeoutException):
         await box.commands.run("sleep 100", timeout=0.1)
     await box.kill()
-    with pytest.raises(SandboxException, match="sandbox was killed or reached its end of life"):
+    with pytest.raises(SandboxNotRunningException):
         await cat.wait()
 
 

@@ -172,10 +172,10 @@ impl Head {
         }
     }
 
-    /// A pause or a kill breaks the connection, which is what makes the SDKs ask for the health.
+    /// A pause or a kill ends it at once.
     fn stream(self, events: Events, keepalive: &'static str) -> Response {
         let frames = try_unfold(Some((self, events)), move |state| async move {
-            let Some((head, mut events)) = state else { return Ok(None) };
+            let Some((head, mut events)) = state else { return Ok::<_, Error>(None) };
             let next = tokio::select! {
                 biased;
                 () = head.sandbox.until_not_running() => Some(Err(Failure::gone())),
@@ -192,9 +192,7 @@ impl Head {
                     return Ok(Some((bytes, Some((head, events)))));
                 }
                 Some(Err(failure)) if failure.code == Code::Gone => {
-                    // What has been written so far goes out first.
-                    tokio::task::yield_now().await;
-                    return Err(Error::cancelled());
+                    json!({"error": cut_off(&head.sandbox).to_connect()})
                 }
                 Some(Err(failure)) => json!({"error": failure.to_connect()}),
                 None => json!({}),
@@ -204,6 +202,15 @@ impl Head {
         });
         ([(CONTENT_TYPE, STREAMING)], Body::from_stream(frames)).into_response()
     }
+}
+
+/// E2B's proxy says the first half, on which new SDKs ask for the health and say the second.
+fn cut_off(sandbox: &Sandbox) -> Failure {
+    Code::Unavailable.with(format!(
+        "the connection to sandbox {} ended before the stream completed; it was paused, or the \
+         sandbox was killed or reached its end of life",
+        sandbox.id
+    ))
 }
 
 fn basic_user(request: &Request) -> Result<Option<String>> {
