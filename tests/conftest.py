@@ -189,3 +189,9 @@ def make_sbx(e2b):
 @pytest.fixture
 def sbx(make_sbx):
     return make_sbx()
+
+
+@pytest.fixture
+def native(server):
+    """Gives Sandbank's own handle on one of E2B's sandboxes."""
+    return lambda sbx: Sandbox.connect(sbx.sandbox_id, **server.access)

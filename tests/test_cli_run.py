@@ -15,6 +15,7 @@ import pytest
 
 from support import PATIENCE, clean_environment, wait_until
 from support.cli import Cli
+from support.host import is_served
 
 
 @pytest.fixture
@@ -132,18 +133,6 @@ def test_a_terminal_is_passed_on_resized_and_restored(cli):
         os.write(ours, b"\x03")
         assert process.wait(PATIENCE) == 9
         assert termios.tcgetattr(theirs) == before
-
-
-def is_served(data_dir):
-    """Whether any process was started as a server of this folder and still runs."""
-    for pid in filter(str.isdigit, os.listdir("/proc")):
-        try:
-            with open(f"/proc/{pid}/cmdline", "rb") as words:
-                if os.fsencode(data_dir) in words.read().split(b"\0"):
-                    return True
-        except OSError:
-            continue
-    return False
 
 
 @pytest.fixture

@@ -18,15 +18,10 @@ from e2b import (
 
 import sandbank
 from support import wait_until
+from support.data import MIB, is_running
 from support.e2b import E2b
 
-MIB = 1 << 20
 HOUR = 3600
-
-
-@pytest.fixture
-def native(server):
-    return lambda sbx: sandbank.Sandbox.connect(sbx.sandbox_id, **server.access)
 
 
 def seconds_left(sbx):
@@ -138,7 +133,7 @@ def test_a_pause_keeps_processes_unless_it_is_of_files_only(sbx, native, e2b):
     assert sbx.pause(mode="filesystem")
     assert e2b.api("GET", path).json()["pauseMode"] == "filesystem"
     assert [e2b.api("POST", f"{path}/resume").status for _ in range(2)] == [201, 409]
-    assert box.run("pgrep sleep").exit_code == 1
+    assert not is_running(box, "sleep")
 
 
 def test_a_resume_can_reboot_and_resize(make_sbx, native):
@@ -146,11 +141,11 @@ def test_a_resume_can_reboot_and_resize(make_sbx, native):
     native(sbx).start("sleep 1000")
     options = {"action": "reboot", "cpu_count": 2, "memory_mb": 256}
     assert sbx.connect(on_resume=options).get_info().memory_mb == 128
-    assert native(sbx).run("pgrep sleep").exit_code == 0
+    wait_until(lambda: is_running(native(sbx), "sleep"))
     sbx.pause()
     info = sbx.connect(on_resume=options).get_info()
     assert (info.cpu_count, info.memory_mb) == (2, 256)
-    assert native(sbx).run("pgrep sleep").exit_code == 1
+    assert not is_running(native(sbx), "sleep")
 
 
 def test_of_many_connects_at_once_one_resumes(sbx, e2b):

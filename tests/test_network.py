@@ -17,6 +17,7 @@ import pytest
 from sandbank import Network, Sandbox, errors
 from support import wait_until
 from support.data import sh
+from support.e2b import E2b
 from support.internet import HOST, OTHER_PUBLIC, PRIVATE, PUBLIC, Internet
 
 CONFIG = f'[network]\nopen = ["{PRIVATE}:7"]'
@@ -345,3 +346,21 @@ time.sleep(60)
         assert refusal.target == f"{PUBLIC}:8" and "2048 connections" in refusal.reason
         assert len(held() - before) > 2048
     wait_until(lambda: held() <= before, "the server to close its descriptors")
+
+
+def test_in_e2bs_rules_what_is_allowed_wins(server, internet):
+    e2b = E2b(server)
+    request = {"templateID": "base", "allow_internet_access": False}
+    made = e2b.api("POST", "/v2/sandboxes", request).json()
+    with Sandbox.connect(made["sandboxID"], **server.access) as box:
+        assert not reaches(box, PUBLIC)
+        for rules, allowed, denied in [
+            ({"allowOut": [PUBLIC], "denyOut": ["11.0.0.0/8"]}, "site.test", OTHER_PUBLIC),
+            ({"allowOut": ["other.test"], "denyOut": ["0.0.0.0/0"]}, "other.test", "site.test"),
+            ({"allowOut": [PUBLIC], "allow_internet_access": False}, PUBLIC, OTHER_PUBLIC),
+        ]:
+            assert e2b.api("PUT", f"/sandboxes/{box.id}/network", rules).status == 204
+            assert reaches(box, allowed) and not reaches(box, denied), rules
+        # An allow list alone closes nothing.
+        e2b.api("PUT", f"/sandboxes/{box.id}/network", {"allowOut": [PUBLIC]})
+        assert reaches(box, OTHER_PUBLIC)

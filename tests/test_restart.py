@@ -1,11 +1,15 @@
 """However the server ends, files stay whole and nothing else stays."""
 
 import os
+import re
+import shutil
 import signal
 import sqlite3
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -121,6 +125,41 @@ def test_delete_removes_even_a_very_deep_tree(server):
         assert names(box) == ["d"]
     assert not (server.data_dir / "sandboxes" / box.id).exists()
     assert not [left for top in cgroups(server) for left in top.glob(f"{box.id}*")]
+
+
+def test_the_first_releases_sandboxes_still_open(start_server):
+    server = start_server()
+    server.create().delete()
+    server.stop()
+    data, fixtures = server.data_dir, Path(__file__).parent / "fixtures"
+    plain, timed, forked = "sba8151d7c1a6fafcc", "sbd630334602935fc2", "sbb1020dcd61951a8e"
+    # The image and the layers are made from this machine, and the deadline must lie ahead.
+    [image], deadline = data.glob("images/host-*"), int(time.time()) + 3600
+    dump = re.sub(r"host-\w+", image.name, (fixtures / "state-v1.sql").read_text())
+    dump = re.sub(r'"layers":\[.*?\]', '"layers":[]', dump)
+    dump = re.sub(r'"expires_at_ms":\d+', f'"expires_at_ms":{deadline}000', dump)
+    for file in data.glob("state.db*"):
+        file.unlink()
+    with closing(sqlite3.connect(data / "state.db")) as database:
+        database.executescript(dump)
+    shutil.copytree(fixtures / "store-v1", data / "store", dirs_exist_ok=True)
+
+    access = start_server(data_dir=data).access
+    found = {info.id: info for info in Sandbox.list(**access)}
+    assert {id: info.state for id, info in found.items()} == {
+        plain: "running",
+        timed: "stopped",
+        forked: "stopped",
+    }
+    assert (found[plain].metadata, found[plain].cpus, found[plain].name) == ({"k": "v"}, 1.5, None)
+    box = Sandbox.connect(plain, **access)
+    assert [entry.kind for entry in box.log()] == ["command"]
+    assert sh(box, "echo $A") == "b\n" and box.network().deny == ["203.0.113.0/24"]
+    assert box.port(8000).public and not box.port(8001).public
+    assert box.port(8001).token == "b2830b8fa8cb0513422aad55c0b95c44"
+    resumed = Sandbox.connect(timed, **access).resume()
+    assert (resumed.expires.timestamp(), resumed.on_timeout) == (deadline, "delete")
+    assert Sandbox.connect(forked, **access).files.stat("large.txt").size == 1390408
 
 
 def test_a_newer_schema_is_refused_by_name(start_server):

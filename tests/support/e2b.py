@@ -7,6 +7,7 @@ import contextlib
 import http.client
 import json
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -87,9 +88,12 @@ class E2b:
         return done.stdout
 
     def request(self, method, path, body=None, headers=None):
-        """A plain request to the server's port, with no key."""
+        """A plain request to the server, with no key."""
         connection = http.client.HTTPConnection("127.0.0.1", self.server.port, timeout=PATIENCE)
         with contextlib.closing(connection):
+            if self.server.url.startswith("unix://"):
+                connection.sock = socket.socket(socket.AF_UNIX)
+                connection.sock.connect(self.server.url.removeprefix("unix://"))
             connection.request(method, path, body, headers or {})
             reply = connection.getresponse()
             return Reply(reply.status, reply.headers, reply.read())

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 from pathlib import Path
 
 from support.waiting import wait_until
@@ -41,3 +42,15 @@ def assert_nothing_is_left(server, processes):
     wait_until(lambda: not any(folder.exists() for folder in cgroups(server)), "the cgroups to go")
     wait_until(lambda: not loop_devices(server), "the loop devices to go")
     assert str(server.data_dir) not in Path("/proc/self/mountinfo").read_text()
+
+
+def is_served(data_dir):
+    """Whether any process was started as a server of this folder and still runs."""
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            with open(f"/proc/{pid}/cmdline", "rb") as words:
+                if os.fsencode(data_dir) in words.read().split(b"\0"):
+                    return True
+        except OSError:
+            continue
+    return False

@@ -28,10 +28,10 @@ def call(host, method, path, body=None, headers=None):
         return reply.status, dict(reply.headers), reply.read()
 
 
-def make_certificate(folder):
+def make_certificate(folder, names="IP:127.0.0.1"):
     certificate, key = folder / "certificate.pem", folder / "key.pem"
     request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test"
-    extensions = "-addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
+    extensions = f"-addext subjectAltName={names} -addext basicConstraints=CA:FALSE"
     command = ["openssl", *request.split(), *extensions.split()]
     subprocess.run([*command, "-out", certificate, "-keyout", key], check=True, capture_output=True)
     return certificate, key

@@ -27,6 +27,7 @@ pub fn route(request: &mut Request) -> Option<Address> {
     };
     let address = match Address::of(request) {
         Some(address) if address.sandbox.starts_with(MARKED_ID_PREFIX) => address,
+        Some(address) if header(TOKEN_HEADER).is_some() => address,
         Some(_) => return None,
         None => by_headers()?,
     };

@@ -7,7 +7,7 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::Response;
 use sandbank_api::{ErrorCode, NameSnapshot, SnapshotInfo, TakeSnapshot};
-use sandbank_engine::Engine;
+use sandbank_engine::{Engine, MARKED_ID_PREFIX};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -76,7 +76,10 @@ pub async fn list(
 ) -> Outcome<Response> {
     let name = filter.name.as_deref().map(Reference::parse);
     let is_wanted = |info: &SnapshotInfo| {
-        (filter.sandbox.is_none() || info.sandbox == filter.sandbox)
+        // As with sandboxes, a script that deletes all that it finds must not find another door's.
+        let is_own = info.sandbox.as_ref().is_some_and(|id| id.starts_with(MARKED_ID_PREFIX));
+        (is_own || filter.sandbox.is_some() || name.is_some())
+            && (filter.sandbox.is_none() || info.sandbox == filter.sandbox)
             && name.as_ref().is_none_or(|name| name.as_ref().is_some_and(|name| name.covers(info)))
     };
     let found = current(snapshots(&engine).await?).into_iter().filter(|(_, info)| is_wanted(info));

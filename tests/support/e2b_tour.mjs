@@ -1,0 +1,33 @@
+// A tour of the control plane for E2B's JavaScript SDK. It prints a sandbox's host.
+import assert from "node:assert/strict";
+import { Sandbox, SandboxNotFoundError, Template } from "e2b";
+
+const metadata = { "a b": `é&=${Math.random()}` };
+const network = { allowPublicTraffic: false, denyOut: ["203.0.113.0/24"] };
+const lifecycle = { onTimeout: "pause", autoResume: true };
+const sbx = await Sandbox.create({ metadata, envs: { A: "b" }, network, lifecycle });
+const info = await sbx.getInfo();
+assert.deepEqual([info.metadata, info.lifecycle], [metadata, lifecycle]);
+assert.deepEqual(info.network.denyOut, network.denyOut);
+assert(sbx.trafficAccessToken);
+await sbx.setTimeout(1_000_000);
+assert((await sbx.getInfo()).endAt > info.endAt);
+await sbx.updateNetwork({ allowInternetAccess: false });
+assert((await sbx.getMetrics({ start: new Date(Date.now() - 60_000) }))[0].memTotal > 0);
+assert.deepEqual([await sbx.pause(), await sbx.pause()], [true, false]);
+const query = { metadata, state: ["paused", "running"], startedAfter: info.startedAt };
+const [listed] = await Sandbox.list({ query }).nextItems();
+assert.equal((await (await Sandbox.connect(listed.sandboxId)).getInfo()).state, "running");
+const [fork] = await sbx.fork();
+assert(await fork.kill());
+const snapshot = await sbx.createSnapshot({ name: sbx.sandboxId });
+assert.deepEqual(await sbx.listSnapshots().nextItems(), [snapshot]);
+await Template.assignTags(sbx.sandboxId, "v1");
+assert.equal((await Template.getTags(sbx.sandboxId)).length, 2);
+assert(await (await Sandbox.create(snapshot.snapshotId)).kill());
+assert(await Sandbox.deleteSnapshot(sbx.sandboxId));
+assert(!(await Template.exists(sbx.sandboxId)));
+await assert.rejects(Template.build(Template().fromBaseImage(), "built"), /create_snapshot/);
+assert.deepEqual([await sbx.kill(), await sbx.kill()], [true, false]);
+await assert.rejects(sbx.getInfo(), SandboxNotFoundError);
+console.log(sbx.getHost(80));
