@@ -136,6 +136,23 @@ def test_a_pause_keeps_processes_unless_it_is_of_files_only(sbx, native, e2b):
     assert not is_running(box, "sleep")
 
 
+def test_only_a_pause_of_files_gives_a_new_boot_id(make_sbx):
+    sbx = make_sbx(lifecycle={"on_timeout": "pause", "auto_resume": True})
+
+    def boot_id():
+        return sbx.files.read("/proc/sys/kernel/random/boot_id")
+
+    first = boot_id()
+    sbx.files.write("kept", "yes")
+    sbx.pause()
+    assert boot_id() == first and sbx.get_info().state == SandboxState.RUNNING
+    sbx.pause(mode="filesystem")
+    assert not sbx.is_running()
+    assert sbx.connect().is_running() and boot_id() != first
+    shown = sbx.commands.run("echo $(<kept) $E2B_SANDBOX_ID; cat /proc/sys/kernel/random/boot_id")
+    assert shown.stdout == f"yes {sbx.sandbox_id}\n{boot_id()}"
+
+
 def test_a_resume_can_reboot_and_resize(make_sbx, native):
     sbx = make_sbx(cpu_count=1, memory_mb=128)
     native(sbx).start("sleep 1000")
@@ -238,12 +255,13 @@ def test_metrics_show_what_is_used(make_sbx, native):
     assert sbx.get_metrics(end=now.timestamp - minute) == []
 
 
-def test_a_native_sandbox_is_reached_by_its_id_and_keeps_having_no_timeout(e2b, box):
+def test_a_native_sandbox_is_reached_by_its_id_and_keeps_its_own_timeout(e2b, box):
     box.pause()
     sbx = Sandbox.connect(box.id)
     assert (box.info().state, box.info().expires) == ("running", None)
-    sbx.set_timeout(60)
-    assert seconds_left(sbx) <= 60
+    sbx.set_timeout(HOUR)
+    box.pause()
+    assert HOUR - 60 < seconds_left(sbx.connect()) <= HOUR
 
 
 def test_a_restart_keeps_sandboxes_tokens_and_keys_and_a_full_server_says_so(start_server):

@@ -16,6 +16,7 @@ use super::describe::{MIB, connection};
 use super::extract::{Body, Domain, Named};
 use super::to_the_end;
 use crate::e2b::failure::{Failure, Outcome};
+use crate::e2b::note::Remembered;
 
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
 const HOUR: i64 = 3600;
@@ -120,7 +121,9 @@ impl Connect {
             sandbox.swap_state_if(Some(Paused), Stopped, cancel).await?;
         }
         let has_resumed = sandbox.swap_state(Running, cancel).await? != Running;
-        let set = |present| if has_resumed { deadline(timeout) } else { lengthen(present) };
+        // The timeout of another door's sandbox is never cut short.
+        let starts_afresh = has_resumed && sandbox.door_note::<Remembered>().is_some();
+        let set = |present| if starts_afresh { deadline(timeout) } else { lengthen(present) };
         sandbox.move_deadline(set).await?;
         Ok(has_resumed)
     }
