@@ -29,6 +29,7 @@ WITHOUT_ROOT = {
     "test_model": ["subordinate"],
     "test_roots": ["subordinate"],
     "test_transfers": ["subordinate"],
+    "test_volumes": ["subordinate", "single"],
     "test_watch": ["subordinate"],
     "test_writes": ["subordinate"],
 }

@@ -56,7 +56,9 @@ from sandbank._types import (
     SandboxState,
     Skipped,
     TransferReport,
+    VolumeMount,
 )
+from sandbank._volumes import Volume, VolumeInfo
 from sandbank._watch import Watch
 
 __version__ = _VERSION
@@ -70,6 +72,7 @@ __all__ = [
     "AsyncReadableFiles",
     "AsyncSandbox",
     "AsyncStore",
+    "AsyncVolume",
     "AsyncWatch",
     "AzureBlobMount",
     "BoxMount",
@@ -118,6 +121,9 @@ __all__ = [
     "TextFileWriter",
     "TransferReport",
     "VerifyReport",
+    "Volume",
+    "VolumeInfo",
+    "VolumeMount",
     "Watch",
     "errors",
 ]
@@ -132,15 +138,16 @@ if TYPE_CHECKING:
         AsyncStore,
     )
     from sandbank._async_handles import AsyncFile, AsyncOutputStream, AsyncWatch
+    from sandbank._async_volumes import AsyncVolume
 else:
 
     def __getattr__(name: str) -> object:
         # Loaded at first use: asyncio takes longer to import than all the rest.
         if name not in __all__:
             raise AttributeError(f"module 'sandbank' has no attribute {name!r}")
-        from sandbank import _async
+        from sandbank import _async, _async_volumes
 
-        return getattr(_async, name)
+        return getattr(_async_volumes if name == "AsyncVolume" else _async, name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

@@ -291,6 +291,7 @@ class AsyncSandbox:
     mounts = awaited(Sandbox.mounts)
     flush = awaited(Sandbox.flush)
     unmount = awaited(Sandbox.unmount)
+    set_volumes = awaited(Sandbox.set_volumes)
     network = awaited(Sandbox.network)
     set_network = awaited(Sandbox.set_network)
     port = awaited(Sandbox.port)

@@ -41,13 +41,16 @@ from sandbank._store import Store, compare_request
 from sandbank._streams import Content
 from sandbank._types import (
     AnyPath,
+    AnyVolume,
     CommandInfo,
     CommandResult,
     Grant,
     SandboxInfo,
+    VolumeMount,
     command_info,
     sandbox_info,
 )
+from sandbank._volumes import mount_requests
 from sandbank.errors import SandboxGone
 
 if TYPE_CHECKING:
@@ -92,6 +95,7 @@ class Sandbox:
         snapshot: AnySnapshot | None = None,
         manifest: AnyPath | None = None,
         mounts: Mapping[str, Mount] | None = None,
+        volumes: Mapping[str, AnyVolume | VolumeMount] | None = None,
         network: Network | bool | None = None,
         env: Mapping[str, str] | None = None,
         metadata: Mapping[str, str] | None = None,
@@ -135,6 +139,7 @@ class Sandbox:
                 }
                 for grant in grants or ()
             ],
+            "volumes": mount_requests(volumes),
             "network": None if network is None else network_request(network),
             "limits": limits,
             "timeout": timeout,
@@ -294,6 +299,10 @@ class Sandbox:
     def unmount(self, path: AnyPath, discard: bool = False) -> None:
         """Flushes a mount and removes it. `discard` gives up what is not in the bucket yet."""
         self._sandbox.call("unmount", {"path": encode_path(path), "discard": discard})
+
+    def set_volumes(self, volumes: Mapping[str, AnyVolume | VolumeMount]) -> SandboxInfo:
+        """Replaces its volumes: at once if it is stopped, and otherwise when it next stops."""
+        return sandbox_info(self._sandbox.call("set_volumes", {"volumes": mount_requests(volumes)}))
 
     def network(self) -> NetworkInfo:
         """Where it may connect, and what was refused lately."""

@@ -7,7 +7,7 @@ import os
 import sys
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta, timezone
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from sandbank import _native
 
@@ -188,6 +188,25 @@ class Grant:
     read_only: bool = field(default=True, kw_only=True)
 
 
+class _Identified(Protocol):
+    @property
+    def id(self) -> str: ...
+
+
+AnyVolume: TypeAlias = _Identified | str
+"""A `Volume`, an `AsyncVolume` or a `VolumeInfo`, or a volume's id or name."""
+
+
+@dataclass(frozen=True, slots=True)
+class VolumeMount:
+    """How a sandbox sees a volume. In a `SandboxInfo`, `volume` is its name."""
+
+    volume: AnyVolume
+    read_only: bool = field(default=False, kw_only=True)
+    frozen: bool = field(default=False, kw_only=True)
+    """A read-only copy, made when the sandbox starts or resumes after a stop."""
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SandboxInfo:
     id: str
@@ -195,6 +214,7 @@ class SandboxInfo:
     image: str
     metadata: dict[str, str]
     grants: list[Grant]
+    volumes: dict[str, VolumeMount] = field(default_factory=dict)
     memory: int | None
     cpus: float | None
     processes: int | None
@@ -222,6 +242,12 @@ def sandbox_info(reply: Reply) -> SandboxInfo:
             Grant(_path(grant["host_path"]), _path(grant["path"]), read_only=grant["read_only"])
             for grant in reply["grants"]
         ],
+        volumes={
+            _path(one["path"]): VolumeMount(
+                one["volume"], read_only=one["read_only"], frozen=one["frozen"]
+            )
+            for one in reply["volumes"]
+        },
         memory=limits["memory"],
         cpus=limits["cpus"],
         processes=limits["processes"],

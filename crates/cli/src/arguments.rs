@@ -7,8 +7,8 @@ use std::path::{self, Path, PathBuf};
 
 use clap::Args;
 use sandbank_api::{
-    Compression, Context, CreateSandbox, Error, Grant, Limits, Mount, RawPath, Result, WORKSPACE,
-    parse_size,
+    Compression, Context, CreateSandbox, Error, Grant, Limits, Mount, RawPath, Result, VolumeMount,
+    WORKSPACE, parse_size,
 };
 use sandbank_manifest::{Manifest, parse_mount_argument};
 
@@ -45,6 +45,9 @@ pub struct SandboxArguments {
     /// Show a bucket at PATH, like s3://bucket/prefix:/mnt/data; see `sandbank mount --help`
     #[arg(long, value_name = MOUNT_SYNTAX)]
     mount: Vec<String>,
+    /// Show a volume at PATH; :frozen gives a read-only copy as of the start
+    #[arg(long, value_name = "NAME:PATH[:ro|:frozen]", value_parser = parse_volume)]
+    volume: Vec<VolumeMount>,
     /// Let no connection out
     #[arg(long, conflicts_with_all = ["allow", "deny"])]
     no_network: bool,
@@ -66,6 +69,7 @@ impl SandboxArguments {
         request.limits = Limits { memory, cpus, processes, disk };
         request.grants = grant.iter().map(|text| parse_grant(text)).collect::<Result<_>>()?;
         request.mounts = mount.iter().map(|text| parse_mount(text)).collect::<Result<_>>()?;
+        request.volumes = self.volume;
         let manifest = manifest.as_deref().map(Manifest::read).transpose()?.unwrap_or_default();
         let mut request = manifest.complete(request);
         // Rule by rule, or a --deny would drop the manifest's allow list and so open more.
@@ -105,6 +109,24 @@ fn parse_grant(text: &OsStr) -> Result<Grant> {
             "--grant {} must look like /data:/mnt/data, with :rw added to allow writes",
             raw(text)
         ))),
+    }
+}
+
+fn parse_volume(text: &str) -> Result<VolumeMount> {
+    let split = text.rsplit_once(':').filter(|(_, mode)| ["ro", "rw", "frozen"].contains(mode));
+    let (place, mode) = split.unwrap_or((text, "rw"));
+    match place.split_once(':') {
+        Some((volume, path)) if !volume.is_empty() && !path.is_empty() && !path.contains(':') => {
+            Ok(VolumeMount {
+                volume: volume.into(),
+                path: path.into(),
+                read_only: mode != "rw",
+                frozen: mode == "frozen",
+            })
+        }
+        _ => {
+            Err(Error::invalid("write it like cache:/mnt/cache, with :ro or :frozen added or not"))
+        }
     }
 }
 

@@ -43,6 +43,9 @@ fn advice(error: &Error) -> Option<&'static str> {
         NotFound if error.message.contains("no snapshot") => {
             "`sandbank snapshot --list --all` lists the snapshots"
         }
+        NotFound if error.message.contains("no volume") => "`sandbank volume ls` lists the volumes",
+        AlreadyExists if error.message.contains("a volume named") => "choose another name",
+        Busy if error.message.contains("; stop or delete") => "or add --force",
         SandboxGone if error.message.contains("snapshot") => {
             "`sandbank ls` lists the sandboxes, and `sandbank snapshot --list --all` the snapshots"
         }

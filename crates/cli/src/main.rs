@@ -20,7 +20,8 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 use commands::{
     completions, cp, create, diff, env, exec, export, fork, forward, image, import, log, ls,
-    metrics, mount, network, restore, rm, run, shell, snapshot, state, store, update, url, watch,
+    metrics, mount, network, restore, rm, run, shell, snapshot, state, store, update, url, volume,
+    watch,
 };
 use sandbank_api::{Result, local};
 use sandbank_client::{Client, ClientOptions, Sandbox};
@@ -67,6 +68,9 @@ enum Action {
     Watch(watch::Arguments),
     /// Show a bucket in a sandbox, or list, flush or remove its mounts
     Mount(mount::Arguments),
+    /// Make, list or delete volumes: folders that outlive sandboxes
+    #[command(subcommand)]
+    Volume(volume::Action),
     /// Show or change where a sandbox may connect, and what was refused
     Network(network::Arguments),
     /// Print the URL of a port in a sandbox
@@ -134,6 +138,7 @@ fn main() -> ExitCode {
         Action::Cp(arguments) => cp::main(arguments),
         Action::Watch(arguments) => watch::main(arguments),
         Action::Mount(arguments) => mount::main(arguments),
+        Action::Volume(action) => volume::main(action),
         Action::Network(arguments) => network::main(arguments),
         Action::Url(arguments) => url::main(arguments),
         Action::Forward(arguments) => forward::main(arguments),

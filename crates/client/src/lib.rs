@@ -31,6 +31,7 @@ mod operation;
 mod private_server;
 mod retry;
 mod sandbox;
+mod volumes;
 
 pub use client::{Client, ClientOptions};
 pub use commands::{Command, Output, OutputStream, Stdin};
@@ -40,3 +41,4 @@ pub use history::{Changes, Snapshot};
 pub use http::Tunnel;
 pub use sandbank_api as api;
 pub use sandbox::Sandbox;
+pub use volumes::Volume;

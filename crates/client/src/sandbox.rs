@@ -32,11 +32,11 @@ impl Deref for Sandbox {
 
 impl Sandbox {
     pub(crate) fn new(client: Client, id: &str) -> Self {
-        Self {
-            files: Files::new(client, Owner::Sandbox, id),
-            id: id.into(),
-            warnings: Arc::default(),
-        }
+        Self::owned_by(client, Owner::Sandbox, id)
+    }
+
+    pub(crate) fn owned_by(client: Client, owner: Owner, id: &str) -> Self {
+        Self { files: Files::new(client, owner, id), id: id.into(), warnings: Arc::default() }
     }
 
     /// Adds to its [`Self::warnings`].

@@ -80,7 +80,8 @@ impl Accounts {
                 _ => None,
             })
             .collect();
-        let groups: Vec<_> = (group.lines())
+        let fallback = format!("root:x:0:\n{DEFAULT_USER}:x:{USER_ID}:");
+        let groups: Vec<_> = (group.lines().chain(fallback.lines()))
             .filter_map(|line| match line.split(':').collect::<Vec<_>>()[..] {
                 [name, _, gid, members] => Some(Group {
                     name: name.into(),

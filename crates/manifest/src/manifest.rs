@@ -115,6 +115,7 @@ impl Manifest {
         };
         let taken = request.grants.iter().map(|grant| &grant.path);
         let taken = taken.chain(request.mounts.iter().map(|mount| &mount.path));
+        let taken = taken.chain(request.volumes.iter().map(|volume| &volume.path));
         let taken: Vec<_> = taken.map(RawPath::absolute).collect();
         grants.retain(|grant| !taken.contains(&grant.path.absolute()));
         mounts.retain(|mount| !taken.contains(&mount.path.absolute()));

@@ -1,4 +1,4 @@
-//! A server: its sandboxes, its images, and the snapshots in its store.
+//! A server: its sandboxes, its images, its volumes, and the snapshots in its store.
 
 use std::path::PathBuf;
 
@@ -161,6 +161,26 @@ impl Client {
 
     fn remove_image(&self, py: Python<'_>, request: Request) -> PyResult<()> {
         Call::new().run(py, |control| self.0.remove_image(&request.parse()?, control))
+    }
+
+    fn create_volume(&self, py: Python<'_>, request: Request) -> PyResult<Reply> {
+        Call::new().run(py, |control| Reply::of(self.0.create_volume(&request.parse()?, control)))
+    }
+
+    fn volumes(&self, py: Python<'_>) -> PyResult<Reply> {
+        Call::new().run(py, |control| Reply::of(self.0.volumes(control)))
+    }
+
+    fn volume(&self, py: Python<'_>, id: &str) -> PyResult<Reply> {
+        Call::new().run(py, |control| Reply::of(self.0.volume(id).info(control)))
+    }
+
+    fn delete_volume(&self, py: Python<'_>, id: &str, request: Request) -> PyResult<()> {
+        Call::new().run(py, |control| self.0.volume(id).delete(&request.parse()?, control))
+    }
+
+    fn volume_files(&self, id: &str) -> Sandbox {
+        Sandbox(self.0.volume(id).into_file_calls())
     }
 
     fn gc(&self, py: Python<'_>) -> PyResult<Reply> {

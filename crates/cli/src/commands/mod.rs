@@ -29,4 +29,5 @@ pub mod state;
 pub mod store;
 pub mod update;
 pub mod url;
+pub mod volume;
 pub mod watch;

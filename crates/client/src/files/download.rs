@@ -83,7 +83,7 @@ impl Files {
         let mut unpacking = UnpackOptions::default();
         // A snapshot's export takes no rules.
         match self.owner {
-            Owner::Sandbox => request.exclude = options.exclude.clone(),
+            Owner::Sandbox | Owner::Volume => request.exclude = options.exclude.clone(),
             Owner::Snapshot => unpacking.exclude = options.exclude.clone(),
         }
         let path = at_local(follow_links(local), local)?;

@@ -30,9 +30,10 @@ use crate::call::{Call, Fault};
 use crate::client::SANDBOXES;
 use crate::history::SNAPSHOTS;
 use crate::http::{Request, query, segment};
+use crate::volumes::VOLUMES;
 use crate::{Client, Control, Sandbox};
 
-/// The calls that read files, which a sandbox and a snapshot share.
+/// The calls that read files, which sandboxes, snapshots and volumes share.
 #[derive(Clone, Debug)]
 pub struct Files {
     pub(crate) client: Client,
@@ -44,6 +45,7 @@ pub struct Files {
 pub(crate) enum Owner {
     Sandbox,
     Snapshot,
+    Volume,
 }
 
 impl Files {
@@ -51,11 +53,12 @@ impl Files {
         let collection = match owner {
             Owner::Sandbox => SANDBOXES,
             Owner::Snapshot => SNAPSHOTS,
+            Owner::Volume => VOLUMES,
         };
         Self { client, owner, root: format!("{collection}/{}", segment(id)).into() }
     }
 
-    /// A route of the sandbox or the snapshot.
+    /// A route of its owner.
     pub(crate) fn route(&self, below: &str) -> String {
         [&self.root, below].concat()
     }
@@ -73,9 +76,9 @@ impl Files {
     /// False only if nothing is at the path. A path that may not be looked at is an error.
     pub fn exists(&self, request: &StatFile, control: &Control) -> Result<bool> {
         match self.stat(request, control) {
-            // A snapshot that is missing has the same code as a path that is.
+            // A snapshot or a volume that is missing has the same code as a path that is.
             Err(Error { code: ErrorCode::NotFound, .. })
-                if matches!(self.owner, Owner::Snapshot) =>
+                if !matches!(self.owner, Owner::Sandbox) =>
             {
                 let request = Request::get(self.route(""));
                 self.client.fetch::<IgnoredAny>(&Call::new(control), request).map(|_| false)

@@ -26,7 +26,7 @@ impl Files {
     }
 
     pub(super) fn tar_route(&self, request: &ExportTar) -> Result<String> {
-        if let Owner::Sandbox = self.owner {
+        if let Owner::Sandbox | Owner::Volume = self.owner {
             return self.file_route("tar", request);
         }
         request.path().check()?;
