@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
     groups = [GROUPS[name] for name in arguments.names or GROUPS]
     prepare.require_programs({program for group in groups for program in group.programs})
     if not (arguments.installed or arguments.peers_only):
-        prepare.restart_in_own_venv()
+        prepare.restart_in_own_venv({package for group in groups for package in group.packages})
     machine = report.machine()
     if not arguments.json:
         print(machine, report.HEADING, sep="\n")

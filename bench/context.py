@@ -55,6 +55,8 @@ class Group:
     summary: str
     programs: tuple[str, ...]
     run: Callable[[Bench], Iterator[Row]]
+    packages: tuple[str, ...] = ()
+    """What it needs from PyPI."""
 
 
 @contextmanager

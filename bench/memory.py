@@ -53,29 +53,34 @@ def growth(
 def _measure(
     server: Server, sandbox_id: str, call: Callable[[Sandbox], object]
 ) -> tuple[float, float]:
-    with server.connect(sandbox_id) as box, ThreadPoolExecutor(1) as caller:
+    with server.connect(sandbox_id) as box:
         box.files.exists(".")  # Starts the sandbox's guest, which counts as part of the server.
-        server_before = {pid: _reset_peak(pid) for pid in family(server.pid)}
         client_before = _reset_peak(os.getpid())
-        running = caller.submit(call, box)
-        peaks = dict(server_before)
+        server_growth = server_growth_during(server, lambda: call(box))
+        return peak_mib(os.getpid()) - client_before, server_growth
+
+
+def server_growth_during(server: Server, work: Callable[[], object]) -> float:
+    with ThreadPoolExecutor(1) as caller:
+        before = {pid: _reset_peak(pid) for pid in family(server.pid)}
+        running = caller.submit(work)
+        peaks = dict(before)
         finished = False
         while not finished:
             finished = bool(wait([running], SAMPLE_SECONDS).done)
             # Sampled as well, for processes that come and go during the call.
             for pid in family(server.pid):
                 with suppress(OSError):
-                    peaks[pid] = max(peaks.get(pid, 0), _peak_mib(pid))
+                    peaks[pid] = max(peaks.get(pid, 0), peak_mib(pid))
         running.result()
-        client_growth = _peak_mib(os.getpid()) - client_before
-    return client_growth, sum(peaks.values()) - sum(server_before.values())
+    return sum(peaks.values()) - sum(before.values())
 
 
 def _reset_peak(pid: int) -> float:
     Path(f"/proc/{pid}/clear_refs").write_text("5")
-    return _peak_mib(pid)
+    return peak_mib(pid)
 
 
-def _peak_mib(pid: int) -> float:
+def peak_mib(pid: int) -> float:
     lines = Path(f"/proc/{pid}/status").read_bytes().splitlines()
     return sum(int(line.split()[1]) for line in lines if line.startswith(b"VmHWM:")) / 1024

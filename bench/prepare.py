@@ -40,7 +40,7 @@ def require_programs(names: Iterable[str]) -> None:
         raise BenchError("; ".join(advice))
 
 
-def restart_in_own_venv() -> NoReturn:
+def restart_in_own_venv(packages: set[str]) -> NoReturn:
     venv = WORK / "venv"
     python = str(venv / "bin" / "python")
     print(f"Building the checkout and installing it in {venv}", file=sys.stderr)
@@ -48,4 +48,6 @@ def restart_in_own_venv() -> NoReturn:
         subprocess.run([sys.executable, "-m", "venv", venv], check=True, stdout=sys.stderr)
     install = [python, "-m", "pip", "install", "--quiet", "--force-reinstall", str(REPOSITORY)]
     subprocess.run(install, check=True, stdout=sys.stderr)
+    if packages:
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True)
     os.execv(python, [python, "-m", "bench", "--installed", *sys.argv[1:]])

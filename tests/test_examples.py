@@ -12,6 +12,7 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 EXPECTED = {
     "hello.py": "hello from user in /workspace",
     "mount_a_bucket.py": "a new sandbox reads: total 16",
+    "openai_agent.py": "the agent saw: 3 notes.txt",
     "run_a_project.py": "fetched area.",
     "safe_edits.py": "8 tasks, none lost",
     "serve_a_page.py": "<h1>Hello from the sandbox</h1>",

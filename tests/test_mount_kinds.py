@@ -1,15 +1,14 @@
 """Each kind of mount, and each way of signing in, through a real sandbox."""
 
+# ruff: noqa: F811
 import contextlib
-import functools
 
 import pytest
 
 from sandbank import AzureBlobMount, BoxMount, GCSMount, R2Mount, S3Mount
-from support.stores import azurite, google, minio
 from support.stores import box as box_mock
+from support.stores.fixtures import sources, stores  # noqa: F401
 
-STORES = {"minio": minio, "azurite": azurite, "google": google, "box": box_mock}
 MOUNTS = {
     "s3": S3Mount,
     "r2": R2Mount,
@@ -50,19 +49,6 @@ two
 new
 750 1000000000.5
 """
-
-
-@pytest.fixture(scope="module")
-def sources(tmp_path_factory):
-    with contextlib.ExitStack() as stack:
-
-        @functools.cache
-        def start(name):
-            store = STORES[name].Store(tmp_path_factory.mktemp(name))
-            stack.callback(store.close)
-            return store.sources(store.url)
-
-        yield start
 
 
 def mount_of(source, folder):

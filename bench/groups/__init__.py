@@ -1,6 +1,7 @@
 """The benchmarks. To add a group, write a module with a `GROUP` and name it here."""
 
 from bench.groups import (
+    agents,
     buckets,
     folders,
     heartbeat,
@@ -22,4 +23,5 @@ GROUPS = {
     "network": network.GROUP,
     "history": history.GROUP,
     "buckets": buckets.GROUP,
+    "agents": agents.GROUP,
 }

@@ -79,10 +79,13 @@ class AsyncFiles(AsyncReadableFiles):
     rename = awaited(Files.rename)
     remove = awaited(Files.remove)
     chmod = awaited(Files.chmod)
+    chown = awaited(Files.chown)
+    real_path = awaited(Files.real_path)
     symlink = awaited(Files.symlink)
     upload = awaited(Files.upload)
     export_tar = awaited(Files.export_tar)
     import_tar = awaited(Files.import_tar)
+    fingerprint = awaited(Files.fingerprint)
 
     @overload
     def open(
@@ -281,6 +284,8 @@ class AsyncSandbox:
     start = _gives_command(Sandbox.start, undo=Command.kill)
     commands = awaited(Sandbox.commands)
     attach = _gives_command(Sandbox.attach)
+    add_user = awaited(Sandbox.add_user)
+    add_group = awaited(Sandbox.add_group)
     snapshot = awaited(Sandbox.snapshot)
     diff = awaited(Sandbox.diff)
     patch = awaited(Sandbox.patch)

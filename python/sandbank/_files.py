@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, overload
 
 from sandbank import _native, _streams
+from sandbank._folders import FolderCalls
 from sandbank._handles import FileReader, FileWriter, TextFileWriter
 from sandbank._options import (
     DEFAULT_TIMEOUT,
@@ -20,9 +21,8 @@ from sandbank._options import (
     transfer_options,
     transfer_request,
 )
-from sandbank._readable_files import ReadableFiles
-from sandbank._streams import Content, Readable, Writable
-from sandbank._types import AnyPath, FileInfo, TransferReport, file_info, transfer_report
+from sandbank._streams import Content
+from sandbank._types import AnyPath, FileInfo, TransferReport, _path, file_info, transfer_report
 from sandbank._watch import Watch
 from sandbank.errors import InvalidArgument, NotFound
 
@@ -46,7 +46,7 @@ class OpenOptions(TransferOptions, total=False):
     checksum: str | None
 
 
-class Files(ReadableFiles):
+class Files(FolderCalls):
     """Relative paths start at /workspace. A call that fails changes nothing, or sets `partial`."""
 
     def __init__(self, sandbox: _native.Sandbox) -> None:
@@ -157,6 +157,25 @@ class Files(ReadableFiles):
         """Sets permission bits, following a link."""
         return file_info(self._sandbox.call("chmod", file_request(path, options, mode=mode)))
 
+    def chown(
+        self,
+        path: AnyPath,
+        *,
+        owner: str | None = None,
+        group: str | None = None,
+        **options: Unpack[AccessOptions],
+    ) -> FileInfo:
+        """Sets the owner, the group or both, following a link."""
+        request = file_request(path, options, owner=owner, group=group)
+        return file_info(self._sandbox.call("chown", request))
+
+    def real_path(
+        self, path: AnyPath, *, to_change: bool = False, **options: Unpack[AccessOptions]
+    ) -> str:
+        """The path with every link followed. With `to_change`, a read-only root refuses it."""
+        request = file_request(path, options, to_change=to_change)
+        return _path(self._sandbox.call("real_path", request))
+
     def symlink(self, path: AnyPath, target: AnyPath, **options: Unpack[AccessOptions]) -> FileInfo:
         """Makes a link at `path` that points to `target`, in the order of `Path.symlink_to`."""
         request = file_request(path, options, target=encode_path(target))
@@ -183,37 +202,6 @@ class Files(ReadableFiles):
         request.update(mode=mode, overwrite=overwrite, append=append)
         request.update(if_version=if_version, checksum=checksum)
         return transfer_report(self._sandbox.upload(request, os.fsdecode(local_path), pace))
-
-    def export_tar(
-        self,
-        path: AnyPath,
-        into: Writable,
-        *,
-        exclude: Iterable[str] = (),
-        compression: Literal["gzip", "zstd"] | None = None,
-        **options: Unpack[TransferOptions],
-    ) -> TransferReport:
-        """Writes the content of a folder to a binary file, as a tar."""
-        request, pace = transfer_request(
-            path, options, exclude=several("exclude", exclude), compression=compression
-        )
-        return transfer_report(self._sandbox.export_tar(request, _streams.push_to_file(into), pace))
-
-    def import_tar(
-        self,
-        path: AnyPath,
-        source: Readable,
-        *,
-        exclude: Iterable[str] = (),
-        max_members: int | None = None,
-        max_bytes: int | None = None,
-        **options: Unpack[TransferOptions],
-    ) -> TransferReport:
-        """Unpacks a tar (plain, gzip or zstd) or a zip into a folder: all of it, or nothing."""
-        request, pace = transfer_request(path, options, exclude=several("exclude", exclude))
-        request.update(max_members=max_members, max_bytes=max_bytes)
-        pull = _streams.pull_from_file(source)
-        return transfer_report(self._sandbox.import_tar(request, pull, pace))
 
     def watch(
         self,

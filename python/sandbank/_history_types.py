@@ -41,6 +41,8 @@ class Snapshot:
     skipped_count: int
     stored_bytes: int
     """How much the store grew by."""
+    expires: datetime | None = None
+    """When its retention ends."""
 
     def __eq__(self, other: object) -> bool:
         return self.id == other.id if isinstance(other, Snapshot) else NotImplemented
@@ -68,6 +70,7 @@ def snapshot_info(reply: Reply) -> Snapshot:
         skipped=skipped(reply),
         skipped_count=reply["skipped_count"],
         stored_bytes=reply["stored_bytes"],
+        expires=_time(reply["expires_at_ms"]) if reply.get("expires_at_ms") else None,
     )
 
 

@@ -24,6 +24,8 @@ class AccessOptions(TypedDict, total=False):
     """If any root is named, the path must be under one once links are followed."""
     read_only_roots: Iterable[AnyPath] | None
     """Roots under which nothing may be changed."""
+    privileged: bool
+    """Pass permission checks as root does. What the call makes still belongs to `user`."""
 
 
 class PaceOptions(TypedDict, total=False):
@@ -67,7 +69,7 @@ def _access(options: Mapping[str, Any], known: frozenset[str]) -> dict[str, obje
     if not options:
         return {}
     _refuse_unknown(options, known)
-    fields = {"user": options.get("user")}
+    fields = {"user": options.get("user"), "privileged": options.get("privileged") or None}
     for name in ("roots", "read_only_roots"):
         fields[name] = [encode_path(root) for root in several(name, options.get(name))]
     return dict(fields)

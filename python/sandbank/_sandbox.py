@@ -221,13 +221,28 @@ class Sandbox:
         """Finds a command that was started earlier, by any client."""
         return Command(self._sandbox, self._sandbox.command(id).info())
 
-    def snapshot(self, name: str | None = None, exclude: Iterable[str] | None = ()) -> Snapshot:
+    def add_user(self, name: str, *, groups: Iterable[str] = ()) -> int:
+        """Makes a user and `groups`, where they are missing, and joins them. Gives the uid."""
+        request = {"name": name, "groups": several("groups", groups)}
+        return int(self._sandbox.call("add_user", request))
+
+    def add_group(self, name: str) -> int:
+        """Makes a group, unless there is one. Gives the gid."""
+        return int(self._sandbox.call("add_group", {"name": name}))
+
+    def snapshot(
+        self,
+        name: str | None = None,
+        exclude: Iterable[str] | None = (),
+        *,
+        retention: float | None = None,
+    ) -> Snapshot:
         """Records all its changes to its image. The snapshot is durable, and outlives it.
 
         `exclude` has gitignore rules: `/a` starts at the root, `a/b` at /workspace, and a bare
-        name matches anywhere.
+        name matches anywhere. After `retention` seconds, if given, it is deleted.
         """
-        request = {"name": name, "exclude": several("exclude", exclude)}
+        request = {"name": name, "exclude": several("exclude", exclude), "retention": retention}
         return snapshot_info(self._sandbox.call("snapshot", request))
 
     def diff(

@@ -109,6 +109,8 @@ class FileInfo:
     symlink_target: str | None
     version: str
     """Changes whenever the content or the metadata does. Compare it only for equality."""
+    identity: str | None = field(default=None, compare=False, repr=False)
+    """The same for two paths that name one file at this moment. None in a snapshot."""
 
 
 def file_info(reply: Reply) -> FileInfo:
@@ -126,6 +128,7 @@ def file_info(reply: Reply) -> FileInfo:
         modified_ns=reply["modified_ns"],
         symlink_target=_optional_path(reply["symlink_target"]),
         version=reply["version"],
+        identity=reply.get("identity"),
     )
 
 

@@ -9,6 +9,7 @@ import socket
 import socketserver
 import ssl
 import struct
+import subprocess
 import sys
 import threading
 from pathlib import Path
@@ -52,6 +53,30 @@ class NamesOverTcp(socketserver.StreamRequestHandler):
 
 
 class Files(http.server.SimpleHTTPRequestHandler):
+    """Below `/smart` it speaks git's own protocol, which a shallow clone needs."""
+
+    def do_GET(self):
+        if self.path.startswith("/smart/"):
+            return self.do_POST()
+        return super().do_GET()
+
+    def do_POST(self):
+        path, _, query = self.path.partition("?")
+        request = {
+            "GIT_PROJECT_ROOT": self.directory,
+            "GIT_HTTP_EXPORT_ALL": "1",
+            "GIT_PROTOCOL": self.headers.get("Git-Protocol", ""),
+            "CONTENT_TYPE": self.headers.get("Content-Type", ""),
+            "REQUEST_METHOD": self.command,
+            "PATH_INFO": path,
+            "QUERY_STRING": query,
+        }
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        reply = subprocess.check_output(["git", "http-backend"], env=request, input=body)
+        head, _, content = reply.partition(b"\r\n\r\n")
+        length = b"Content-Length: %d" % len(content)
+        self.wfile.write(b"\r\n".join([b"HTTP/1.0 200 OK", head, length, b"", content]))
+
     def log_message(self, *_):
         pass
 

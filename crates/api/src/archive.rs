@@ -22,6 +22,10 @@ file_request! {
         /// What to leave out, as the lines of a `.gitignore` at the top of the folder.
         exclude: Vec<String>,
         compression: Compression,
+        /// For unpackers that take only files, folders and symlinks: names start with `./`, each
+        /// hard link is a file of its own, FIFOs are left out, and an absolute link into the folder
+        /// becomes relative.
+        portable: bool,
     }
 }
 
@@ -34,6 +38,32 @@ file_request! {
         max_members: Option<u64>,
         /// Fail with `limit_exceeded` past this many unpacked bytes. The default is 1 TiB.
         max_bytes: Option<u64>,
+        /// Remove what the archive does not have, except mounts and what `exclude` matches.
+        replace: bool,
+        /// If a sandbox exported the archive, keep its owners and groups. Needs root or `privileged`.
+        keep_owners: bool,
+        rules: ImportRules,
+    }
+}
+
+/// Which archives an import takes. Others fail with `unsafe_archive`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum ImportRules {
+    /// Any that stays in the target.
+    #[default]
+    Any,
+    /// Only files, folders and symlinks, each named once and without `..`.
+    Portable,
+    /// The same, with no symlinks. Files get the mode 0644, or 0755 if they were executable.
+    Plain,
+}
+
+file_request! {
+    /// Hashes all that an export of a folder would hold, except times.
+    FingerprintFolder {
+        /// What to leave out, as the lines of a `.gitignore` at the top of the folder.
+        exclude: Vec<String>,
     }
 }
 

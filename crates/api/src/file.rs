@@ -128,6 +128,9 @@ pub struct FileInfo {
     /// Nanoseconds since the Unix epoch.
     pub modified_ns: i64,
     pub symlink_target: Option<RawPath>,
+    /// The same for two paths that name one file at this moment. Absent in a snapshot.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub identity: Option<String>,
     /// Changes whenever the content or the metadata does. Compare it only for equality.
     pub version: String,
     /// With `resolve`, unless the path leads nowhere.
@@ -257,6 +260,22 @@ file_request! {
     ChangeMode {
         /// Required.
         mode: Option<u32>,
+    }
+}
+
+file_request! {
+    /// Sets the owner, the group or both, following a link. Each is a name or a number.
+    ChangeOwner {
+        owner: Option<String>,
+        group: Option<String>,
+    }
+}
+
+file_request! {
+    /// Gives the path with every link followed. Its last names need not exist.
+    RealPath {
+        /// Fail with `read_only` if it is under a read-only root.
+        to_change: bool,
     }
 }
 

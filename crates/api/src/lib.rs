@@ -3,6 +3,7 @@
 //! Request types refuse fields that they do not know, so that no option is ever ignored. Reply
 //! types accept them, so that an old client keeps working with a new server.
 
+mod account;
 mod archive;
 mod command;
 mod error;
@@ -22,6 +23,7 @@ pub mod text;
 mod volume;
 mod watch;
 
+pub use account::*;
 pub use archive::*;
 pub use command::*;
 pub use error::*;

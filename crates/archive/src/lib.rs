@@ -14,5 +14,5 @@ mod tar_format;
 mod unpack;
 
 pub use exclude::Exclude;
-pub use pack::{PackOptions, pack};
+pub use pack::{Form, PackOptions, pack};
 pub use unpack::{Target, UnpackOptions, unpack};

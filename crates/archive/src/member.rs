@@ -7,7 +7,7 @@ use rustix::fs::{Stat, Timespec};
 use sandbank_api::{Error, ErrorCode, RawPath};
 
 use crate::limits::MAX_SPARSE_RANGES;
-use crate::tar_format::BLOCK;
+use crate::tar_format::{BLOCK, Owner};
 
 pub struct Member {
     pub path: Vec<u8>,
@@ -75,6 +75,8 @@ pub struct Attributes {
     pub modified: Timespec,
     /// Sorted by name.
     pub xattrs: Vec<(Vec<u8>, Vec<u8>)>,
+    /// Whom an unpack gives it to, if not to the caller.
+    pub owner: Option<Owner>,
 }
 
 impl Attributes {
@@ -83,7 +85,7 @@ impl Attributes {
     pub fn of(status: &Stat) -> Self {
         let modified =
             Timespec { tv_sec: status.st_mtime as _, tv_nsec: status.st_mtime_nsec as _ };
-        Self { mode: status.st_mode as u32 & 0o7777, modified, xattrs: Vec::new() }
+        Self { mode: status.st_mode as u32 & 0o7777, modified, xattrs: Vec::new(), owner: None }
     }
 
     /// The memory that the xattrs take.

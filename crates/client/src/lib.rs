@@ -17,6 +17,7 @@
 //! then returns the error that stopped it, or `Ok` if it had passed its commit point. After a lost
 //! reply the client asks the server what happened; it never repeats a change blindly.
 
+mod accounts;
 mod call;
 mod client;
 mod commands;

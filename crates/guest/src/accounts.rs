@@ -15,8 +15,8 @@ use serde::{Deserialize, Serialize};
 use crate::identity::has_single_id;
 use crate::{GUEST_ID, USER_ID};
 
-const FILES: [&str; 2] = ["/etc/passwd", "/etc/group"];
-const MAX_FILE_BYTES: u64 = 8 * 1024 * 1024;
+pub const FILES: [&str; 2] = ["/etc/passwd", "/etc/group"];
+pub const MAX_FILE_BYTES: u64 = 8 * 1024 * 1024;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Account {
@@ -114,6 +114,13 @@ impl Accounts {
         Ok(account)
     }
 
+    /// The id of the group with this name, or else this number.
+    pub fn find_group(&self, name: &str) -> Result<u32> {
+        let named = self.groups.iter().find(|group| group.name == name).map(|group| group.gid);
+        let found = named.or(name.parse().ok().filter(|gid| *gid < GUEST_ID));
+        found.ok_or_else(|| Error::invalid(format!("the sandbox has no group called {name:?}")))
+    }
+
     pub fn user_name(&self, uid: u32) -> String {
         self.user_names.get(&uid).cloned().unwrap_or_else(|| uid.to_string())
     }
@@ -136,12 +143,16 @@ fn only_user(account: Account) -> Result<Account> {
 }
 
 fn read_regular(path: &str) -> Option<String> {
+    Some(String::from_utf8_lossy(&read_bytes(path)?).into_owned())
+}
+
+pub fn read_bytes(path: &str) -> Option<Vec<u8>> {
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
     let file = openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_MAGICLINKS).ok()?;
     FileType::from_raw_mode(fstat(&file).ok()?.st_mode).is_file().then_some(())?;
     let mut bytes = Vec::new();
     File::from(file).take(MAX_FILE_BYTES).read_to_end(&mut bytes).ok()?;
-    Some(String::from_utf8_lossy(&bytes).into_owned())
+    Some(bytes)
 }
 
 #[cfg(test)]

@@ -6,6 +6,7 @@
 
 mod accounts;
 pub mod channel;
+mod enrol;
 mod files;
 mod identity;
 mod process;

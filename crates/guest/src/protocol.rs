@@ -36,6 +36,13 @@ pub enum Request {
     Rename(RenameFile),
     ChangeMode(ChangeMode),
     MakeSymlink(MakeSymlink),
+    ChangeOwner(sandbank_api::ChangeOwner),
+    RealPath(sandbank_api::RealPath),
+    /// Has a stream, on which nothing is sent. Replies with the hash.
+    Fingerprint(sandbank_api::FingerprintFolder),
+    /// Replies with the id, as does the next.
+    AddUser(sandbank_api::AddUser),
+    AddGroup(sandbank_api::AddGroup),
     /// Writes one `FileInfo` a line to a stream.
     List(ListFolder),
     /// Writes a tar to a stream. Replies `TransferReport`.

@@ -18,7 +18,7 @@ use crate::channel::{self, Encoded, Message};
 use crate::process::Processes;
 use crate::protocol::{Request, ToGuest, ToServer};
 use crate::stream::Stream;
-use crate::{files, identity, watch};
+use crate::{enrol, files, identity, watch};
 
 const SPARE_WORKERS: usize = 2;
 
@@ -160,6 +160,11 @@ impl Guest {
             Request::Rename(request) => Answer::of(files::rename(&request)?),
             Request::ChangeMode(request) => Answer::of(files::change_mode(&request)?),
             Request::MakeSymlink(request) => Answer::of(files::make_symlink(&request)?),
+            Request::ChangeOwner(request) => Answer::of(files::change_owner(&request)?),
+            Request::RealPath(request) => Answer::of(files::real_path(&request)?),
+            Request::Fingerprint(request) => Answer::of(files::fingerprint(&request, stream()?)?),
+            Request::AddUser(request) => Answer::of(enrol::add_user(&request)?),
+            Request::AddGroup(request) => Answer::of(enrol::add_group(&request)?),
             Request::List(request) => Answer::of(files::list(&request, stream()?)?),
             Request::Export(request) => Answer::of(files::export(&request, stream()?)?),
             Request::Import(request) => Answer::of(files::import(&request, stream()?)?),

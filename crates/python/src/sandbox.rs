@@ -109,6 +109,11 @@ impl Sandbox {
             "make_dir" => Reply::of(sandbox.make_dir(&request.parse()?, control)),
             "rename" => Reply::of(sandbox.rename(&request.parse()?, control)),
             "chmod" => Reply::of(sandbox.chmod(&request.parse()?, control)),
+            "chown" => Reply::of(sandbox.chown(&request.parse()?, control)),
+            "real_path" => Reply::of(sandbox.real_path(&request.parse()?, control)),
+            "fingerprint" => Reply::of(sandbox.fingerprint(&request.parse()?, control)),
+            "add_user" => Reply::of(sandbox.add_user(&request.parse()?, control)),
+            "add_group" => Reply::of(sandbox.add_group(&request.parse()?, control)),
             "symlink" => Reply::of(sandbox.symlink(&request.parse()?, control)),
             _ => Err(Error::internal(format!("there is no call named {name}"))),
         })

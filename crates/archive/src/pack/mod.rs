@@ -3,14 +3,15 @@
 mod content;
 mod inspect;
 pub(crate) mod output;
+mod portable;
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::io::Write;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use rustix::fs::Stat;
-use sandbank_api::{Compression, Context, Error, ErrorCode, Result, TransferReport};
+use rustix::fs::{Stat, Timespec};
+use sandbank_api::{Compression, Context, Error, ErrorCode, RawPath, Result, TransferReport};
 use sandbank_folder::{Descent, Identity, STAGING_PREFIX, open_folder};
 
 use crate::exclude::Exclude;
@@ -20,11 +21,28 @@ use crate::tar_format::{END_MARKER, Extras, Owner, write_header};
 use inspect::{Body, Item, inspect, inspect_folder};
 use output::Output;
 
+/// The pax comment of an export's first member. It says that the owners are a sandbox's.
+pub(crate) const EXPORT_MARK: &[u8] = b"sandbank-export";
+
+#[derive(Clone, Debug, Default)]
+pub enum Form {
+    #[default]
+    Exact,
+    /// Only files, folders and symlinks. Links that start with one of the folder's own absolute
+    /// paths become relative.
+    Portable { own_paths: Vec<RawPath> },
+    /// Every time is 0, so that equal content gives equal bytes.
+    Timeless,
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct PackOptions {
     /// What to leave out, as the lines of a `.gitignore` at the top of the folder.
     pub exclude: Vec<String>,
     pub compression: Compression,
+    pub form: Form,
+    /// The folder is a sandbox's, so another sandbox may keep the owners.
+    pub is_export: bool,
 }
 
 /// Writes the content of `folder`, which may be an `O_PATH` handle, as a pax tar.
@@ -40,6 +58,7 @@ pub fn pack(
 ) -> Result<TransferReport> {
     let exclude = Exclude::new(&options.exclude)?;
     let mut packer = Packer {
+        options,
         output: Output::new(into, options.compression)?,
         pace: Pace::new(cancelled),
         report: TransferReport::default(),
@@ -66,6 +85,7 @@ pub(crate) fn failed(path: &[u8]) -> impl Fn(Error) -> Error {
 type Names = Vec<Vec<u8>>;
 
 struct Packer<'a> {
+    options: &'a PackOptions,
     output: Output<'a>,
     pace: Pace<'a>,
     report: TransferReport,
@@ -95,6 +115,9 @@ impl Packer<'_> {
             let is_excluded = |is_folder| exclude.matches(&path, is_folder);
             let inspected = inspect(descent.folder(), &name, is_excluded).map_err(failed(&path))?;
             match inspected {
+                Ok(Item { body: Body::Fifo, .. }) if self.is_portable() => {
+                    self.report.skip(path.into(), "a FIFO");
+                }
                 Ok(item) => {
                     self.report.entries += 1;
                     if let Some((folder, names)) = self.add(path, item)? {
@@ -106,12 +129,17 @@ impl Packer<'_> {
         }
     }
 
+    fn is_portable(&self) -> bool {
+        matches!(self.options.form, Form::Portable { .. })
+    }
+
     /// Writes one member. For a folder, returns it and the names that it holds.
     fn add(&mut self, path: Vec<u8>, item: Item) -> Result<Option<(OwnedFd, Names)>> {
         let Item { status, mut attributes, body } = item;
         let (mut content, mut folder) = (None, None);
         let first_name = match body {
             Body::Folder(..) => None,
+            _ if self.is_portable() => None,
             _ => self.earlier_name(&status, &path),
         };
         let kind = match (first_name, body) {
@@ -130,11 +158,24 @@ impl Packer<'_> {
             (None, Body::Symlink(target)) => Kind::Symlink(target),
             (None, Body::Fifo) => Kind::Fifo,
         };
-        let member = Member { path, kind, attributes };
-        let owner = Owner { user: status.st_uid, group: status.st_gid };
+        let mut extras = Extras::of(Owner::of(&status));
+        if self.options.is_export && path.is_empty() {
+            extras.comment = EXPORT_MARK;
+        }
+        let mut member = Member { path, kind, attributes };
+        match &self.options.form {
+            Form::Portable { own_paths } if !member.path.is_empty() => {
+                if let Kind::Symlink(target) = &mut member.kind {
+                    let absolute = std::mem::take(target);
+                    *target = portable::relative_target(&member.path, absolute, own_paths);
+                }
+                member.path.splice(..0, *b"./");
+            }
+            Form::Timeless => member.attributes.modified = Timespec::default(),
+            _ => {}
+        }
         self.header.clear();
-        write_header(&mut self.header, &member, &Extras::of(owner))
-            .map_err(failed(&member.path))?;
+        write_header(&mut self.header, &member, &extras).map_err(failed(&member.path))?;
         self.output.write(&self.header)?;
         if let (Some(content), Kind::File(layout)) = (content, &member.kind) {
             content.copy(&member.path, layout, &mut self.output, &self.pace)?;

@@ -188,7 +188,8 @@ impl<R: Read> Reader<R> {
         };
         let mode = number(&old.mode, header.mode())? & 0o7777;
         let xattrs = extensions.xattrs.into_iter().collect();
-        Ok(Found::Member(Member { path, kind, attributes: Attributes { mode, modified, xattrs } }))
+        let attributes = Attributes { mode, modified, xattrs, owner: None };
+        Ok(Found::Member(Member { path, kind, attributes }))
     }
 
     fn layout(&mut self, header: &Header, extensions: &Extensions) -> Result<Layout> {

@@ -1,5 +1,6 @@
 //! Writes headers in the pax format, with an extended header only where ustar falls short.
 
+use rustix::fs::Stat;
 use sandbank_api::Result;
 use tar::{EntryType, Header};
 
@@ -13,10 +14,16 @@ pub const END_MARKER: [u8; 2 * BLOCK] = [0; 2 * BLOCK];
 const NAME_FIELD_BYTES: usize = 100;
 const MAX_OCTAL_TIME: i64 = 0o777_7777_7777;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Owner {
     pub user: u32,
     pub group: u32,
+}
+
+impl Owner {
+    pub fn of(status: &Stat) -> Self {
+        Self { user: status.st_uid, group: status.st_gid }
+    }
 }
 
 /// What a header says beyond its [`Member`].

@@ -9,16 +9,20 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::fs::{AtFlags, FileType, Stat, renameat, statat};
 use rustix::io::Errno;
 use sandbank_api::limits::MAX_LINKS_FOLLOWED;
-use sandbank_api::{Context, Error, ErrorCode, Result, TransferReport};
-use sandbank_folder::{Descent, Identity, names, open_folder, open_own_folder, read_xattrs};
+use sandbank_api::{Context, Error, ErrorCode, ImportRules, Result, TransferReport};
+use sandbank_folder::{
+    Descent, Identity, STAGING_PREFIX, names, open_folder, open_own_folder, read_xattrs,
+};
 
 use super::create::{finish_folder, set_mode};
 use super::folders::{FolderId, Folders};
 use super::rename::{exchange, move_new};
+use super::replace::Kept;
 use super::staging::Staging;
 use super::undo::{Position, Step, Way, restore};
 use super::{Target, failed};
 use crate::member::{Attributes, shown};
+use crate::tar_format::Owner;
 
 const OWNER_ALL: u32 = 0o700;
 /// How often a name is tried when another process keeps creating and removing it.
@@ -29,11 +33,16 @@ struct Level {
     id: FolderId,
     way: Way,
     names: std::vec::IntoIter<Vec<u8>>,
+    /// What it had and the archive lacks is set aside.
+    is_replaced: bool,
 }
 
 pub struct Commit<'a> {
     target: &'a Target<'a>,
     folders: &'a Folders,
+    /// If the target's content is replaced: what stays even so.
+    kept: Option<&'a Kept>,
+    rules: ImportRules,
     report: &'a mut TransferReport,
     at: Position<'a>,
     levels: Vec<Level>,
@@ -45,6 +54,7 @@ impl<'a> Commit<'a> {
         staging: &'a Staging,
         target: &'a Target,
         folders: &'a Folders,
+        kept: Option<&'a Kept>,
         report: &'a mut TransferReport,
     ) -> Self {
         let at = Position {
@@ -52,7 +62,8 @@ impl<'a> Commit<'a> {
             target: Descent::new(target.folder, ()),
             scratch: staging.scratch(),
         };
-        Self { target, folders, report, at, levels: Vec::new(), steps: Vec::new() }
+        let rules = staging.creator().rules;
+        Self { target, folders, kept, rules, report, at, levels: Vec::new(), steps: Vec::new() }
     }
 
     pub fn run(&mut self) -> Result<()> {
@@ -83,9 +94,51 @@ impl<'a> Commit<'a> {
     }
 
     fn start_level(&mut self, id: FolderId, way: Way) -> io::Result<()> {
-        let names = names(self.at.staged.folder())?.into_iter();
-        self.levels.push(Level { id, way, names });
+        let staged = names(self.at.staged.folder())?;
+        let is_replaced = self.levels.last().is_none_or(|above| above.is_replaced)
+            && self.kept.is_some_and(|kept| !kept.contains(self.at.target.path()));
+        if is_replaced {
+            self.clear(id, &staged)?;
+        }
+        self.levels.push(Level { id, way, names: staged.into_iter(), is_replaced });
         Ok(())
+    }
+
+    /// Sets aside all in the present folder that the sorted names `staged` cannot go over.
+    fn clear(&mut self, id: FolderId, staged: &[Vec<u8>]) -> io::Result<()> {
+        for name in names(self.at.target.folder())? {
+            let is_kept =
+                self.kept.is_some_and(|kept| kept.contains(&self.at.target.path_of(&name)));
+            if is_kept || name.starts_with(STAGING_PREFIX.as_bytes()) {
+                continue;
+            }
+            let status = match statat(self.at.target.folder(), &name[..], AtFlags::SYMLINK_NOFOLLOW)
+            {
+                Err(Errno::NOENT) => continue,
+                other => other?,
+            };
+            let is_folder = FileType::from_raw_mode(status.st_mode).is_dir();
+            let is_same_kind = is_folder == self.folders.child(id, &name).is_some();
+            if is_same_kind && staged.binary_search(&name).is_ok() {
+                continue;
+            }
+            let mode = Attributes::of(&status).mode;
+            // Moving a folder rewrites its `..`, which needs write permission on it.
+            if is_folder && mode & OWNER_ALL != OWNER_ALL {
+                open_own_folder(self.at.target.folder(), &name)?;
+                self.steps.push(Step::Unlocked(name.clone(), mode));
+            }
+            self.set_aside(&name)?;
+        }
+        Ok(())
+    }
+
+    /// Gives its name in the scratch folder.
+    fn set_aside(&mut self, name: &[u8]) -> io::Result<String> {
+        let aside = self.steps.len().to_string();
+        renameat(self.at.target.folder(), name, self.at.scratch, &aside)?;
+        self.steps.push(Step::SetAside(name.to_vec()));
+        Ok(aside)
     }
 
     fn end_level(&mut self) -> Result<()> {
@@ -146,9 +199,7 @@ impl<'a> Commit<'a> {
             self.steps.push(Step::Exchanged(name.to_vec()));
             return refuse_folder(&statat(staged, name, AtFlags::SYMLINK_NOFOLLOW)?);
         }
-        let aside = self.steps.len().to_string();
-        renameat(target, name, self.at.scratch, &aside)?;
-        self.steps.push(Step::SetAside(name.to_vec()));
+        let aside = self.set_aside(name)?;
         refuse_folder(&statat(self.at.scratch, &aside, AtFlags::SYMLINK_NOFOLLOW)?)?;
         self.add(name)
     }
@@ -190,6 +241,10 @@ impl<'a> Commit<'a> {
 
     fn merge(&mut self, name: &[u8], id: FolderId, existing: &Stat) -> io::Result<()> {
         let way = match FileType::from_raw_mode(existing.st_mode) {
+            FileType::Symlink if self.rules == ImportRules::Plain => {
+                let fault = "the target has a link there";
+                return Err(Error::new(ErrorCode::UnsafeArchive, fault).into());
+            }
             FileType::Symlink => Way::Link,
             FileType::Directory if self.folders.attributes(id).is_some() => Way::Listed,
             FileType::Directory => Way::AsItIs,
@@ -197,7 +252,8 @@ impl<'a> Commit<'a> {
         };
         let folder = if way == Way::Link { self.follow(name)? } else { self.at.open(name, way)? };
         let status = if way == Way::Link { rustix::fs::fstat(&folder)? } else { *existing };
-        let before = Attributes { xattrs: read_xattrs(folder.as_fd())?, ..Attributes::of(&status) };
+        let (xattrs, owner) = (read_xattrs(folder.as_fd())?, Some(Owner::of(&status)));
+        let before = Attributes { xattrs, owner, ..Attributes::of(&status) };
         if let Err(error) = folder.try_clone().and_then(|copy| self.at.enter(name, copy, way)) {
             restore(folder.as_fd(), &before)?;
             return Err(error);

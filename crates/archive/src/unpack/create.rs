@@ -4,11 +4,12 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
-use rustix::fs::{AtFlags, Mode, OFlags, Timespec, Timestamps, UTIME_OMIT, XattrFlags};
+use rustix::fs::{AtFlags, Gid, Mode, OFlags, Timespec, Timestamps, UTIME_OMIT, Uid, XattrFlags};
 use rustix::io::Errno;
-use sandbank_api::{Error, RawPath, TransferReport};
+use sandbank_api::{Error, ErrorCode, ImportRules, RawPath, TransferReport};
 
 use crate::member::{Attributes, shown};
+use crate::tar_format::Owner;
 
 /// The mode of a folder that an archive implies but does not list.
 pub const USUAL_FOLDER_MODE: u32 = 0o755;
@@ -17,6 +18,9 @@ pub const USUAL_FOLDER_MODE: u32 = 0o755;
 pub struct Creator {
     /// The bits that the umask or a default ACL takes from a new file's mode.
     pub masked: u32,
+    /// Whom a new file belongs to.
+    pub owner: Owner,
+    pub rules: ImportRules,
 }
 
 impl Creator {
@@ -40,7 +44,7 @@ impl Creator {
     pub fn file(self, parent: BorrowedFd, name: &[u8], wanted: &Attributes) -> io::Result<File> {
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
         let open = || Ok(rustix::fs::openat(parent, name, flags, to_mode(wanted.mode))?);
-        replacing(parent, name, open).map(File::from)
+        self.replacing(parent, name, open).map(File::from)
     }
 
     /// Sets the attributes of a file from [`Self::file`], after its last write.
@@ -51,6 +55,7 @@ impl Creator {
         attributes: &Attributes,
         report: &mut TransferReport,
     ) -> io::Result<()> {
+        set_owner(file.as_fd(), attributes.owner.filter(|owner| *owner != self.owner))?;
         let has_xattrs = !attributes.xattrs.is_empty();
         if has_xattrs {
             // Setting one needs write permission, however the file was opened.
@@ -80,20 +85,30 @@ impl Creator {
         #[cfg(not(target_os = "linux"))]
         Ok(rustix::fs::chmodat(parent, name, to_mode(mode), AtFlags::SYMLINK_NOFOLLOW)?)
     }
-}
 
-/// Runs `create`, and if `name` is taken by anything but a folder, removes that and runs it again.
-pub fn replacing<T>(
-    parent: BorrowedFd,
-    name: &[u8],
-    create: impl Fn() -> io::Result<T>,
-) -> io::Result<T> {
-    match create() {
-        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-            rustix::fs::unlinkat(parent, name, AtFlags::empty())?;
-            create()
+    /// Runs `create`, and if `name` is taken by anything but a folder, removes that and runs it again.
+    pub fn replacing<T>(
+        self,
+        parent: BorrowedFd,
+        name: &[u8],
+        create: impl Fn() -> io::Result<T>,
+    ) -> io::Result<T> {
+        match create() {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                self.allow_repeat()?;
+                rustix::fs::unlinkat(parent, name, AtFlags::empty())?;
+                create()
+            }
+            other => other,
         }
-        other => other,
+    }
+
+    /// Whether a member may take the name of an earlier one.
+    pub fn allow_repeat(self) -> io::Result<()> {
+        match self.rules {
+            ImportRules::Any => Ok(()),
+            _ => Err(Error::new(ErrorCode::UnsafeArchive, "the archive has it twice").into()),
+        }
     }
 }
 
@@ -104,6 +119,7 @@ pub fn finish_folder(
     attributes: &Attributes,
     report: &mut TransferReport,
 ) -> io::Result<()> {
+    set_owner(folder, attributes.owner)?;
     set_xattrs(folder, path, &attributes.xattrs, report)?;
     set_mode(folder, attributes.mode)?;
     Ok(rustix::fs::futimens(folder, &only_modified(attributes.modified))?)
@@ -111,6 +127,20 @@ pub fn finish_folder(
 
 pub fn set_mode(file: BorrowedFd, mode: u32) -> io::Result<()> {
     Ok(rustix::fs::fchmod(file, to_mode(mode))?)
+}
+
+pub fn set_owner(file: BorrowedFd, owner: Option<Owner>) -> io::Result<()> {
+    let Some((user, group)) = owner.map(ids) else { return Ok(()) };
+    Ok(rustix::fs::fchown(file, user, group)?)
+}
+
+pub fn set_owner_at(parent: BorrowedFd, name: &[u8], owner: Option<Owner>) -> io::Result<()> {
+    let Some((user, group)) = owner.map(ids) else { return Ok(()) };
+    Ok(rustix::fs::chownat(parent, name, user, group, AtFlags::SYMLINK_NOFOLLOW)?)
+}
+
+fn ids(owner: Owner) -> (Option<Uid>, Option<Gid>) {
+    (Some(Uid::from_raw(owner.user)), Some(Gid::from_raw(owner.group)))
 }
 
 pub fn set_modified(parent: BorrowedFd, name: &[u8], time: Timespec) -> io::Result<()> {

@@ -9,6 +9,8 @@ mod create;
 mod folders;
 pub(crate) mod input;
 mod rename;
+mod replace;
+mod rules;
 mod stage;
 mod staging;
 mod undo;
@@ -18,15 +20,18 @@ mod zip_format;
 use std::io::Read;
 use std::os::fd::BorrowedFd;
 
-use sandbank_api::{Error, ErrorCode, RawPath, Result, TransferReport};
+use sandbank_api::{Error, ErrorCode, ImportRules, RawPath, Result, TransferReport};
 
+use crate::exclude::Exclude;
 use crate::member::shown;
 use crate::pace::Pace;
-use crate::tar_format;
+use crate::tar_format::{self, Remarks};
 use admit::Admission;
 use commit::Commit;
 use folders::Folders;
 use input::Input;
+use replace::{Kept, find_kept};
+use rules::Judge;
 use stage::Stage;
 use staging::Staging;
 use workers::Workers;
@@ -41,6 +46,11 @@ pub struct UnpackOptions {
     pub max_members: Option<u64>,
     /// Counts excluded files too, and the holes in sparse ones.
     pub max_bytes: Option<u64>,
+    /// Remove what the archive does not have, except mounts and what `exclude` matches.
+    pub replace: bool,
+    /// Give members the owners that a sandbox's export names, which takes privilege.
+    pub keep_owners: bool,
+    pub rules: ImportRules,
 }
 
 /// The folder to unpack into.
@@ -54,7 +64,7 @@ pub struct Target<'a> {
 /// Unpacks a tar (plain, gzip or zstd) or a zip, merging it into what the target holds.
 ///
 /// `source` is read to its end. After a failure the target is as it was, unless the error is
-/// `partial`. Everything made belongs to the caller.
+/// `partial`. Everything made belongs to the caller, unless `keep_owners` is set.
 pub fn unpack(
     source: &mut dyn Read,
     target: Target,
@@ -74,14 +84,14 @@ pub fn unpack(
     pace.check()?;
     let input = input::detect(source, &pace)?;
 
-    let mut staging = Staging::create(target.folder)?;
-    let staged = stage_all(input, &staging, &target.missing, admission, &pace);
+    let mut staging = Staging::create(target.folder, options.rules)?;
+    let staged = stage_all(input, &staging, &target, options, admission, &pace);
     staging.notice_changes_by_others();
-    let (folders, mut report) = match staged {
+    let (folders, kept, mut report) = match staged {
         Ok(staged) => staged,
         Err(error) => return Err(staging.discard(error)),
     };
-    let mut commit = Commit::new(&staging, &target, &folders, &mut report);
+    let mut commit = Commit::new(&staging, &target, &folders, kept.as_ref(), &mut report);
     if let Err(error) = commit.run() {
         return Err(match commit.undo() {
             Ok(()) => staging.discard(error),
@@ -96,20 +106,23 @@ pub fn unpack(
 fn stage_all(
     input: Input,
     staging: &Staging,
-    missing: &[Vec<u8>],
+    target: &Target,
+    options: &UnpackOptions,
     admission: Admission,
     pace: &Pace,
-) -> Result<(Folders, TransferReport)> {
+) -> Result<(Folders, Option<Kept>, TransferReport)> {
+    let mut judge = Judge::new(options);
     let staged = std::thread::scope(|scope| {
         let max_zip_bytes = admission.max_zip_bytes();
         let mut folders = Folders::new();
-        let (root, root_id) = staging.make_root(missing, &mut folders)?;
+        let (root, root_id) = staging.make_root(&target.missing, &mut folders)?;
         let workers = Workers::start(scope, staging.creator());
         let mut stage = Stage::new(&root, root_id, folders, admission, workers, pace);
         match input {
             Input::Tar(stream) => {
                 let mut reader = tar_format::Reader::new(stream);
                 while let Some(found) = reader.next()? {
+                    let found = judge.judge(found, &reader.take_remarks())?;
                     stage.add(found, reader.content())?;
                 }
                 if reader.finish()? {
@@ -118,10 +131,19 @@ fn stage_all(
             }
             Input::Zip(mut stream) => {
                 let spool = zip_format::spool(&mut stream, staging.unnamed_file()?, max_zip_bytes)?;
-                zip_format::read(&spool, pace, |found, content| stage.add(found, content))?;
+                zip_format::read(&spool, pace, |found, content| {
+                    stage.add(judge.judge(found, &Remarks::default())?, content)
+                })?;
             }
         }
-        stage.finish()
+        let mut kept = None;
+        if options.replace && target.missing.is_empty() {
+            let found = find_kept(target.folder, &Exclude::new(&options.exclude)?, pace)?;
+            // The commit merges into the folders above these, and so leaves them where they are.
+            found.iter().try_for_each(|path| stage.go_to(split_path(path).0, path))?;
+            kept = Some(found);
+        }
+        stage.finish().map(|(folders, report)| (folders, kept, report))
     })?;
     pace.check()?;
     Ok(staged)

@@ -8,11 +8,11 @@ use std::os::unix::fs::FileExt;
 
 use rustix::fs::{AtFlags, FileType};
 use rustix::io::Errno;
-use sandbank_api::{Result, TransferReport};
+use sandbank_api::{ImportRules, Result, TransferReport};
 use sandbank_folder::{Descent, open_folder, remove_own_tree};
 
 use super::admit::Admission;
-use super::create::{USUAL_FOLDER_MODE, replacing, set_modified, skip_xattr};
+use super::create::{USUAL_FOLDER_MODE, set_modified, set_owner_at, skip_xattr};
 use super::folders::{FolderId, Folders};
 use super::workers::{MAX_SMALL_FILE_BYTES, Workers};
 use super::{below_link, failed, link_to_no_member, split_path};
@@ -63,7 +63,7 @@ impl<'a> Stage<'a> {
         let Some(member) = self.admission.admit(found, &mut self.report)? else { return Ok(()) };
         let Member { path, kind, attributes } = member;
         if path.is_empty() {
-            return self.folders.set_attributes(self.root_id, attributes);
+            return self.describe_folder(self.root_id, attributes);
         }
         self.report.entries += 1;
         let (parent_path, name) = split_path(&path);
@@ -71,6 +71,7 @@ impl<'a> Stage<'a> {
         let parent_id = *self.here.state();
         self.workers.settle(parent_id, name, &mut self.report)?;
         if !matches!(kind, Kind::Folder) && self.folders.remove(parent_id, name) {
+            self.workers.creator.allow_repeat().map_err(failed(&path))?;
             self.workers.wait(&mut self.report)?;
             remove_own_tree(self.here.folder(), name).map_err(failed(&path))?;
         }
@@ -88,12 +89,15 @@ impl<'a> Stage<'a> {
                 let id = match self.folders.child(parent_id, name) {
                     Some(id) => id,
                     None => {
-                        replacing(parent, name, || creator.folder(parent, name, USUAL_FOLDER_MODE))
+                        creator
+                            .replacing(parent, name, || {
+                                creator.folder(parent, name, USUAL_FOLDER_MODE)
+                            })
                             .map_err(failed(&path))?;
                         self.folders.add(parent_id, name)?
                     }
                 };
-                self.folders.set_attributes(id, attributes)
+                self.describe_folder(id, attributes)
             }
             Kind::HardLink(first) => self.add_hard_link(&path, &first),
             Kind::Symlink(target) => self.add_special(&path, &attributes, |parent| {
@@ -105,8 +109,15 @@ impl<'a> Stage<'a> {
         }
     }
 
+    fn describe_folder(&mut self, id: FolderId, attributes: Attributes) -> Result<()> {
+        match self.workers.creator.rules {
+            ImportRules::Plain => Ok(()),
+            _ => self.folders.set_attributes(id, attributes),
+        }
+    }
+
     /// Makes `folder` the present folder, creating what is missing of it.
-    fn go_to(&mut self, folder: &[u8], member: &[u8]) -> Result<()> {
+    pub fn go_to(&mut self, folder: &[u8], member: &[u8]) -> Result<()> {
         let rest = loop {
             match folder.strip_prefix(self.here.path()) {
                 Some(rest) if self.here.depth() == 0 => break rest,
@@ -175,7 +186,8 @@ impl<'a> Stage<'a> {
         create: impl Fn(BorrowedFd) -> io::Result<()>,
     ) -> Result<()> {
         let (parent, name) = (self.here.folder(), split_path(path).1);
-        replacing(parent, name, || create(parent)).map_err(failed(path))?;
+        self.workers.creator.replacing(parent, name, || create(parent)).map_err(failed(path))?;
+        set_owner_at(parent, name, attributes.owner).map_err(failed(path))?;
         for (xattr, _) in &attributes.xattrs {
             skip_xattr(path, xattr, Errno::NOTSUP, &mut self.report);
         }
@@ -201,6 +213,6 @@ impl<'a> Stage<'a> {
         }
         let (parent, name) = (self.here.folder(), split_path(path).1);
         let link = || Ok(rustix::fs::linkat(&folder, first_name, parent, name, AtFlags::empty())?);
-        replacing(parent, name, link).map_err(failed(path))
+        self.workers.creator.replacing(parent, name, link).map_err(failed(path))
     }
 }

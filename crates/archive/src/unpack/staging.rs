@@ -5,12 +5,13 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::fs::{AtFlags, Mode, OFlags, Timespec};
-use sandbank_api::{Context, Error, Result, TransferReport, random_hex};
+use sandbank_api::{Context, Error, ImportRules, Result, TransferReport, random_hex};
 use sandbank_folder::{STAGING_PREFIX, open_folder, open_own_folder, remove_own_tree};
 
-use super::create::{Creator, USUAL_FOLDER_MODE, set_modified, set_xattrs};
+use super::create::{Creator, USUAL_FOLDER_MODE, set_mode, set_modified, set_owner, set_xattrs};
 use super::folders::{FolderId, Folders};
 use crate::member::Attributes;
+use crate::tar_format::Owner;
 
 const TREE: &[u8] = b"tree";
 
@@ -27,13 +28,13 @@ pub struct Staging<'a> {
 }
 
 impl<'a> Staging<'a> {
-    pub fn create(parent: BorrowedFd<'a>) -> Result<Self> {
+    pub fn create(parent: BorrowedFd<'a>, rules: ImportRules) -> Result<Self> {
         const STEP: &str = "cannot write in the target folder";
         let name = format!("{STAGING_PREFIX}{}", random_hex(8));
         let parent_modified = modified(parent).during(STEP)?;
         rustix::fs::mkdirat(parent, &name, Mode::RWXU).during(STEP)?;
         let modified_by_us = modified(parent).ok();
-        let (private, tree, creator) = furnish(parent, name.as_bytes())
+        let (private, tree, creator) = furnish(parent, name.as_bytes(), rules)
             .inspect_err(|_| drop(remove_own_tree(parent, name.as_bytes())))
             .during(STEP)?;
         Ok(Self { parent, name, private, tree, creator, parent_modified, modified_by_us })
@@ -111,7 +112,18 @@ impl<'a> Staging<'a> {
         let unpacked = |error: Error| error.after_changing("the whole archive is in place");
         self.remove().map_err(unpacked)?;
         let Some(top) = top else { return Ok(()) };
-        // The folder keeps its own mode, and so its own ACLs.
+        // Its mode means the same only with its owner.
+        if top.owner.is_some() {
+            let folder = open_folder(self.parent, b".");
+            let set = folder.and_then(|folder| {
+                set_owner(folder.as_fd(), top.owner)?;
+                set_mode(folder.as_fd(), top.mode)
+            });
+            if let Err(cause) = set.typed() {
+                report.skip(".".into(), format!("its owner and mode: {cause}"));
+            }
+        }
+        // The folder keeps its own ACLs, which would change its mode.
         let mut xattrs = top.xattrs.clone();
         xattrs.retain(|(name, _)| !name.starts_with(b"system.posix_acl_"));
         if !xattrs.is_empty() {
@@ -134,12 +146,17 @@ impl<'a> Staging<'a> {
     }
 }
 
-fn furnish(parent: BorrowedFd, name: &[u8]) -> io::Result<(OwnedFd, OwnedFd, Creator)> {
+fn furnish(
+    parent: BorrowedFd,
+    name: &[u8],
+    rules: ImportRules,
+) -> io::Result<(OwnedFd, OwnedFd, Creator)> {
     let private = open_own_folder(parent, name)?;
     // The umask can only be read by setting it, which would disturb other threads.
     rustix::fs::mkdirat(&private, TREE, Mode::RWXU | Mode::RWXG | Mode::RWXO)?;
     let status = rustix::fs::statat(&private, TREE, AtFlags::SYMLINK_NOFOLLOW)?;
-    let creator = Creator { masked: !Attributes::of(&status).mode & 0o777 };
+    let masked = !Attributes::of(&status).mode & 0o777;
+    let creator = Creator { masked, owner: Owner::of(&status), rules };
     let tree = open_own_folder(private.as_fd(), TREE)?;
     Ok((private, tree, creator))
 }

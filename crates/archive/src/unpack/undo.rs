@@ -8,9 +8,10 @@ use rustix::io::Errno;
 use sandbank_api::{Context, Result};
 use sandbank_folder::{Descent, Identity, open_folder, open_own_folder, read_xattrs};
 
-use super::create::{set_mode, set_modified};
+use super::create::{set_mode, set_modified, set_owner};
 use super::rename::exchange;
 use crate::member::{Attributes, shown};
+use crate::tar_format::Owner;
 
 pub enum Step {
     /// Went into a folder that existed, with these attributes.
@@ -26,6 +27,8 @@ pub enum Step {
     Exchanged(Vec<u8>),
     /// Moved this name from the target's folder into the scratch folder, under its step's number.
     SetAside(Vec<u8>),
+    /// Let the owner write this folder of the target, which had this mode, in order to move it.
+    Unlocked(Vec<u8>, u32),
 }
 
 /// How a folder of the target was entered.
@@ -104,6 +107,11 @@ impl Position<'_> {
                     };
                     (name, result.map_err(Into::into))
                 }
+                Step::Unlocked(name, mode) => {
+                    let result =
+                        open_folder(target, &name).and_then(|it| set_mode(it.as_fd(), mode));
+                    (name, result)
+                }
                 Step::SetAside(name) => {
                     let result = renameat(self.scratch, number.to_string(), target, &name[..]);
                     (name, result.map_err(Into::into))
@@ -148,7 +156,9 @@ pub fn restore(folder: BorrowedFd, before: &Attributes) -> io::Result<()> {
     for (name, value) in before.xattrs.iter().filter(|xattr| !xattrs.contains(xattr)) {
         rustix::fs::fsetxattr(folder, &name[..], value, XattrFlags::empty())?;
     }
-    let now = Attributes::of(&rustix::fs::fstat(folder)?);
+    let status = rustix::fs::fstat(folder)?;
+    set_owner(folder, before.owner.filter(|owner| *owner != Owner::of(&status)))?;
+    let now = Attributes::of(&status);
     if now.modified != before.modified {
         // Only the folder's owner may set its time.
         let _ = set_modified(folder, b".", before.modified);

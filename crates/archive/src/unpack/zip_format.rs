@@ -52,7 +52,8 @@ pub fn read(
         let during = |error: Error| error.during(format_args!("cannot unpack {}", shown(&path)));
         let body = entry.with_reader(&mut bodies, ZipReadOptions::new());
         let body = body.map_err(zip_error).map_err(during)?;
-        let attributes = Attributes { mode, modified: modified(&body), xattrs: Vec::new() };
+        let attributes =
+            Attributes { mode, modified: modified(&body), xattrs: Vec::new(), owner: None };
         let mut content = Paced { stream: body, pace, typed: decoding_error };
         let kind = match kind {
             FileType::RegularFile => Kind::File(Layout::dense(size)),

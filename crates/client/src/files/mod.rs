@@ -16,8 +16,9 @@ pub(crate) use local::{Polled, at_local};
 pub use reader::FileReader;
 use sandbank_api::limits::{MAX_BATCH_BYTES, MAX_BATCH_FILES};
 use sandbank_api::{
-    ChangeMode, Error, ErrorCode, FileInfo, FileRequest, ListFolder, ListLine, MakeFolder,
-    MakeSymlink, RemoveFile, RenameFile, Result, StatFile, WriteBatch,
+    ChangeMode, ChangeOwner, Error, ErrorCode, FileInfo, FileRequest, FingerprintFolder,
+    ListFolder, ListLine, MakeFolder, MakeSymlink, RawPath, RealPath, RemoveFile, RenameFile,
+    Result, StatFile, WriteBatch,
 };
 use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
@@ -131,6 +132,20 @@ impl Sandbox {
 
     pub fn chmod(&self, request: &ChangeMode, control: &Control) -> Result<FileInfo> {
         self.change("chmod", request, control)
+    }
+
+    pub fn chown(&self, request: &ChangeOwner, control: &Control) -> Result<FileInfo> {
+        self.change("chown", request, control)
+    }
+
+    pub fn real_path(&self, request: &RealPath, control: &Control) -> Result<RawPath> {
+        let route = self.file_route("real-path", request)?;
+        self.client.fetch(&Call::new(control), Request::get(route))
+    }
+
+    /// A hash of a folder's names, bytes, links, modes, owners and xattrs.
+    pub fn fingerprint(&self, request: &FingerprintFolder, control: &Control) -> Result<String> {
+        self.change("fingerprint", request, control)
     }
 
     pub fn symlink(&self, request: &MakeSymlink, control: &Control) -> Result<FileInfo> {

@@ -34,6 +34,9 @@ impl Files {
             let message = "a snapshot's export takes no exclude, user, roots or read_only_roots";
             return Err(Error::invalid(message));
         }
+        if request.portable {
+            return Err(Error::invalid("a snapshot's export cannot be portable"));
+        }
         let mut export = ExportSnapshot::default();
         (export.path, export.compression) = (Some(request.path().clone()), request.compression);
         query(self.route("/tar"), &export)

@@ -5,6 +5,7 @@ mod checksum;
 mod members;
 mod read;
 mod staged;
+mod tree;
 mod uploads;
 mod write;
 
@@ -79,6 +80,30 @@ impl Sandbox {
         cancel: &Cancel,
     ) -> Result<FileInfo> {
         self.change(Request::MakeSymlink(self.anchored(request)), cancel).await
+    }
+
+    pub async fn change_owner(
+        self: &Arc<Self>,
+        request: sandbank_api::ChangeOwner,
+        cancel: &Cancel,
+    ) -> Result<FileInfo> {
+        self.change(Request::ChangeOwner(request), cancel).await
+    }
+
+    pub async fn add_user(
+        self: &Arc<Self>,
+        request: sandbank_api::AddUser,
+        cancel: &Cancel,
+    ) -> Result<u32> {
+        self.change(Request::AddUser(request), cancel).await
+    }
+
+    pub async fn add_group(
+        self: &Arc<Self>,
+        request: sandbank_api::AddGroup,
+        cancel: &Cancel,
+    ) -> Result<u32> {
+        self.change(Request::AddGroup(request), cancel).await
     }
 
     /// A change that is one step in the guest, and cannot be cancelled once sent.

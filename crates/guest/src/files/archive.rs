@@ -1,30 +1,55 @@
 //! Folders in and out as archives. Running this here keeps the parsers inside the sandbox.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::fs::OFlags;
-use sandbank_api::{Error, ErrorCode, ExportTar, ImportTar, Result, TransferReport};
-use sandbank_archive::{PackOptions, Target, UnpackOptions, pack, unpack};
+use sandbank_api::{
+    Error, ErrorCode, ExportTar, FingerprintFolder, ImportTar, Result, TransferReport,
+};
+use sandbank_archive::{Form, PackOptions, Target, UnpackOptions, pack, unpack};
 
 use super::scope::scoped;
-use super::walk::{Follow, is_generated};
+use super::walk::{Follow, Place, is_generated};
+use crate::identity::has_single_id;
 use crate::stream::Stream;
 
 pub fn export(request: &ExportTar, stream: Stream) -> Result<TransferReport> {
     scoped("export", request, |scope| {
         let place = scope.to_read(&request.path, Follow::Yes)?;
-        let folder = place.existing_folder()?.open(OFlags::RDONLY | OFlags::DIRECTORY)?;
-        if is_generated(folder.as_fd()) {
-            return Err(Error::new(ErrorCode::Unsupported, "the kernel generates its files"));
-        }
+        let folder = open_to_pack(&place)?;
+        let form = match request.portable {
+            true => Form::Portable { own_paths: vec![request.path.absolute(), place.real] },
+            false => Form::Exact,
+        };
         let (exclude, compression) = (request.exclude.clone(), request.compression);
-        let options = PackOptions { exclude, compression };
+        let options = PackOptions { exclude, compression, form, is_export: true };
         pack(folder.as_fd(), &options, &mut &stream, &|| stream.is_cancelled())
     })
 }
 
+pub fn fingerprint(request: &FingerprintFolder, stream: Stream) -> Result<String> {
+    scoped("fingerprint", request, |scope| {
+        let folder = open_to_pack(&scope.to_read(&request.path, Follow::Yes)?)?;
+        let (exclude, mut hasher) = (request.exclude.clone(), blake3::Hasher::new());
+        let options = PackOptions { exclude, form: Form::Timeless, ..PackOptions::default() };
+        pack(folder.as_fd(), &options, &mut hasher, &|| stream.is_cancelled())?;
+        Ok(sandbank_api::hex(hasher.finalize().as_bytes()))
+    })
+}
+
+fn open_to_pack(place: &Place) -> Result<OwnedFd> {
+    let folder = place.existing_folder()?.open(OFlags::RDONLY | OFlags::DIRECTORY)?;
+    if is_generated(folder.as_fd()) {
+        return Err(Error::new(ErrorCode::Unsupported, "the kernel generates its files"));
+    }
+    Ok(folder)
+}
+
 pub fn import(request: &ImportTar, stream: Stream) -> Result<TransferReport> {
     scoped("import into", request, |scope| {
+        if request.keep_owners && !scope.is_privileged {
+            return Err(Error::invalid("keep_owners needs the user root, or privileged"));
+        }
         let place = scope.to_change_tree(&request.path, Follow::Yes)?;
         let target = if place.found.is_some() {
             Target { folder: place.existing_folder()?.handle.as_fd(), missing: Vec::new() }
@@ -36,6 +61,10 @@ pub fn import(request: &ImportTar, stream: Stream) -> Result<TransferReport> {
             exclude: request.exclude.clone(),
             max_members: request.max_members,
             max_bytes: request.max_bytes,
+            replace: request.replace,
+            // There, as for a snapshot, every owner becomes the one user.
+            keep_owners: request.keep_owners && !has_single_id(),
+            rules: request.rules,
         };
         unpack(&mut stream.pieces(), target, &options, &|| stream.is_cancelled())
     })

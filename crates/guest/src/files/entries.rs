@@ -3,13 +3,13 @@
 use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::fs::{
-    Access, AtFlags, Mode, RenameFlags, accessat, chmod, fstat, mkdirat, renameat_with, symlinkat,
-    unlinkat,
+    Access, AtFlags, Gid, Mode, RenameFlags, Uid, accessat, chmod, chown, fstat, mkdirat,
+    renameat_with, symlinkat, unlinkat,
 };
 use rustix::io::Errno;
 use sandbank_api::{
-    ChangeMode, Context, Error, ErrorCode, FileInfo, MakeFolder, MakeSymlink, RawPath, RemoveFile,
-    RenameFile, Result,
+    ChangeMode, ChangeOwner, Context, Error, ErrorCode, FileInfo, MakeFolder, MakeSymlink, RawPath,
+    RemoveFile, RenameFile, Result,
 };
 
 use super::lock::InodeLock;
@@ -154,6 +154,23 @@ pub fn change_mode(request: &ChangeMode) -> Result<FileInfo> {
         let mode = request.mode.ok_or_else(|| Error::invalid("no mode was given"))?;
         let place = scope.to_change(&request.path, Follow::Yes)?;
         set_mode(scope, &request.path, place.found.ok_or(Errno::NOENT).typed()?, mode)
+    })
+}
+
+pub fn change_owner(request: &ChangeOwner) -> Result<FileInfo> {
+    scoped("change the owner of", request, |scope| {
+        let owner = request.owner.as_ref().map(|name| scope.accounts.find(name)).transpose()?;
+        let group =
+            request.group.as_ref().map(|name| scope.accounts.find_group(name)).transpose()?;
+        if owner.is_none() && group.is_none() {
+            return Err(Error::invalid("neither an owner nor a group was given"));
+        }
+        let place = scope.to_change(&request.path, Follow::Yes)?;
+        let found = place.existing()?;
+        let _turn = InodeLock::on([&found.stat]);
+        let (owner, group) = (owner.map(|it| Uid::from_raw(it.uid)), group.map(Gid::from_raw));
+        chown(found.pinned_path(), owner, group).typed()?;
+        Ok(scope.describe(request.path.absolute(), &fstat(&found.handle).typed()?))
     })
 }
 

@@ -20,6 +20,13 @@ pub fn stat(request: &StatFile) -> Result<FileInfo> {
     })
 }
 
+pub fn real_path(request: &sandbank_api::RealPath) -> Result<RawPath> {
+    scoped("resolve", request, |scope| {
+        let resolve = if request.to_change { Scope::to_change } else { Scope::to_read };
+        Ok(resolve(scope, &request.path, Follow::Yes)?.real)
+    })
+}
+
 pub fn link_target(folder: BorrowedFd, name: &[u8], stat: &Stat) -> Option<RawPath> {
     FileType::from_raw_mode(stat.st_mode).is_symlink().then_some(())?;
     Some(readlinkat(folder, name, Vec::new()).ok()?.into_bytes().into())
@@ -67,6 +74,7 @@ impl Scope {
             gid: stat.st_gid,
             modified_ns: modified_ns(stat),
             symlink_target: None,
+            identity: Some(format!("{:x}-{:x}", stat.st_dev, stat.st_ino)),
             version: version_of(stat),
             resolved: None,
         }

@@ -17,10 +17,10 @@ mod top;
 mod walk;
 mod write;
 
-pub use archive::{export, import};
+pub use archive::{export, fingerprint, import};
 pub use content::Content;
-pub use entries::{change_mode, make_folder, make_symlink, remove, rename};
-pub use info::stat;
+pub use entries::{change_mode, change_owner, make_folder, make_symlink, remove, rename};
+pub use info::{real_path, stat};
 pub use list::list;
 pub use mounts::{make_mount_point, mount_point, write_back};
 pub use read::{pump, read};

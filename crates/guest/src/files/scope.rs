@@ -50,7 +50,14 @@ impl Scope {
         let roots = (writable.chain(access.read_only_roots.iter().map(|root| (root, true))))
             .map(|(root, read_only)| {
                 root.check()?;
-                let place = walk(root, Follow::Yes).during(format_args!("the root {root}"))?;
+                // A root that is closed to the user must not fail calls about the others.
+                let place = match walk(root, Follow::Yes) {
+                    Err(error) if error.code == ErrorCode::PermissionDenied => {
+                        identity::with_file_powers(|| walk(root, Follow::Yes))?
+                    }
+                    walked => walked,
+                };
+                let place = place.during(format_args!("the root {root}"))?;
                 Ok(Root { real: place.real, read_only })
             })
             .collect::<Result<_>>()?;

@@ -19,7 +19,7 @@ pub fn attributes_of(meta: &Meta) -> Attributes {
         tv_sec: meta.modified_ns.div_euclid(NANOS_PER_SECOND),
         tv_nsec: meta.modified_ns.rem_euclid(NANOS_PER_SECOND),
     };
-    Attributes { mode: meta.mode & 0o7777, modified, xattrs: meta.xattrs.clone() }
+    Attributes { mode: meta.mode & 0o7777, modified, xattrs: meta.xattrs.clone(), owner: None }
 }
 
 pub fn checked_id(id: Option<u64>, path: &[u8]) -> Result<u32> {
@@ -34,7 +34,7 @@ pub fn checked_id(id: Option<u64>, path: &[u8]) -> Result<u32> {
 
 /// Reports the xattrs that it leaves out.
 pub fn meta_of(member: &Member, owner: Owner, report: &mut TransferReport) -> Result<Meta> {
-    let Attributes { mode, modified, xattrs } = &member.attributes;
+    let Attributes { mode, modified, xattrs, .. } = &member.attributes;
     let mut kept = Vec::new();
     for (name, value) in xattrs {
         let Some(ids) = ids_in_xattr(&member.kind, name, value) else {

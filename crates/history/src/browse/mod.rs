@@ -153,6 +153,7 @@ fn describe(path: RawPath, node: &Node, owners: &Owners) -> FileInfo {
         gid,
         modified_ns,
         symlink_target,
+        identity: None,
         version,
         resolved: None,
     }

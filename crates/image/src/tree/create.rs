@@ -34,7 +34,7 @@ pub struct Looks {
 impl Looks {
     /// For an entry that Sandbank adds.
     pub fn own(mode: u32, owner: u64) -> Self {
-        let attributes = Attributes { mode, modified: FIXED_TIME, xattrs: Vec::new() };
+        let attributes = Attributes { mode, modified: FIXED_TIME, xattrs: Vec::new(), owner: None };
         Self { attributes, user: owner, group: owner }
     }
 }

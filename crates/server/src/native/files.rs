@@ -6,8 +6,8 @@ use futures_util::StreamExt;
 use futures_util::stream::{iter, unfold};
 use sandbank_api::limits::KEEPALIVE_INTERVAL;
 use sandbank_api::{
-    ChangeMode, FileInfo, ListFolder, ListLine, MakeFolder, MakeSymlink, RemoveFile, RenameFile,
-    StatFile, WatchFiles, WatchLine,
+    ChangeMode, FileInfo, FingerprintFolder, ListFolder, ListLine, MakeFolder, MakeSymlink,
+    RawPath, RealPath, RemoveFile, RenameFile, StatFile, WatchFiles, WatchLine,
 };
 use utoipa_axum::routes;
 
@@ -18,6 +18,8 @@ use super::reply::{Failure, LINES, Reply, json_lines, listing, streamed};
 pub fn routes() -> Routes {
     Routes::new()
         .routes(routes!(stat))
+        .routes(routes!(real_path))
+        .routes(routes!(fingerprint))
         .routes(routes!(list))
         .routes(routes!(watch))
         .routes(routes!(remove))
@@ -31,6 +33,25 @@ pub fn routes() -> Routes {
 #[utoipa::path(get, path = "/files/stat", params(StatFile), responses((status = OK, body = FileInfo)))]
 async fn stat(InSandbox(sandbox): InSandbox, Query(request): Query<StatFile>) -> Reply<FileInfo> {
     Ok(Json(sandbox.stat(request).await?))
+}
+
+/// Gives a path with every link followed.
+#[utoipa::path(get, path = "/files/real-path", params(RealPath), responses((status = OK, body = RawPath)))]
+async fn real_path(
+    InSandbox(sandbox): InSandbox,
+    Query(request): Query<RealPath>,
+) -> Reply<RawPath> {
+    Ok(Json(sandbox.real_path(request).await?))
+}
+
+/// Hashes the content of a folder.
+#[utoipa::path(post, path = "/files/fingerprint", request_body = FingerprintFolder, responses((status = OK, body = String, content_type = "application/json")))]
+async fn fingerprint(
+    InSandbox(sandbox): InSandbox,
+    tracked: Tracked,
+    Document(request): Document<FingerprintFolder>,
+) -> Reply<String> {
+    tracked.run(|cancel| async move { sandbox.fingerprint(request, &cancel).await }).await
 }
 
 /// Lists a folder, one line of JSON for each entry.

@@ -1,5 +1,6 @@
 //! Sandbank's own API, under `/api/v1`.
 
+mod accounts;
 mod commands;
 mod extract;
 mod files;
@@ -32,6 +33,7 @@ pub fn router() -> Router<Arc<Engine>> {
     let file_calls = || files::routes().merge(transfers::routes()).merge(uploads::routes());
     let in_sandbox =
         file_calls().merge(mounts::routes()).merge(network::routes()).merge(commands::routes());
+    let in_sandbox = in_sandbox.merge(accounts::routes());
     let routes = sandboxes::routes()
         .merge(operations::routes())
         .merge(history::routes())

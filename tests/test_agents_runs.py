@@ -1,0 +1,70 @@
+"""Whole runs of a `SandboxAgent` with a scripted model."""
+
+# ruff: noqa: F811
+import json
+import subprocess
+import sys
+
+import pytest
+from agents import RunConfig, Runner
+from agents.sandbox import LocalSnapshotSpec, SandboxRunConfig
+from agents.testing import assistant_message, function_call
+from openai.types.responses import ResponseCustomToolCall
+
+from sandbank import Sandbox
+from sandbank.openai_agents import SandbankSnapshotSpec
+from support import approving_agent
+from support.approving_agent import agent_with, outputs, shell
+from support.provider import client, get  # noqa: F401
+
+PATCH = "*** Begin Patch\n*** Add File: out/notes\n+patched\n*** End Patch\n"
+WORK = [
+    [ResponseCustomToolCall(type="custom_tool_call", name="apply_patch", call_id="p", input=PATCH)],
+    shell("cp in.txt out/copy; touch denied; id -un"),
+    [function_call("publish", {}, call_id="publish")],
+]
+
+
+def config(**sandbox):
+    return RunConfig(sandbox=SandboxRunConfig(**sandbox), tracing_disabled=True)
+
+
+@pytest.mark.parametrize("where", ["a new process", "this process"])
+async def test_a_run_pauses_for_approval_and_resumes(client, server, tmp_path, monkeypatch, where):
+    is_here = where == "this process"
+    snapshot = LocalSnapshotSpec(base_path=tmp_path) if is_here else SandbankSnapshotSpec()
+    before = Sandbox.list(**server.access)
+    run_config = config(client=client, snapshot=snapshot, options={"memory": "512 MiB"})
+    result = await Runner.run(agent_with(*WORK), "write", run_config=run_config)
+    assert "Permission denied\nann" in outputs(result)[-1] and len(result.interruptions) == 1
+    saved = json.dumps(result.to_state().to_json())
+    assert server.key not in saved and Sandbox.list(**server.access) == before
+    if is_here:
+        monkeypatch.setenv("SANDBANK_URL", server.url)
+        monkeypatch.setenv("SANDBANK_API_KEY", server.key)
+        said = await approving_agent.approve(json.loads(saved))
+    else:
+        command = [sys.executable, "-I", approving_agent.__file__]
+        said = json.loads(subprocess.check_output(command, input=saved.encode(), env=server.env))
+    assert said[0] == "done" and "published" in said
+    assert said[-1].endswith("ann\nann\nping\npatchedagain\n")
+    assert Sandbox.list(**server.access) == before
+
+
+async def test_a_callers_session_is_started_and_left_running(client):
+    agent = agent_with(shell("pwd >here"), [assistant_message("done")])
+    session = await client.create(manifest=agent.default_manifest)
+    await Runner.run(agent, "go", run_config=config(session=session, cwd="out"))
+    assert await session.running() and await get(session, "out/here") == b"/workspace/out\n"
+
+
+def test_the_sdk_is_needed_only_for_the_provider():
+    program = """
+import importlib.metadata, sys, sandbank
+sandbank.AsyncSandbox
+assert "agents" not in sys.modules
+sys.path[:] = [path for path in sys.path if "site-packages" not in path]
+import sandbank.openai_agents
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "is not installed; run: pip install 'sandbank[openai-agents]'" in result.stderr
