@@ -5,7 +5,7 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,6 +18,14 @@ if TYPE_CHECKING:
     from sandbank import Sandbox
 
 
+@dataclass(frozen=True)
+class E2bServer:
+    api_url: str
+    sandbox_url: str
+    api_key: str = field(repr=False)
+    template: str | None = None
+
+
 @dataclass
 class Bench:
     quick: bool
@@ -25,6 +33,7 @@ class Bench:
     scratch: Path
     """On the same filesystem as the server's data."""
     cleanup: ExitStack
+    e2b_peer: E2bServer | None = None
 
     @cached_property
     def server(self) -> Server:
@@ -56,13 +65,15 @@ class Group:
     programs: tuple[str, ...]
     run: Callable[[Bench], Iterator[Row]]
     packages: tuple[str, ...] = ()
-    """What it needs from PyPI."""
+    """Python packages, of those that tests/requirements.txt pins."""
 
 
 @contextmanager
-def open_bench(*, quick: bool, peers_only: bool) -> Iterator[Bench]:
+def open_bench(
+    *, quick: bool, peers_only: bool, e2b_peer: E2bServer | None = None
+) -> Iterator[Bench]:
     with tempfile.TemporaryDirectory(prefix="sandbank-bench-") as scratch, ExitStack() as cleanup:
-        yield Bench(quick, peers_only, Path(scratch), cleanup)
+        yield Bench(quick, peers_only, Path(scratch), cleanup, e2b_peer)
 
 
 def expect(what: str, actual: object, expected: object) -> None:

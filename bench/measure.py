@@ -40,18 +40,23 @@ class Row:
     samples: dict[str, list[float]] = field(default_factory=dict)
 
 
+def in_turn(sides: dict[str, Side], *, rounds: int) -> dict[str, list[float]]:
+    """Each side's times, after one round to warm up. Who goes first changes with each round."""
+    order = list(sides)
+    samples: dict[str, list[float]] = {label: [] for label in order}
+    for _ in range(1 + rounds):
+        for label in order:
+            samples[label].append(sides[label].milliseconds())
+        order.reverse()
+    return {label: times[1:] for label, times in samples.items()}
+
+
 def compare(
     name: str, ours: Side | None, peer: Side, *, peer_name: str, rounds: int, max_ratio: float
 ) -> Row:
-    """Compares medians, after one round to warm up. Who goes first changes with each round."""
-    sides = [("peer", peer), *([("sandbank", ours)] if ours else [])]
-    samples: dict[str, list[float]] = {label: [] for label, _ in sides}
-    for _ in range(1 + rounds):
-        for label, side in sides:
-            samples[label].append(side.milliseconds())
-        sides.reverse()
-    timed = samples.get("sandbank", [])[1:]
-    return versus(name, timed, samples["peer"][1:], peer_name=peer_name, max_ratio=max_ratio)
+    samples = in_turn({"peer": peer, **({"sandbank": ours} if ours else {})}, rounds=rounds)
+    timed = samples.get("sandbank", [])
+    return versus(name, timed, samples["peer"], peer_name=peer_name, max_ratio=max_ratio)
 
 
 def versus(

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterable
+from importlib.util import find_spec
 from typing import NoReturn
 
 from bench import REPOSITORY, WORK, BenchError
@@ -19,6 +20,7 @@ DEBIAN_PACKAGES = {
 }
 CONDA_PACKAGES = {"minio": "minio-server", "rclone": "rclone"}
 TOOLS = WORK / "tools"
+PINS = REPOSITORY / "tests" / "requirements.txt"
 
 
 def find_program(name: str) -> str | None:
@@ -40,7 +42,12 @@ def require_programs(names: Iterable[str]) -> None:
         raise BenchError("; ".join(advice))
 
 
-def restart_in_own_venv(packages: set[str]) -> NoReturn:
+def require_packages(names: Iterable[str]) -> None:
+    if missing := " ".join(sorted(name for name in names if find_spec(name) is None)):
+        raise BenchError(f"cannot import {missing}; pip install -c {PINS} {missing}")
+
+
+def restart_in_own_venv(packages: Iterable[str]) -> NoReturn:
     venv = WORK / "venv"
     python = str(venv / "bin" / "python")
     print(f"Building the checkout and installing it in {venv}", file=sys.stderr)
@@ -48,6 +55,7 @@ def restart_in_own_venv(packages: set[str]) -> NoReturn:
         subprocess.run([sys.executable, "-m", "venv", venv], check=True, stdout=sys.stderr)
     install = [python, "-m", "pip", "install", "--quiet", "--force-reinstall", str(REPOSITORY)]
     subprocess.run(install, check=True, stdout=sys.stderr)
-    if packages:
-        subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True)
+    if names := sorted(packages):
+        install = [python, "-m", "pip", "install", "--quiet", "-c", str(PINS), *names]
+        subprocess.run(install, check=True, stdout=sys.stderr)
     os.execv(python, [python, "-m", "bench", "--installed", *sys.argv[1:]])

@@ -2,6 +2,7 @@
 
 import os
 import platform
+from pathlib import Path
 
 from bench.measure import Row
 
@@ -10,8 +11,12 @@ HEADING = COLUMNS.format("work", "sandbank", "peer", "", "ratio", "target", "").
 
 
 def machine() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    models = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    gib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / (1 << 30)
     return (
-        f"Linux {platform.release()}, {len(os.sched_getaffinity(0))} cores, "
+        f"Linux {platform.release()}, {len(os.sched_getaffinity(0))} cores of "
+        f"{next(models, platform.machine())}, {gib:.0f} GiB, "
         f"load {os.getloadavg()[0]:.2f}, Python {platform.python_version()}"
     )
 
@@ -24,3 +29,13 @@ def line(row: Row) -> str:
     verdict = {True: "met", False: "MISSED", None: ""}[row.met]
     cells = [figure(row.sandbank), figure(row.peer), row.peer_name or "", ratio, row.target]
     return COLUMNS.format(row.name, *cells, verdict).rstrip()
+
+
+def three_digits(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:#.3g}".rstrip(".")
+
+
+def ratio_text(row: Row) -> str:
+    """A peer that was cut off would have taken longer."""
+    is_bound = (row.peer_name or "").endswith("cut off")
+    return "" if row.ratio is None else "<" * is_bound + three_digits(row.ratio)

@@ -117,6 +117,31 @@ def test_files_change_in_place(mounted, stored):
     }
 
 
+def test_readers_see_a_new_file_as_it_is_written(mounted, stored):
+    script = """
+import mmap, os, threading
+writer, reader = os.open("f", os.O_WRONLY | os.O_CREAT), os.open("f", os.O_RDONLY)
+os.write(writer, b"one")
+mapped = mmap.mmap(reader, 3, prot=mmap.PROT_READ)
+assert mapped[:] == b"one"
+os.pwrite(writer, b"two", 0)
+assert mapped[:] == os.read(reader, 9) == b"two"
+appender = threading.Thread(target=lambda: [os.write(writer, b"x" * 99) for _ in range(300)])
+appender.start()
+seen = b""
+while len(seen) < 300 * 99:
+    seen += os.read(reader, 9999)
+assert set(seen) == set(b"x")
+os.fchmod(writer, 0o6755)
+os.write(writer, b"!")
+print(oct(os.fstat(writer).st_mode))
+"""
+    assert python(mounted, script) == "0o100755\n"
+    mounted.flush()
+    assert stored.get("f") == b"two" + b"x" * 300 * 99 + b"!"
+    assert stored.headers("f")["x-amz-meta-mode"] == "0100755"
+
+
 def test_owners_are_kept_and_enforced(mounted, stored):
     stored.put("foreign", b"1", uid="4000000000", mode="33184")
     inside(mounted, "echo 1 >f; sudo chown 12:34 f; sudo chmod 600 f")

@@ -2,7 +2,9 @@
 
 from bench.groups import (
     agents,
+    bucket_large,
     buckets,
+    e2b_sdk,
     folders,
     heartbeat,
     history,
@@ -22,6 +24,8 @@ GROUPS = {
     "work": work.GROUP,
     "network": network.GROUP,
     "history": history.GROUP,
+    "bucket-large": bucket_large.GROUP,
     "buckets": buckets.GROUP,
     "agents": agents.GROUP,
+    "e2b": e2b_sdk.GROUP,
 }

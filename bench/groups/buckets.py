@@ -29,6 +29,7 @@ MOUNT = "/mnt/bucket"
 SMALL_BYTES = 4096
 DELAY_MS = 20
 ROUNDS = 3
+MAX_RATIO_TO_CURL = 1.2
 # A mount may need minutes. It is cut off once it has had this long, and is too slow for the target.
 PATIENCE_SECONDS = 12
 
@@ -44,22 +45,11 @@ class Work:
     curl: tuple[str, ...] = ()
 
 
-def prepare(bench: Bench, store: Endpoint, inputs: Path) -> list[Work]:
-    mib, listed, small = (8, 2, 1) if bench.quick else (1024, 50, 20)
-    large = "8 MiB" if bench.quick else "1 GiB"
+def prepare_large(bench: Bench, store: Endpoint, inputs: Path) -> list[Work]:
+    mib, large = (8, "8 MiB") if bench.quick else (1024, "1 GiB")
     write_random(inputs / "large", mib=mib)
-    for number in range(small * 100):
-        path = inputs / "small" / f"d{number // 100}" / f"f{number % 100}"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(os.urandom(SMALL_BYTES))
-    run("tar", "-cf", inputs / "small.tar", "-C", inputs, "small")
     store.make_bucket("large")
     store.curl("large/large", "--upload-file", inputs / "large")
-    for bucket, folders in [("listed", listed), ("small", small)]:
-        store.make_bucket(bucket)
-        put = ["--parallel", "--parallel-max", "8", "--no-progress-meter", "--request", "PUT"]
-        store.curl(f"{bucket}/d[1-{folders}]/f[1-100]", *put, "--data-binary", f"@{path}")
-    shutil.rmtree(inputs / "small")
     count_bytes = "2>&1 | tail -1 | cut -d' ' -f1"
     return [
         Work(
@@ -76,6 +66,22 @@ def prepare(bench: Bench, store: Endpoint, inputs: Path) -> list[Work]:
             mib * MIB,
             ("--upload-file", str(inputs / "large")),
         ),
+    ]
+
+
+def prepare_small(bench: Bench, store: Endpoint, inputs: Path) -> list[Work]:
+    listed, small = (2, 1) if bench.quick else (50, 20)
+    for number in range(small * 100):
+        path = inputs / "small" / f"d{number // 100}" / f"f{number % 100}"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(os.urandom(SMALL_BYTES))
+    run("tar", "-cf", inputs / "small.tar", "-C", inputs, "small")
+    for bucket, folders in [("listed", listed), ("small", small)]:
+        store.make_bucket(bucket)
+        put = ["--parallel", "--parallel-max", "8", "--no-progress-meter", "--request", "PUT"]
+        store.curl(f"{bucket}/d[1-{folders}]/f[1-100]", *put, "--data-binary", f"@{path}")
+    shutil.rmtree(inputs / "small")
+    return [
         Work(f"ls -lR of {listed * 100:,}", 'ls -lR "$MOUNT" | grep -c ^-', "listed", listed * 100),
         Work(
             f"read {small * 100:,} files",
@@ -153,14 +159,15 @@ class Trial:
         ours: dict[str, list[float]] = {name: [] for name in variants}
         curl = []
         for _ in range(1 if self.bench.quick else ROUNDS):
-            if work.curl:
+            # On loopback, curl has a group of its own.
+            if work.curl and endpoint != self.store:
                 curl.append(time_curl(work, self.store, endpoint))
             for name, through in variants.items():
                 if not self.bench.peers_only and sum(ours[name]) < PATIENCE_SECONDS * 1000:
                     ours[name].append(time_sandbank(self.bench.box, work, self.store, through))
         if curl:
             name = work.name + label
-            yield versus(name, ours[name], curl, peer_name="curl", max_ratio=1.5)
+            yield versus(name, ours[name], curl, peer_name="curl", max_ratio=MAX_RATIO_TO_CURL)
         slowest = max(statistics.median(times or [0]) for times in ours.values()) / 1000
         for peer in PEERS:
             took, cut = self.time_peer(peer, work, endpoint, max(PATIENCE_SECONDS, 2.1 * slowest))
@@ -201,7 +208,7 @@ def measure(bench: Bench) -> Iterator[Row]:
     inputs = bench.new_folder()
     inputs.chmod(0o755)
     with minio(bench.new_folder()) as store:
-        works = prepare(bench, store, inputs)
+        works = prepare_large(bench, store, inputs) + prepare_small(bench, store, inputs)
         if not bench.peers_only:
             send_inputs(inputs, bench.box)
         trial = Trial(bench, inputs, store)
@@ -219,7 +226,7 @@ def measure(bench: Bench) -> Iterator[Row]:
 
 
 GROUP = Group(
-    "read, write and list a bucket, against s3fs, rclone and curl",
+    "read, write and list a bucket, near and far, against s3fs, rclone and curl",
     ("curl", "fusermount3", "minio", "nginx", "nsenter", "rclone", "s3fs", "tar", "unshare"),
     measure,
 )

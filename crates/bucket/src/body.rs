@@ -3,11 +3,12 @@
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
+use rustix::buffer::spare_capacity;
+use rustix::io::{pread, retry_on_intr};
 use sandbank_api::{Context, Error, ErrorCode, Result};
 
 use crate::Content;
@@ -83,8 +84,17 @@ pub fn split(range: Range<u64>, size: u64) -> impl Iterator<Item = Range<u64>> +
 
 async fn read(file: Arc<File>, range: Range<u64>) -> Result<Bytes> {
     let read = move || {
-        let mut bytes = vec![0; (range.end - range.start) as usize];
-        file.read_exact_at(&mut bytes, range.start).map(|()| bytes.into())
+        // Clearing the buffer first would take as long as filling it.
+        let length = (range.end - range.start) as usize;
+        let mut bytes = Vec::with_capacity(length);
+        while bytes.len() < length {
+            let offset = range.start + bytes.len() as u64;
+            if retry_on_intr(|| pread(&file, spare_capacity(&mut bytes), offset))? == 0 {
+                return Err(ErrorKind::UnexpectedEof.into());
+            }
+        }
+        bytes.truncate(length);
+        Ok(bytes.into())
     };
     match tokio::task::spawn_blocking(read)
         .await

@@ -9,12 +9,13 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use fuser::Errno;
+use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
-use futures_util::{FutureExt, TryStreamExt};
 use sandbank_bucket::Object;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::feed::Feed;
 use crate::mount::{Answer, Mount, errno};
 
 const MEMORY: u64 = 72 << 20;
@@ -22,6 +23,9 @@ const WIDEST_WINDOW: u64 = 48 << 20;
 const LARGEST_RANGE: u64 = 8 << 20;
 /// A request for less takes about as long.
 pub const SMALLEST_RANGE: u64 = 1 << 20;
+/// For a store that is near and quick. Bytes that wait briefly are still in the processor's cache.
+const NARROW_WINDOW: u64 = 4 << 20;
+const LONGEST_REQUEST: u64 = 256 << 20;
 const MAX_RANGES_OF_A_FILE: usize = 24;
 /// Counted for each range besides its bytes.
 const OVERHEAD: u64 = 4096;
@@ -43,6 +47,24 @@ struct Stream {
     /// The latest stretch that was read in order.
     run: Range<u64>,
     used: Instant,
+    feed: Feed,
+}
+
+/// How to fetch what comes next.
+#[derive(Clone, Copy, Default)]
+struct Plan {
+    /// Of a range.
+    length: u64,
+    /// How much further than its range a request goes.
+    ahead: u64,
+    /// How far beyond the reader ranges are begun.
+    window: u64,
+}
+
+impl Plan {
+    fn only(length: u64) -> Self {
+        Self { length, ..Self::default() }
+    }
 }
 
 #[derive(Default)]
@@ -59,7 +81,23 @@ fn id(object: &Object) -> (String, String) {
 
 impl Stream {
     fn held(&self) -> u64 {
-        self.fetches.iter().map(|(start, fetch)| fetch.end - start + OVERHEAD).sum()
+        let buffers = if self.feed.is_open() { SMALLEST_RANGE } else { 0 };
+        buffers + self.fetches.iter().map(|(start, f)| f.end - start + OVERHEAD).sum::<u64>()
+    }
+
+    /// The longer a reader has gone on in order, the more it is trusted to go on.
+    fn plan(&self, read: &Range<u64>) -> Plan {
+        let run = self.run.end - self.run.start;
+        let is_sequential = run > read.end - read.start || read.start == 0 && run >= SMALLEST_RANGE;
+        if !is_sequential {
+            Plan::default()
+        } else if run >= SMALLEST_RANGE && self.feed.is_quick() {
+            let ahead = LONGEST_REQUEST.min(4 * run);
+            Plan { length: SMALLEST_RANGE, ahead, window: NARROW_WINDOW }
+        } else {
+            let length = run.clamp(SMALLEST_RANGE, LARGEST_RANGE);
+            Plan { length, ahead: 0, window: WIDEST_WINDOW.min(4 * run) }
+        }
     }
 
     fn covering(&mut self, offset: u64) -> Option<(u64, &mut Fetch)> {
@@ -73,23 +111,19 @@ impl Stream {
         mount: &Mount,
         object: &Arc<Object>,
         offset: u64,
-        length: u64,
+        plan: Plan,
         turn: Option<OwnedSemaphorePermit>,
     ) -> u64 {
         if let Some((_, fetch)) = self.covering(offset) {
             return fetch.end;
         }
         let next = self.fetches.range(offset..).next().map_or(object.size, |(&start, _)| start);
-        let end = next.min(offset + length);
-        let (bucket, object) = (mount.bucket.clone(), object.clone());
+        let wanted = offset..next.min(offset + plan.length);
+        let (end, fetch) =
+            self.feed.fetch(mount.bucket.clone(), object.clone(), wanted, plan.ahead);
         let task = AbortOnDropHandle::new(mount.runtime.spawn(async move {
             let _turn = turn;
-            let body = bucket.get(&object.key, &object.version, offset..end).await?;
-            // A small piece would keep all of the connection's buffer alive.
-            let own = |piece: Bytes| {
-                if piece.len() < 32 << 10 { Bytes::copy_from_slice(&piece) } else { piece }
-            };
-            body.map_ok(own).try_collect::<Vec<_>>().await
+            fetch.await
         }));
         let pieces = task.map(move |ended| {
             let pieces = ended.map_err(|_| Errno::EIO)?.map_err(|error| errno(&error))?;
@@ -120,6 +154,7 @@ impl Fetches {
             fetches: BTreeMap::new(),
             run: 0..0,
             used: Instant::now(),
+            feed: Feed::default(),
         });
         stream.used = Instant::now();
         self.held -= stream.held();
@@ -140,14 +175,13 @@ impl Fetches {
         }
         self.with_stream(object, |stream, room| {
             stream.extend_run(&read);
-            let run = stream.run.end - stream.run.start;
-            let is_sequential =
-                run > read.end - read.start || read.start == 0 && run >= SMALLEST_RANGE;
-            let length = if is_sequential { run.clamp(SMALLEST_RANGE, LARGEST_RANGE) } else { 0 };
+            let plan = stream.plan(&read);
             let (mut ranges, mut offset) = (Vec::new(), read.start);
             while offset < read.end {
-                let wanted = if stream.held() + length <= room { length } else { 0 };
-                let end = stream.fetch(mount, object, offset, wanted.max(read.end - offset), None);
+                let mut now =
+                    if stream.held() + plan.length <= room { plan } else { Plan::only(0) };
+                now.length = now.length.max(read.end - offset);
+                let end = stream.fetch(mount, object, offset, now, None);
                 let Some((start, fetch)) = stream.covering(offset) else { break };
                 ranges.push((start, fetch.pieces.clone()));
                 fetch.unserved = fetch.unserved.saturating_sub(end.min(read.end) - offset);
@@ -165,10 +199,10 @@ impl Fetches {
             {
                 stream.fetches.remove(&oldest);
             }
-            let horizon = object.size.min(stream.run.end + (4 * run).min(WIDEST_WINDOW));
+            let horizon = object.size.min(stream.run.end + plan.window);
             let mut offset = stream.run.end;
-            while is_sequential && offset < horizon && stream.held() + length <= room {
-                offset = stream.fetch(mount, object, offset, length, None);
+            while offset < horizon && stream.held() + plan.length <= room {
+                offset = stream.fetch(mount, object, offset, plan, None);
             }
             ranges
         })
@@ -188,7 +222,7 @@ impl Fetches {
         self.with_stream(object, |stream, room| {
             let length = if object.size <= SMALLEST_RANGE { SMALLEST_RANGE } else { 256 << 10 };
             if room > length {
-                stream.fetch(mount, object, 0, length, guess);
+                stream.fetch(mount, object, 0, Plan::only(length), guess);
             }
             Some(stream.covering(0)?.1.pieces.clone())
         })

@@ -90,6 +90,14 @@ impl State {
         Ok(())
     }
 
+    /// The kernel does this itself before a write, unless the write is direct.
+    pub fn drop_set_id_bits(&mut self, ino: u64) {
+        if let Ok(node) = self.nodes.get_mut(ino) {
+            let runs_as_group = node.meta.mode & libc::S_IXGRP != 0;
+            node.meta.mode &= !(libc::S_ISUID | if runs_as_group { libc::S_ISGID } else { 0 });
+        }
+    }
+
     pub fn resize(&mut self, ino: u64, handle: Option<u64>, size: u64) -> Step<()> {
         let node = self.nodes.get_mut(ino)?;
         let before = node.size;

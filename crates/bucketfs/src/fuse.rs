@@ -204,7 +204,7 @@ impl Filesystem for Connection {
 
     fn open(&self, _: &Request, ino: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
         self.answer(async move |mount| match mount.open_file(ino.0, flags.0).await {
-            Ok(handle) => reply.opened(FileHandle(handle), open_flags(flags.0)),
+            Ok(handle) => reply.opened(FileHandle(handle), open_flags(flags.0, false)),
             Err(errno) => reply.error(errno),
         });
     }
@@ -231,7 +231,7 @@ impl Filesystem for Connection {
                     &mount.attributes(&status),
                     Generation(0),
                     FileHandle(handle),
-                    open_flags(flags),
+                    open_flags(flags, true),
                 ),
                 Err(errno) => reply.error(errno),
             }
@@ -266,13 +266,16 @@ impl Filesystem for Connection {
         handle: FileHandle,
         offset: u64,
         data: &[u8],
-        _: WriteFlags,
+        flags: WriteFlags,
         _: OpenFlags,
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
         if self.has_ended() {
             return reply.error(Errno::EIO);
+        }
+        if flags.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID) {
+            self.mount.state.lock().drop_set_id_bits(ino.0);
         }
         // The data is copied only if the write has to wait.
         let data = match self.mount.try_step(|state| state.write(ino.0, handle.0, offset, data)) {

@@ -14,6 +14,7 @@
 mod asking;
 mod cache;
 mod entry;
+mod feed;
 mod fetching;
 mod files;
 mod fuse;

@@ -1,6 +1,7 @@
 //! What several of the kernel's requests have in common.
 
 use std::ffi::OsStr;
+use std::sync::LazyLock;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use fuser::{FileAttr, FileType, FopenFlags, Generation, INodeNo, Owner, ReplyEmpty, ReplyEntry};
@@ -23,9 +24,22 @@ pub fn kind(status: &Status) -> FileType {
     }
 }
 
-pub fn open_flags(flags: i32) -> FopenFlags {
+/// Before Linux 6.19, a reader beside a direct write could cache the old bytes for good.
+static HAS_SAFE_DIRECT_WRITES: LazyLock<bool> = LazyLock::new(|| {
+    let system = rustix::system::uname();
+    let release = system.release().to_string_lossy();
+    let numbers = release.split(|c: char| !c.is_ascii_digit()).map(|n| n.parse().unwrap_or(0_u32));
+    numbers.take(2).ge([6, 19])
+});
+
+/// A file that is written from nothing goes past the kernel's page cache, since its blob is there
+/// already. A descriptor that cannot read cannot be mapped, so it needs no pages.
+pub fn open_flags(flags: i32, is_new: bool) -> FopenFlags {
     match flags & libc::O_ACCMODE {
         libc::O_RDONLY => FopenFlags::FOPEN_KEEP_CACHE | FopenFlags::FOPEN_NOFLUSH,
+        libc::O_WRONLY if (is_new || flags & libc::O_TRUNC != 0) && *HAS_SAFE_DIRECT_WRITES => {
+            FopenFlags::FOPEN_KEEP_CACHE | FopenFlags::FOPEN_DIRECT_IO
+        }
         _ => FopenFlags::FOPEN_KEEP_CACHE,
     }
 }

@@ -3,5 +3,6 @@
 mod crashes;
 mod memory;
 mod model;
+mod reads;
 mod rig;
 mod sharing;
