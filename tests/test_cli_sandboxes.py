@@ -134,4 +134,5 @@ def test_watch_goes_on_from_a_cursor(cli, sandbox):
 def test_doctor_and_completions(cli, tmp_path):
     checks = cli.json("doctor", "--data-dir", tmp_path / "data")
     assert {"ok"} <= {check["verdict"] for check in checks} <= {"ok", "limited"}
+    assert {check["name"]: check["verdict"] for check in checks}["change journal"] == "ok"
     assert "--if-version" in cli.text("completions", "bash")

@@ -9,6 +9,7 @@ import pytest
 from sandbank import errors
 from support.data import sh
 from support.history import acl, compared, kinds, state
+from support.journal import scanning, settle, start_journal
 
 # The last has content in the image, and no link that leads out of it.
 FOLDERS = ["/workspace", "/workspace", "/workspace", "/opt", "/usr/share/common-licenses"]
@@ -80,24 +81,30 @@ def restore_one_path(box, rng, snapshot, then, now):
     return restored
 
 
-# Each seed takes seconds, so only two of them run without root too.
+# Each seed takes seconds, so only two of them run without root too. The others use the journal.
 @pytest.mark.parametrize(
     "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.needs_root) for seed in range(2, 6))]
 )
 def test_history_agrees_with_the_tree(server, seed):
-    rng, changed = random.Random(seed), 0
+    rng, changed, has_journal, followed = random.Random(seed), 0, seed >= 2, None
     with contextlib.ExitStack() as stack:
         box = stack.enter_context(server.create())
         sh(box, "mkdir -p {x,y}/{x,y}; echo 0 | tee {x,y}/{z,x/x,y/z}; ln x/z z; ln y/z y/x/y")
         now = state(box, *TOPS)
         past = [(box.snapshot(), now)]
         for _ in range(12):
+            if has_journal:
+                if box is not followed:
+                    start_journal(followed := box)
+                settle(box)
             for _ in range(rng.randrange(1, 30)):
                 change(box, rng, now)
+            # Before the files are read, which would lead the journal to all of them.
+            with scanning(server, "journal") if has_journal else contextlib.nullcontext():
+                snapshot = box.snapshot()
             now = state(box, *TOPS)
             earlier, then = rng.choice(past)
             assert kinds(box.diff(earlier)) == compared(then, now)
-            snapshot = box.snapshot()
             assert kinds(box.diff(snapshot, earlier)) == compared(now, then)
             changed += len(compared(past[-1][1], now))
             past.append((snapshot, now))

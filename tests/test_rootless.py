@@ -82,6 +82,7 @@ def test_doctor_names_what_is_missing_with_a_remedy(user, home):
         ("memory limit", "Delegate=yes"),
         ("pausing", "Delegate=yes"),
         ("disk limit", "root"),
+        ("change journal", "root"),
         ("bucket mounts", "/dev/fuse"),
         ("privileges", "/etc/subuid") if user == "single" else ("grants", "SANDBANK_SINGLE_ID"),
     ]:

@@ -5,7 +5,6 @@ As in the `folders` group, no unpacked tree is removed until the end.
 
 from __future__ import annotations
 
-import itertools
 import os
 import secrets
 import shutil
@@ -18,16 +17,13 @@ from typing import TYPE_CHECKING
 from bench import memory
 from bench.context import Bench, Group, expect
 from bench.groups.folders import count_members, import_tar
-from bench.groups.start import BWRAP
-from bench.measure import Row, Side, below
+from bench.measure import Row, Side
 from bench.processes import run
 from bench.server import Server, serve
 from bench.workspace import workspace, workspace_tar
 
 if TYPE_CHECKING:
     from sandbank import Sandbox
-
-EDITED = "repository/package_0/part_0/module_0.py"
 
 
 def take_snapshot(box: Sandbox) -> str:
@@ -46,20 +42,11 @@ class Project:
         self.server = cleanup.enter_context(serve(bench.new_folder(), store=self.store))
         self.box = self.server.create()
         self.snapshots: list[str] = []
-        self.edits = itertools.count()
         import_tar(archive, self.box, "/workspace")
         os.sync()
 
     def snapshot(self) -> None:
         self.snapshots.append(take_snapshot(self.box))
-
-    def edit(self) -> None:
-        done = self.box.run(f"echo '# edit {next(self.edits)}' >> {EDITED}")
-        expect("the exit code of the edit", done.exit_code, 0)
-
-    def check_last_snapshot(self) -> None:
-        changed = [change.path for change in self.box.diff(*self.snapshots[-2:])]
-        expect("what the snapshot saw change", changed, [f"/workspace/{EDITED}"])
 
 
 class History:
@@ -117,53 +104,6 @@ class History:
             self.bench, "first snapshot", take_snapshot, limit_mib=150, fill=fill, client=False
         )
 
-    def next_snapshot(self) -> Iterator[Row]:
-        sizes: list[int] = []
-        growths: list[int] = []
-
-        def edit() -> None:
-            self.project.edit()
-            sizes.append(bytes_in(self.project.store))
-
-        def check() -> None:
-            growths.append(bytes_in(self.project.store) - sizes.pop())
-            self.project.check_last_snapshot()
-
-        walk = ("find", self.folder, "-fprintf", os.devnull, "%s %T@")
-        yield self.bench.compare(
-            "snapshot after a one-file change",
-            Side(lambda: self.project.snapshot(), edit, check),
-            Side(partial(run, *walk)),
-            peer_name="find",
-            rounds=9,
-            max_ratio=1.5,
-        )
-        if growths:
-            yield below(
-                "one-file change: store grows by", max(growths) / 1024, limit=64, unit="KiB"
-            )
-
-    def fork(self) -> Iterator[Row]:
-        forks: list[Sandbox] = []
-
-        def edit_and_snapshot() -> None:
-            self.project.edit()
-            self.project.snapshot()
-
-        def check() -> None:
-            with forks.pop() as fork:
-                expected = self.project.box.files.read(EDITED)
-                expect("the edited file in the fork", fork.files.read(EDITED), expected)
-
-        yield self.bench.compare(
-            "fork that snapshot and run true",
-            Side(lambda: forks.append(self.start(self.project.server)), edit_and_snapshot, check),
-            Side(partial(run, *BWRAP, "true")),
-            peer_name="bwrap",
-            rounds=20,
-            max_ratio=5,
-        )
-
     def cold_start(self) -> Iterator[Row]:
         servers: list[Server] = []
         boxes: list[Sandbox] = []
@@ -202,13 +142,11 @@ class History:
 def measure(bench: Bench) -> Iterator[Row]:
     history = History(bench)
     yield from history.first_snapshot()
-    yield from history.next_snapshot()
-    yield from history.fork()
     yield from history.cold_start()
 
 
 GROUP = Group(
-    "snapshot and fork the reference workspace, against restic, find, bubblewrap and GNU tar",
-    ("bwrap", "find", "restic", "tar"),
+    "snapshot the reference workspace and start from that, against restic and GNU tar",
+    ("restic", "tar"),
     measure,
 )

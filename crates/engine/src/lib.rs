@@ -45,6 +45,7 @@ pub use buckets::{BucketSettings, Profile};
 pub use commands::{Command, Ending, Output, OutputItem, OutputReader};
 pub use engine::{Engine, Usage};
 pub use files::{Commit, FileContent, TarMember, TarMembers};
+pub use history::Scans;
 pub use metrics::Capacity;
 pub use network::Port;
 pub use notes::{Badge, MARKED_ID_PREFIX, Note, Notes};
@@ -61,7 +62,7 @@ pub use watches::Listener;
 
 /// What this machine allows, found by starting a throwaway sandbox under `data_dir`.
 pub fn examine(data_dir: &Path) -> Vec<Check> {
-    sandbank_jail::examine(data_dir, sandbank_network::probe)
+    sandbank_jail::examine(data_dir, sandbank_network::probe, history::try_journal)
 }
 
 /// Bytes on their way into a sandbox. An error means that the sender broke off.

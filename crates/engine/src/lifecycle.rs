@@ -173,7 +173,7 @@ impl Sandbox {
 
     /// Ends the processes and unmounts the files, for the server's stop.
     pub(crate) async fn shut_down(&self) {
-        let _no_snapshot = self.memory.lock().await;
+        let mut memory = self.memory.lock().await;
         let mut lifecycle = self.lifecycle.lock().await;
         self.end_guest(stopping()).await;
         let never = Cancel::new();
@@ -182,8 +182,9 @@ impl Sandbox {
             tracing::warn!(sandbox = self.id, "uploads to a bucket will go on at the next start");
         }
         join_all(self.mounted().iter().map(|mounted| mounted.close())).await;
-        let root = lifecycle.root.take();
-        let _ = tokio::task::spawn_blocking(move || drop(root)).await;
+        // The memory's journal would keep the sandbox's disk mounted.
+        let held = (std::mem::take(&mut *memory), lifecycle.root.take());
+        let _ = tokio::task::spawn_blocking(move || drop(held)).await;
     }
 
     /// Ends the processes and empties the mounts' journals, which a deletion would destroy. After a

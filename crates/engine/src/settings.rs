@@ -37,6 +37,8 @@ pub struct Settings {
     pub keep_automatic: usize,
     pub automatic_max_age: Duration,
     pub layer_cache_bytes: u64,
+    /// Whether snapshots may learn what changed from the kernel, in place of a walk.
+    pub journal: bool,
     pub buckets: BucketSettings,
     pub network: HostSettings,
     pub registries: Vec<Registry>,
@@ -67,6 +69,7 @@ impl Settings {
             keep_automatic: 1000,
             automatic_max_age: Duration::from_secs(7 * 24 * 3600),
             layer_cache_bytes: 20 << 30,
+            journal: true,
             buckets: BucketSettings::default(),
             network: HostSettings::default(),
             registries: Vec::new(),

@@ -7,24 +7,37 @@ use sandbank_archive::Exclude;
 pub struct Exclusions {
     /// Kept apart, so that a `!` in one snapshot's rules does not undo another's.
     rules: Vec<Exclude>,
+    terms: Terms,
+}
+
+/// What exclusions were made from.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct Terms {
+    rule_sets: Vec<Vec<String>>,
     mounts: Vec<RawPath>,
 }
 
 impl Exclusions {
     /// Takes each snapshot's `exclude`, and the absolute paths at which something is mounted.
     pub fn new(rule_sets: &[&[String]], mounts: Vec<RawPath>) -> Result<Self> {
-        let compile = |rules: &&[String]| {
+        let compile = |rules: &Vec<String>| {
             let lines = rules.iter().flat_map(|text| text.trim_start_matches('\u{feff}').lines());
             Exclude::new(&lines.map(from_root).collect::<Vec<_>>())
         };
-        let rules = rule_sets.iter().filter(|rules| !rules.is_empty()).map(compile);
-        Ok(Self { rules: rules.collect::<Result<_>>()?, mounts })
+        let rule_sets = rule_sets.iter().filter(|rules| !rules.is_empty());
+        let rule_sets: Vec<_> = rule_sets.map(|rules| rules.to_vec()).collect();
+        let rules = rule_sets.iter().map(compile).collect::<Result<_>>()?;
+        Ok(Self { rules, terms: Terms { rule_sets, mounts } })
+    }
+
+    pub(crate) fn terms(&self) -> &Terms {
+        &self.terms
     }
 
     /// Why `path` itself is left out, if it is. The folders above it are not considered.
     pub fn reason(&self, path: &RawPath, is_folder: bool) -> Option<&'static str> {
         let below_root = path.as_bytes().get(1..).unwrap_or_default();
-        if self.mounts.contains(path) {
+        if self.terms.mounts.contains(path) {
             return Some("a mount");
         }
         self.rules.iter().any(|rules| rules.matches(below_root, is_folder)).then_some("excluded")
@@ -33,12 +46,12 @@ impl Exclusions {
     /// Whether a file is left out, by itself or with a folder above it.
     pub fn covers(&self, file: &RawPath) -> bool {
         let below_root = file.as_bytes().get(1..).unwrap_or_default();
-        self.mounts.iter().any(|mount| file.is_within(mount))
+        self.terms.mounts.iter().any(|mount| file.is_within(mount))
             || self.rules.iter().any(|rules| rules.excluded_part(below_root, false).is_some())
     }
 
     pub fn has_mount_within(&self, folder: &RawPath) -> bool {
-        self.mounts.iter().any(|mount| mount.is_within(folder))
+        self.terms.mounts.iter().any(|mount| mount.is_within(folder))
     }
 
     pub fn may_match_within(&self, folder: &RawPath) -> bool {
@@ -46,7 +59,7 @@ impl Exclusions {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.rules.is_empty() && self.mounts.is_empty()
+        self.rules.is_empty() && self.terms.mounts.is_empty()
     }
 }
 

@@ -67,6 +67,11 @@ impl Place {
         Ok(Self { anchor: Arc::new(anchor), stretch: RawPath::default() })
     }
 
+    /// Whether some place in the same tree holds a handle besides the top's.
+    pub fn is_in_deep_tree(&self) -> bool {
+        Arc::strong_count(&self.anchor.family) > 1
+    }
+
     /// What is at an absolute path, of any length, in the tree whose top this is.
     pub fn at(&self, path: &RawPath) -> Result<Self> {
         path.names().try_fold(self.clone(), |place, name| Ok(place.shortened()?.child(name)))

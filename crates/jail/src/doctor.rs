@@ -18,6 +18,8 @@ const DELEGATE: &str = "start the server with `systemd-run --user --scope -p Del
 
 /// Is given the pidfd of a guest.
 type Trial = fn(BorrowedFd) -> Result<()>;
+/// Is given a data folder, and a root filesystem in it.
+type JournalTrial = fn(&Path, &RootFs) -> Result<()>;
 
 #[derive(Default)]
 struct Findings(Vec<Check>);
@@ -49,7 +51,7 @@ impl Findings {
 
 /// Starts a throwaway sandbox inside `data_dir`, beside any server that is using it. The process
 /// must have no other thread.
-pub fn examine(data_dir: &Path, try_network: Trial) -> Vec<Check> {
+pub fn examine(data_dir: &Path, try_network: Trial, try_journal: JournalTrial) -> Vec<Check> {
     let mut findings = Findings::default();
     let system = rustix::system::uname();
     let release = system.release().to_string_lossy();
@@ -76,7 +78,7 @@ pub fn examine(data_dir: &Path, try_network: Trial) -> Vec<Check> {
     }
     let scratch = data_dir.join(format!("doctor-{}", random_hex(4)));
     let tried = make_private_folder(&scratch)
-        .and_then(|()| try_sandbox(&scratch, try_network, &mut findings));
+        .and_then(|()| try_sandbox(&scratch, try_network, try_journal, &mut findings));
     if let Err(error) = tried.and(remove_path(&scratch)) {
         let remedy = "keep the data folder on a local filesystem, and run any container privileged";
         findings.lacking("sandboxes", Verdict::Missing, error, remedy);
@@ -84,7 +86,12 @@ pub fn examine(data_dir: &Path, try_network: Trial) -> Vec<Check> {
     findings.0
 }
 
-fn try_sandbox(scratch: &Path, try_network: Trial, findings: &mut Findings) -> Result<()> {
+fn try_sandbox(
+    scratch: &Path,
+    try_network: Trial,
+    try_journal: JournalTrial,
+    findings: &mut Findings,
+) -> Result<()> {
     let jail = Jail::open(&scratch.canonicalize()?, CgroupChoice::Auto)?;
     let layer = jail.current_host_layer()?;
     let root = jail.mount_root(Path::new("plain"), &[], &layer, None)?;
@@ -108,6 +115,15 @@ fn try_sandbox(scratch: &Path, try_network: Trial, findings: &mut Findings) -> R
     match &root {
         RootFs::Overlay(root) => judge_overlay(&jail, root.dropped_options()?, findings)?,
         RootFs::Plain(_) => judge_plain_root(&jail, findings)?,
+    }
+    match try_journal(scratch, &root) {
+        Ok(()) => findings.fine("change journal", "a snapshot looks only at what was touched"),
+        Err(error) => {
+            let detail = format!("each snapshot walks all of a sandbox's own files: {error}");
+            let remedy =
+                "run Sandbank as root, on Linux 6.5 or later, with its data on ext4 or XFS";
+            findings.lacking("change journal", Verdict::Limited, detail, remedy);
+        }
     }
     for (name, controller, enforced) in [
         ("memory limit", "memory", limits.memory.is_some()),

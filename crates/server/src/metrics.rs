@@ -7,7 +7,7 @@ use axum::extract::State;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use prometheus_client::encoding::text::encode;
-use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
@@ -53,6 +53,13 @@ impl Metrics {
         ] {
             registry.register(name, help, ConstGauge::new(count as i64));
         }
+        let (scans, by_method) = (metrics.engine.scans(), Family::<[Label; 1], Counter>::default());
+        for (method, count) in scans.by_method {
+            by_method.get_or_create(&[("method", method.to_owned())]).inc_by(count);
+        }
+        registry.register("scans", "Searches for what a sandbox has changed", by_method);
+        let names = ConstCounter::new(scans.names);
+        registry.register("scanned_names", "Names that those searches looked up", names);
         let mut text = String::new();
         encode(&mut text, &registry).expect("writing to a string cannot fail");
         ([(CONTENT_TYPE, MEDIA_TYPE)], text)

@@ -1,5 +1,6 @@
 //! Snapshots and holds: the records from which everything that is kept hangs.
 
+use std::cmp::Ordering;
 use std::sync::Arc;
 
 use sandbank_api::{Error, ErrorCode, RawPath, Result};
@@ -27,6 +28,10 @@ fn is_holder(name: &str) -> bool {
 fn hold_key(holder: &str) -> Result<String> {
     let refusal = || Error::invalid(format!("{holder:?} cannot be the name of a hold"));
     is_holder(holder).then(|| key(HOLDS, holder)).ok_or_else(refusal)
+}
+
+fn by_age(one: &Snapshot, other: &Snapshot) -> Ordering {
+    (one.info.created_at_ms, &one.info.id).cmp(&(other.info.created_at_ms, &other.info.id))
 }
 
 impl Store {
@@ -107,10 +112,18 @@ impl Store {
     pub fn snapshots(&self) -> Result<Vec<Snapshot>> {
         let records = self.recall(&self.record_keys(SNAPSHOTS)?, &|| false)?;
         let mut snapshots: Vec<_> = records.into_iter().flatten().collect();
-        snapshots.sort_by(|a, b| {
-            (a.info.created_at_ms, &a.info.id).cmp(&(b.info.created_at_ms, &b.info.id))
-        });
+        snapshots.sort_by(|one, other| by_age(one, other));
         Ok(snapshots.into_iter().map(Arc::unwrap_or_clone).collect())
+    }
+
+    /// The last of [`Self::snapshots`] that is wanted, without a copy of all the others.
+    pub fn newest_snapshot(
+        &self,
+        is_wanted: impl Fn(&Snapshot) -> bool,
+    ) -> Result<Option<Snapshot>> {
+        let records = self.recall(&self.record_keys(SNAPSHOTS)?, &|| false)?;
+        let wanted = records.into_iter().flatten().filter(|snapshot| is_wanted(snapshot));
+        Ok(wanted.max_by(|one, other| by_age(one, other)).map(Arc::unwrap_or_clone))
     }
 
     /// Removes a snapshot, even a damaged one. Its data stays until [`Self::gc`].

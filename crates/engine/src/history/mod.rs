@@ -1,5 +1,6 @@
 //! Snapshots of sandboxes, and the store that keeps them.
 
+mod journal;
 mod session;
 mod snapshots;
 mod start;
@@ -11,12 +12,13 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use sandbank_api::{Error, ErrorCode, Result};
-use sandbank_history::{Files, Image, Layers, Overlay, Owners, Plain, View};
+use sandbank_history::{Files, Image, Journals, Layers, Overlay, Owners, Plain, View};
 use sandbank_jail::{
     FIRST_HOST_ID, Jail, LAYERS, Privilege, RootFolders, RootFs, make_private_folder,
 };
 use sandbank_store::{Snapshot, Store, is_snapshot_id};
 
+pub use journal::{Scans, try_journal};
 pub use session::{Memory, Occasion, Stillness};
 pub use start::{fill, stack_under};
 
@@ -28,6 +30,9 @@ const MAX_NAME_BYTES: usize = 255;
 pub struct History {
     pub store: Store,
     pub layers: Arc<Layers>,
+    /// `None` if the config turns them off.
+    journals: Option<Journals>,
+    scans: Mutex<Scans>,
     /// By the name of the image's folder.
     images: Mutex<HashMap<String, OpenImage>>,
 }
@@ -53,6 +58,8 @@ impl History {
         Ok(Self {
             store,
             layers: Layers::open(&layers, settings.layer_cache_bytes)?,
+            journals: settings.journal.then(|| Journals::new(&settings.data_dir)),
+            scans: Mutex::default(),
             images: Mutex::default(),
         })
     }
@@ -96,7 +103,7 @@ impl History {
         let named = |Snapshot { info, .. }: &Snapshot| {
             info.name.as_deref() == Some(id_or_name) && !info.has_expired()
         };
-        self.store.snapshots()?.into_iter().rfind(named).ok_or_else(|| {
+        self.store.newest_snapshot(named)?.ok_or_else(|| {
             Error::new(
                 ErrorCode::NotFound,
                 format!("there is no snapshot with the id or name {id_or_name:?}"),

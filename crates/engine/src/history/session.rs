@@ -7,7 +7,9 @@ use sandbank_api::{
     Context, Error, ErrorCode, LogEvent, RawPath, RestoreReport, RestoreSnapshot, Result,
     SandboxState, SnapshotInfo, TakeSnapshot, now_ms,
 };
-use sandbank_history::{Captured, Exclusions, Files, KnownFiles, Restore, Scope, capture};
+use sandbank_history::{
+    Captured, Exclusions, Files, Recollection, Restore, Scope, Subject, capture,
+};
 use sandbank_store::{Snapshot, Writer, new_snapshot_id};
 use tokio::runtime::Handle;
 use tokio::sync::{OwnedMutexGuard, OwnedRwLockWriteGuard};
@@ -21,10 +23,10 @@ use crate::{Cancel, Sandbox, blocking, unless_cancelled};
 /// An automatic snapshot serves again while nothing changes, but not so long that it might expire.
 const REUSE_WITHIN: Duration = Duration::from_secs(600);
 
-/// What the last snapshot learnt, which spares the next from reading unchanged files.
+/// What the last snapshot learnt, which spares the next from looking at unchanged files.
 #[derive(Default)]
 pub struct Memory {
-    known: KnownFiles,
+    files: Recollection,
     last: Option<Snapshot>,
 }
 
@@ -211,9 +213,15 @@ impl Session {
         self.sandbox.hold_still(&self.cancel)
     }
 
-    fn capture(&self, exclusions: &Exclusions, writer: &Writer) -> Result<Captured> {
+    fn capture(&mut self, exclusions: &Exclusions, writer: &Writer) -> Result<Captured> {
         let base = self.image.bare.with_root(self.base().map(|base| base.root));
-        capture(&self.files, &base, &self.memory.known, exclusions, writer, &self.stop())
+        let (history, stop) = (&self.sandbox.shared.history, self.stop());
+        let has_processes = self.sandbox.has_processes();
+        let subject = Subject { files: &self.files, base: &base, exclusions, has_processes };
+        let captured =
+            capture(subject, &mut self.memory.files, history.journals.as_ref(), writer, &stop)?;
+        history.count(&captured);
+        Ok(captured)
     }
 
     fn commit(
@@ -223,7 +231,7 @@ impl Session {
         request: TakeSnapshot,
         occasion: Occasion,
     ) -> Result<Snapshot> {
-        let Captured { root, report, known } = captured;
+        let Captured { root, report, lesson, .. } = captured;
         let created_at_ms = now_ms();
         let info = SnapshotInfo {
             id: new_snapshot_id(),
@@ -258,7 +266,8 @@ impl Session {
             Some(last) => last,
             None => writer.commit_unless(Snapshot { info, root }, &self.stop())?,
         };
-        *self.memory = Memory { known, last: Some(snapshot.clone()) };
+        self.memory.files.learn(lesson);
+        self.memory.last = Some(snapshot.clone());
         if occasion == Occasion::Asked {
             self.sandbox
                 .note(&snapshot.info.id, LogEvent::Snapshot { snapshot: snapshot.info.clone() });

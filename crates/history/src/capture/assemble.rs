@@ -3,58 +3,52 @@
 use sandbank_api::{Error, Result};
 use sandbank_store::{Entry, Id, Kind, Meta, Under, Writer};
 
-use super::KnownFiles;
-use super::scan::{Item, Upper, UpperFolder};
+use super::contents::KnownFiles;
+use super::folder::{Item, TOP, UpperFolder};
+use super::upper::Upper;
 use crate::{Stop, View, check_stop};
 
-/// The attributes and the tree of `/`.
+/// Stores those that have yet to be. Gives the attributes and the tree of `/`.
 pub fn trees(
     base: &View,
-    upper: &Upper,
+    upper: &mut Upper,
     files: &KnownFiles,
     writer: &Writer,
     stop: Stop,
 ) -> Result<(Meta, Id)> {
-    let mut finished_below: Vec<Vec<Entry>> = vec![Vec::new(); upper.folders.len()];
     // Backwards, so that each folder comes after all that are in it.
-    for (index, folder) in upper.folders.iter().enumerate().rev() {
+    for id in upper.unstored.clone().into_iter().rev() {
         check_stop(stop)?;
-        let mut entries = std::mem::take(&mut finished_below[index]);
-        add_own_entries(base, folder, files, &mut entries)?;
-        if index > 0 && folder.looks_like_image && entries.is_empty() {
+        let folder = &upper.folders[&id];
+        let entries = entries_of(folder, base, upper, files)?;
+        if id != TOP && folder.looks_like_image && entries.is_empty() {
             continue;
         }
-        entries.sort_by(|one, other| one.name.cmp(&other.name));
         let (meta, tree) = (folder.meta.clone(), writer.put_tree(&entries)?);
-        if index == 0 {
+        if id == TOP {
             return Ok((meta, tree));
         }
-        let usual =
-            upper.folders[folder.parent].lower.image.as_ref().map(|above| above.join(&folder.name));
+        let above = upper.folders[&folder.parent].lower.image.as_ref();
         let under = match &folder.lower.image {
             None => Under::Nothing,
-            image if *image == usual => Under::Same,
+            image if *image == above.map(|above| above.join(&folder.name)) => Under::Same,
             Some(path) => Under::At(path.clone()),
         };
-        let name = folder.name.clone();
-        finished_below[folder.parent].push(Entry {
-            name,
-            meta,
-            kind: Kind::Folder { tree, under },
-        });
+        let entry = Entry { name: folder.name.clone(), meta, kind: Kind::Folder { tree, under } };
+        upper.folder_mut(id).stored = Some(Box::new(entry));
     }
     Err(Error::internal("the walk found no root"))
 }
 
-fn add_own_entries(
-    base: &View,
+fn entries_of(
     folder: &UpperFolder,
+    base: &View,
+    upper: &Upper,
     files: &KnownFiles,
-    entries: &mut Vec<Entry>,
-) -> Result<()> {
-    entries.extend(
-        base.stored(&folder.lower)?.iter().filter(|entry| !folder.has(&entry.name)).cloned(),
-    );
+) -> Result<Vec<Entry>> {
+    let inherited = base.stored(&folder.lower)?;
+    let mut entries: Vec<_> =
+        inherited.iter().filter(|entry| !folder.has(&entry.name)).cloned().collect();
     for (name, item) in &folder.entries {
         let (meta, kind) = match (item, &folder.lower.image) {
             (Item::File(inode), _) => {
@@ -68,9 +62,13 @@ fn add_own_entries(
             (Item::Absent, Some(image)) if base.image.child(image, name)?.is_some() => {
                 (Meta::default(), Kind::Removed)
             }
-            (Item::Absent | Item::Folder | Item::LeftOut, _) => continue,
+            (Item::Folder(id, _) | Item::LowerFolder(id), _) => match &upper.folders[id].stored {
+                Some(entry) => (entry.meta.clone(), entry.kind.clone()),
+                None => continue,
+            },
+            (Item::Absent | Item::LeftOut, _) => continue,
         };
         entries.push(Entry { name: name.clone(), meta, kind });
     }
-    Ok(())
+    Ok(entries)
 }

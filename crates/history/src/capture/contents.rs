@@ -13,7 +13,8 @@ use sandbank_api::{Context, Result};
 use sandbank_folder::read_xattrs;
 use sandbank_store::{Content, Meta, Writer};
 
-use super::scan::{Inode, Item, Stamp, Upper};
+use super::folder::{Inode, Item, Stamp};
+use super::upper::Upper;
 use crate::attributes::Ids;
 use crate::place::Place;
 use crate::{Stop, check_stop, parallel};
@@ -29,9 +30,10 @@ pub(super) struct KnownFile {
     pub meta: Meta,
     pub content: Content,
     /// `None` if the file could change without its stamp showing it.
-    stamp: Option<Stamp>,
+    pub stamp: Option<Stamp>,
 }
 
+/// Gives the files of the folders that have yet to be stored.
 pub fn read(
     upper: &Upper,
     ids: Ids,
@@ -39,16 +41,14 @@ pub fn read(
     writer: &Writer,
     stop: Stop,
 ) -> Result<KnownFiles> {
-    let mut files = HashMap::with_capacity(known.0.len());
+    let mut files = HashMap::new();
     let (mut unread, mut queued) = (Vec::new(), HashSet::new());
-    for folder in &upper.folders {
-        for (name, item) in &folder.entries {
-            let Item::File(inode) = item else { continue };
-            match known.0.get(&inode.number).filter(|file| file.stamp == Some(inode.stamp)) {
-                Some(file) => drop(files.insert(inode.number, Arc::clone(file))),
-                None if inode.has_other_names && !queued.insert(inode.number) => {}
-                None => unread.push((&folder.place, name, inode)),
-            }
+    for (folder, name, item) in upper.unstored_entries() {
+        let Item::File(inode) = item else { continue };
+        match known.0.get(&inode.number).filter(|file| file.stamp == Some(inode.stamp)) {
+            Some(file) => drop(files.insert(inode.number, Arc::clone(file))),
+            None if inode.has_other_names && !queued.insert(inode.number) => {}
+            None => unread.push((&folder.place, name, inode)),
         }
     }
     let settled_before =
@@ -88,7 +88,7 @@ pub fn read(
 /// Only the first store through a shared mapping moves a file's times, so a file that is mapped
 /// now must be read again next time. A mapping keeps its file open for writing, and the kernel
 /// grants a read lease only on a file that nobody has open so. The lease ends with the descriptor.
-fn may_have_writer(file: &File, owner: u32) -> bool {
+pub fn may_have_writer(file: &File, owner: u32) -> bool {
     const F_SETSIG: libc::c_int = 10;
     // SAFETY: both calls take plain numbers. Should something on the host break the lease, the
     // kernel then sends a signal that is ignored by default, not the fatal SIGIO.

@@ -11,9 +11,10 @@ use rustix::fs::{
 };
 use sandbank_api::{Context, RawPath, Result};
 use sandbank_folder::{names, open_folder, proc_path};
-use sandbank_store::Links;
+use sandbank_store::{Id, Links, Writer};
 
-use super::scan::{Item, Stamp, Upper};
+use super::folder::Stamp;
+use super::upper::Upper;
 use super::{Overlay, ROOT_NAME};
 use crate::attributes::xattrs_at;
 use crate::place::Place;
@@ -82,16 +83,29 @@ fn indexed_with_names_left(overlay: &Overlay) -> Result<HashSet<Stamp>> {
     Ok(stamps)
 }
 
+/// Stores the table of links, unless the last one still holds.
+pub fn table(
+    base: &View,
+    upper: &mut Upper,
+    exclusions: &Exclusions,
+    writer: &Writer,
+) -> Result<Id> {
+    if std::mem::take(&mut upper.names_have_changed) && !base.links()?.is_empty() {
+        upper.links = None;
+    }
+    let table = match upper.links {
+        Some(table) => table,
+        None => writer.put_links(&groups(base, upper, exclusions)?)?,
+    };
+    Ok(*upper.links.insert(table))
+}
+
 /// The links within the upper folder, and those that the sandbox started with and still shows.
-pub fn groups(base: &View, upper: &Upper, exclusions: &Exclusions) -> Result<Links> {
+fn groups(base: &View, upper: &Upper, exclusions: &Exclusions) -> Result<Links> {
     let mut by_inode: HashMap<u64, Vec<RawPath>> = HashMap::new();
-    for folder in &upper.folders {
-        for (name, item) in &folder.entries {
-            if let Item::File(inode) | Item::Other(inode, _) = item
-                && inode.has_other_names
-            {
-                by_inode.entry(inode.number).or_default().push(folder.place.path().join(name));
-            }
+    for folder in upper.with_links.iter().map(|id| &upper.folders[id]) {
+        for (name, inode) in folder.linked() {
+            by_inode.entry(inode).or_default().push(folder.place.path().join(name));
         }
     }
     let inherited = base.links()?;

@@ -4,22 +4,30 @@
 //! walked, and laid over the snapshot that it started from. The one thing that the upper folder
 //! leaves out, the other names of a changed file, is put there first. A plain folder has no
 //! such record, so all of it is walked, and laid over the image.
+//!
+//! A large upper folder is walked once. From then on a journal says where to look.
 
 mod assemble;
 mod contents;
+mod folder;
 mod links;
 mod scan;
+mod survey;
 mod unchanged;
+mod upper;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use rustix::fs::{FsWord, fstatfs};
-use sandbank_api::{Context, RawPath, Result, TransferReport};
+use sandbank_api::{RawPath, Result, TransferReport};
 use sandbank_store::{Root, Writer};
 
-pub use contents::KnownFiles;
+use contents::KnownFiles;
+use scan::Scanner;
+use survey::{Lesson, Survey};
+pub use survey::{Method, Recollection};
 
-use crate::{Exclusions, Plain, Stop, View};
+use crate::journal::is_in_memory;
+use crate::{Exclusions, Journals, Plain, Stop, View};
 
 /// The folder of an overlay or a plain folder that is the sandbox's `/`.
 pub(crate) const ROOT_NAME: &[u8] = b"fs";
@@ -57,41 +65,52 @@ impl Files {
     }
 }
 
+/// What is captured.
+pub struct Subject<'a> {
+    pub files: &'a Files,
+    /// What an overlay's lower layers show, or the bare image for a plain folder.
+    pub base: &'a View,
+    pub exclusions: &'a Exclusions,
+    pub has_processes: bool,
+}
+
 pub struct Captured {
     pub root: Root,
     /// What was left out.
     pub report: TransferReport,
+    pub method: Method,
+    /// How many names were looked up on disk.
+    pub examined: usize,
     /// For the next capture, once this one has been committed.
-    pub known: KnownFiles,
+    pub lesson: Lesson,
 }
 
-/// `base` is what an overlay's lower layers show, or the bare image for a plain folder. The files in
-/// `known` are not read again, so the writer must vouch for the snapshot that they came from, and
-/// for `base`.
+/// What `memory` holds is not stored again, so the writer must vouch for the snapshot that it came
+/// from, and for the subject's base.
 pub fn capture(
-    files: &Files,
-    base: &View,
-    known: &KnownFiles,
-    exclusions: &Exclusions,
+    Subject { files, base, exclusions, has_processes }: Subject,
+    memory: &mut Recollection,
+    journals: Option<&Journals>,
     writer: &Writer,
     stop: Stop,
 ) -> Result<Captured> {
-    let look = || scan::Upper::scan(files, base, exclusions, stop);
-    let mut upper = look()?;
+    let scanner = Scanner { files, base, exclusions, stop, examined: 0.into() };
+    let mut survey = Survey::new(&scanner, memory, journals)?;
     if let Files::Overlay(overlay) = files
-        && links::copy_up_other_names(overlay, base, &upper, stop)?
+        && links::copy_up_other_names(overlay, base, &survey.upper, stop)?
     {
-        upper = look()?;
+        survey.repeat(&scanner)?;
     }
-    // tmpfs moves no time for a store to a mapped page that was read first.
     let nothing = KnownFiles::default();
-    let is_in_memory = fstatfs(files.as_written()).typed()?.f_type == libc::TMPFS_MAGIC as FsWord;
-    let known = if is_in_memory { &nothing } else { known };
-    let files = contents::read(&upper, base.image.ids, known, writer, stop)?;
-    let links = writer.put_links(&links::groups(base, &upper, exclusions)?)?;
-    let (meta, tree) = assemble::trees(base, &upper, &files, writer, stop)?;
-    let mut report = TransferReport::default();
-    upper.skipped.sort();
-    upper.skipped.into_iter().for_each(|(path, reason)| report.skip(path, reason));
-    Ok(Captured { root: Root { meta, tree, links }, report, known: files })
+    let known = if is_in_memory(files.as_written())? { &nothing } else { &memory.known };
+    let read = contents::read(&survey.upper, base.image.ids, known, writer, stop)?;
+    let links = links::table(base, &mut survey.upper, exclusions, writer)?;
+    let (meta, tree) = assemble::trees(base, &mut survey.upper, &read, writer, stop)?;
+    Ok(Captured {
+        root: Root { meta, tree, links },
+        report: survey.upper.report(),
+        method: survey.method,
+        lesson: survey.into_lesson(&scanner, (known, read), has_processes)?,
+        examined: scanner.examined.into_inner(),
+    })
 }

@@ -1,307 +1,262 @@
-//! Walks an overlay's upper folder, and works out which lower folder each of its folders lies over.
+//! Walks an overlay's upper folder: all of it, or only where a journal says that something was touched.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashSet};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
-use rustix::fs::{AtFlags, FileType, OFlags, Stat, fstat, readlinkat, statat};
+use rustix::fs::{AtFlags, FileType, OFlags, fstat, readlinkat, statat};
 use rustix::io::Errno;
 use sandbank_api::{Context, RawPath, Result};
 use sandbank_folder::{STAGING_PREFIX, names, open_folder, read_xattrs};
-use sandbank_store::{Kind, Meta};
+use sandbank_store::Kind;
 
-use super::unchanged::compare_with_image;
+use super::folder::{FolderId, Inode, Item, LiesOver, Stamp, TOP, UpperFolder};
+use super::upper::Upper;
 use super::{Files, ROOT_NAME};
-use crate::attributes::{Ids, xattrs_at};
+use crate::attributes::{Xattrs, xattrs_at};
+use crate::journal::{Journal, Key};
 use crate::place::{FOLDER, Place};
-use crate::{Exclusions, Folder, Node, Stop, View, check_stop, parallel};
+use crate::{Exclusions, Stop, View, check_stop, parallel};
 
 const OPAQUE: &[u8] = b"trusted.overlay.opaque";
 const REDIRECT: &[u8] = b"trusted.overlay.redirect";
 
-pub struct Upper {
-    /// `/` first, and each folder after the one that holds it.
-    pub folders: Vec<UpperFolder>,
-    pub skipped: Vec<(RawPath, &'static str)>,
-    /// For each lower folder that shows through one of `folders`: which.
-    by_lower_path: HashMap<RawPath, usize>,
-}
-
-pub struct UpperFolder {
-    pub parent: usize,
-    pub name: Vec<u8>,
-    pub place: Place,
-    pub meta: Meta,
-    /// Sorted by name.
-    pub entries: Vec<(Vec<u8>, Item)>,
-    /// What shows through it. Empty if nothing does.
-    pub lower: Folder,
-    /// It is in a plain folder, and has the attributes of the image's.
-    pub looks_like_image: bool,
-    lower_path: Option<RawPath>,
-    lies_over: LiesOver,
-}
-
-enum LiesOver {
-    Nothing,
-    /// A name in the parent's lower folder: its own, unless it was renamed.
-    Name(Vec<u8>),
-    /// It was moved here from this path.
-    Path(RawPath),
-}
-
-pub enum Item {
-    File(Inode),
-    /// A link or a FIFO.
-    Other(Inode, Box<(Meta, Kind)>),
-    /// It has an [`UpperFolder`] of its own.
-    Folder,
-    /// Nothing that a snapshot can hold is here, whatever is below.
-    Absent,
-    /// The snapshot must say nothing of this name.
-    LeftOut,
-}
-
-#[derive(Clone, Copy)]
-pub struct Inode {
-    pub number: u64,
-    pub has_other_names: bool,
-    pub stamp: Stamp,
-}
-
-/// Any change to a file moves its change time; the rest guards against a clock that was set back.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Stamp {
-    pub size: u64,
-    pub modified_ns: i128,
-    pub changed_ns: i128,
-}
-
-impl Stamp {
-    pub fn of(stat: &Stat) -> Self {
-        let nanoseconds = |seconds, rest| i128::from(seconds) * 1_000_000_000 + i128::from(rest);
-        Self {
-            size: stat.st_size as u64,
-            modified_ns: nanoseconds(stat.st_mtime, stat.st_mtime_nsec),
-            changed_ns: nanoseconds(stat.st_ctime, stat.st_ctime_nsec),
-        }
-    }
+pub struct Scanner<'a> {
+    pub files: &'a Files,
+    pub base: &'a View,
+    pub exclusions: &'a Exclusions,
+    pub stop: Stop<'a>,
+    /// How many names have been looked up on disk.
+    pub examined: AtomicUsize,
 }
 
 struct Walk<'a> {
-    ids: Ids,
-    files: &'a Files,
-    exclusions: &'a Exclusions,
-    found: Mutex<Vec<UpperFolder>>,
-    skipped: Mutex<Vec<(RawPath, &'static str)>>,
+    scanner: &'a Scanner<'a>,
+    journal: Option<&'a Journal>,
+    before: &'a Upper,
+    touched: &'a HashSet<Key>,
+    /// The folders that were touched, or hold a file that was.
+    stale: HashSet<FolderId>,
+    /// Those, and all above them.
+    on_the_way: BTreeSet<FolderId>,
+    last_id: AtomicUsize,
+    listed: AtomicUsize,
+    max_listed: usize,
+    found: Mutex<Vec<(FolderId, UpperFolder)>>,
 }
 
-impl Upper {
-    pub fn scan(files: &Files, base: &View, exclusions: &Exclusions, stop: Stop) -> Result<Self> {
-        let walk = Walk {
-            ids: base.image.ids,
-            files,
-            exclusions,
-            found: Mutex::default(),
-            skipped: Mutex::default(),
-        };
-        let top = match open_folder(files.as_written(), ROOT_NAME) {
-            Err(error) if error.kind() == std::io::ErrorKind::NotFound => None,
-            top => Some(Place::top(top?)),
-        };
-        match top {
-            Some(top) => parallel::run(vec![(0, Vec::new(), top)], |(parent, name, place)| {
-                check_stop(stop)?;
-                let path = place.clone();
-                walk.folder(parent, name, place).map_err(|error| error.during(path.path()))
-            })?,
-            None => {
-                let nowhere = Place::top(files.as_written().try_clone_to_owned()?);
-                walk.found.lock().push(UpperFolder::untouched(
-                    0,
-                    Vec::new(),
-                    nowhere,
-                    base.root()?.meta,
-                ));
-            }
-        }
-        let (folders, skipped) = (walk.found.into_inner(), walk.skipped.into_inner());
-        let mut upper = Self { folders, skipped, by_lower_path: HashMap::new() };
-        // The list grows meanwhile, by the lower folders that exclusions reach into.
-        let mut index = 0;
-        while index < upper.folders.len() {
-            check_stop(stop)?;
-            if let (Some(lower), Files::Plain(plain)) = (upper.find_lower(index, base)?, files) {
-                let read_only = if index == 0 { &plain.read_only[..] } else { &[] };
-                compare_with_image(&mut upper.folders[index], &lower, base, read_only)?;
-            }
-            upper.exclude_from_lower(index, base, exclusions)?;
-            index += 1;
-        }
+struct Job {
+    id: FolderId,
+    parent: FolderId,
+    name: Vec<u8>,
+    key: Option<Key>,
+    place: Place,
+}
+
+impl Scanner<'_> {
+    /// Looks at everything, and has `journal` watch it.
+    pub fn all(&self, journal: Option<&Journal>) -> Result<Upper> {
+        let mut upper = Upper::default();
+        self.scan(&mut upper, journal, &HashSet::new(), usize::MAX)?;
         Ok(upper)
     }
 
-    /// Gives the lower folder, if there is one.
-    fn find_lower(&mut self, index: usize, base: &View) -> Result<Option<Node>> {
-        let folder = &self.folders[index];
-        let parent = &self.folders[folder.parent];
-        let (node, path) = match (&folder.lies_over, &parent.lower_path) {
-            _ if index == 0 => (Some(base.root()?), "/".into()),
-            (LiesOver::Name(name), Some(above)) => {
-                (base.child(&parent.lower, name)?, above.join(name))
-            }
-            (LiesOver::Path(path), _) => (base.lookup(path)?, path.clone()),
-            _ => return Ok(None),
-        };
-        if let Some(lower) = node.as_ref().and_then(Node::folder) {
-            self.by_lower_path.insert(path.clone(), index);
-            let folder = &mut self.folders[index];
-            (folder.lower, folder.lower_path) = (lower.clone(), Some(path));
-        }
-        Ok(node.filter(|node| node.folder().is_some()))
+    /// Gives up on finding more than `max_names`.
+    pub fn all_if_within(&self, max_names: usize) -> Result<Option<Upper>> {
+        let mut upper = Upper::default();
+        Ok(self.scan(&mut upper, None, &HashSet::new(), max_names)?.then_some(upper))
     }
 
-    /// What the sandbox started with is left out too, though the upper folder does not have it.
-    fn exclude_from_lower(
-        &mut self,
-        index: usize,
-        base: &View,
-        exclusions: &Exclusions,
+    /// Brings `upper` up to date, given all that `journal` says was touched since it last was.
+    pub fn again(
+        &self,
+        upper: &mut Upper,
+        journal: &Journal,
+        touched: &HashSet<Key>,
     ) -> Result<()> {
-        let folder = &mut self.folders[index];
-        if exclusions.is_empty() || folder.lower.tree.is_none() {
-            return Ok(());
-        }
-        let (path, mut added, mut below) = (folder.place.path(), Vec::new(), Vec::new());
-        for entry in base.stored(&folder.lower)?.iter().filter(|entry| !folder.has(&entry.name)) {
-            let (path, is_folder) =
-                (path.join(&entry.name), matches!(entry.kind, Kind::Folder { .. }));
-            if let Some(reason) = exclusions.reason(&path, is_folder) {
-                self.skipped.push((path, reason));
-                added.push((entry.name.clone(), Item::LeftOut));
-            } else if is_folder && exclusions.may_match_within(&path) {
-                let place = folder.place.child(&entry.name);
-                below.push(UpperFolder::untouched(
-                    index,
-                    entry.name.clone(),
-                    place,
-                    entry.meta.clone(),
-                ));
-                added.push((entry.name.clone(), Item::Folder));
-            }
-        }
-        folder.entries.extend(added);
-        folder.entries.sort_by(|one, other| one.0.cmp(&other.0));
-        self.folders.extend(below);
-        Ok(())
+        self.scan(upper, Some(journal), touched, usize::MAX).map(drop)
     }
 
-    /// Where a file of the lower layers shows now, unless the upper folder hides it.
-    pub fn where_is(&self, lower: &RawPath) -> Option<RawPath> {
-        let bytes = lower.as_bytes();
-        let (slash, index) =
-            (0..bytes.len()).rev().filter(|at| bytes[*at] == b'/').find_map(|slash| {
-                Some((slash, *self.by_lower_path.get(&RawPath::from(&bytes[..slash.max(1)]))?))
-            })?;
-        let (folder, rest) = (&self.folders[index], RawPath::from(&bytes[slash + 1..]));
-        (!folder.has(rest.names().next()?)).then(|| folder.place.path().join(&rest))
+    fn scan(
+        &self,
+        upper: &mut Upper,
+        journal: Option<&Journal>,
+        touched: &HashSet<Key>,
+        max_listed: usize,
+    ) -> Result<bool> {
+        let stale: HashSet<_> = touched.iter().flat_map(|key| upper.homes_of(*key)).collect();
+        let mut on_the_way = BTreeSet::new();
+        stale.iter().for_each(|id| upper.add_way_to(*id, &mut on_the_way));
+        let walk = Walk {
+            scanner: self,
+            journal,
+            before: upper,
+            touched,
+            stale,
+            on_the_way,
+            last_id: upper.last_id.into(),
+            listed: 0.into(),
+            max_listed,
+            found: Mutex::default(),
+        };
+        parallel::run(walk.top()?.into_iter().collect(), |job| {
+            check_stop(self.stop)?;
+            let place = job.place.clone();
+            walk.visit(job).map_err(|error| error.during(place.path()))
+        })?;
+        let Walk { found, last_id, listed, .. } = walk;
+        if listed.into_inner() > max_listed {
+            return Ok(false);
+        }
+        upper.last_id = last_id.into_inner();
+        upper.update(found.into_inner(), (self.files, self.base), self.exclusions, self.stop)?;
+        // Even if nothing has changed, so that every capture ends alike.
+        upper.unstored.insert(TOP);
+        Ok(true)
     }
 }
 
-impl UpperFolder {
-    /// One that only the lower layers have. Its place gives its path, and is never opened.
-    fn untouched(parent: usize, name: Vec<u8>, place: Place, meta: Meta) -> Self {
-        let (lies_over, lower) = (LiesOver::Name(name.clone()), Folder::default());
-        Self {
-            parent,
-            name,
-            place,
-            meta,
-            entries: Vec::new(),
-            lower,
-            looks_like_image: false,
-            lower_path: None,
-            lies_over,
+fn lies_over(name: &[u8], xattrs: &Xattrs) -> LiesOver {
+    let xattr =
+        |wanted| xattrs.iter().find(|(name, _)| name == wanted).map(|(_, value)| &value[..]);
+    match (xattr(OPAQUE), xattr(REDIRECT)) {
+        (Some(b"y"), _) => LiesOver::Nothing,
+        (_, Some([b'/', path @ ..])) => {
+            path.strip_prefix(ROOT_NAME).map_or(LiesOver::Nothing, |at| LiesOver::Path(at.into()))
         }
-    }
-
-    pub fn has(&self, name: &[u8]) -> bool {
-        self.entries.binary_search_by(|entry| (*entry.0).cmp(name)).is_ok()
+        (_, renamed) => LiesOver::Name(renamed.unwrap_or(name).to_vec()),
     }
 }
 
 impl Walk<'_> {
-    /// Records one folder, and returns those in it.
-    fn folder(
-        &self,
-        parent: usize,
-        name: Vec<u8>,
-        place: Place,
-    ) -> Result<Vec<(usize, Vec<u8>, Place)>> {
-        let place = place.shortened()?;
-        let handle = place.open(FOLDER | OFlags::NOATIME).typed()?;
-        let xattrs = read_xattrs(handle.as_fd())?;
-        let xattr =
-            |wanted| xattrs.iter().find(|(name, _)| name == wanted).map(|(_, value)| &value[..]);
-        let lies_over = match (xattr(OPAQUE), xattr(REDIRECT)) {
-            (Some(b"y"), _) => LiesOver::Nothing,
-            (_, Some([b'/', path @ ..])) => path
-                .strip_prefix(ROOT_NAME)
-                .map_or(LiesOver::Nothing, |path| LiesOver::Path(path.into())),
-            (_, renamed) => LiesOver::Name(renamed.unwrap_or(&name).to_vec()),
-        };
-        let meta = self.ids.meta(&fstat(&handle).typed()?, xattrs);
-        let path = place.path();
-        let mut listed = names(handle.as_fd())?;
-        if let (Files::Plain(plain), b"/") = (self.files, path.as_bytes()) {
-            listed.retain(|name| !plain.read_only.contains(name));
-        }
-        let entries = listed.into_iter().map(|name| {
-            let item = self.item(handle.as_fd(), &path, &name)?;
-            Ok((name, item))
-        });
-        let entries = entries.collect::<Result<Vec<_>>>()?;
-        let below = entries.iter().rev().filter(|(_, item)| matches!(item, Item::Folder));
-        let below: Vec<_> = below.map(|(name, _)| (name.clone(), place.child(name))).collect();
-        let mut found = self.found.lock();
-        let index = found.len();
-        found.push(UpperFolder {
-            entries,
-            lies_over,
-            ..UpperFolder::untouched(parent, name, place, meta)
-        });
-        Ok(below.into_iter().map(|(name, place)| (index, name, place)).collect())
+    fn watch(&self, folder: BorrowedFd, name: &[u8]) -> Option<Key> {
+        self.journal?.watch(folder, name)
     }
 
-    fn item(&self, folder: BorrowedFd, path: &RawPath, name: &[u8]) -> Result<Item> {
-        let skip = |reason, item| {
-            self.skipped.lock().push((path.join(name), reason));
+    /// `None` if the sandbox has changed nothing at all.
+    fn top(&self) -> Result<Option<Job>> {
+        let written = self.scanner.files.as_written();
+        let place = match (self.before.folders.get(&TOP), open_folder(written, ROOT_NAME)) {
+            (Some(top), _) => top.place.clone(),
+            (None, Err(error)) if error.kind() == std::io::ErrorKind::NotFound => {
+                let nowhere = Place::top(written.try_clone_to_owned()?);
+                let meta = self.scanner.base.root()?.meta;
+                self.found.lock().push((TOP, UpperFolder::untouched(TOP, vec![], nowhere, meta)));
+                return Ok(None);
+            }
+            (None, top) => Place::top(top?),
+        };
+        let key = self.watch(written, ROOT_NAME);
+        Ok(Some(Job { id: TOP, parent: TOP, name: Vec::new(), key, place }))
+    }
+
+    /// Records one folder unless it is as it was, and returns those in it that need a visit.
+    fn visit(&self, job: Job) -> Result<Vec<Job>> {
+        let (id, before) = (job.id, self.before.folders.get(&job.id));
+        if let Some(folder) = before.filter(|_| !self.stale.contains(&id)) {
+            return Ok(self.jobs_in(id, folder));
+        }
+        let Some(folder) = self.list(job, before)? else { return Ok(Vec::new()) };
+        let below = self.jobs_in(id, &folder);
+        self.found.lock().push((id, folder));
+        Ok(below)
+    }
+
+    fn jobs_in(&self, parent: FolderId, folder: &UpperFolder) -> Vec<Job> {
+        let job = |(name, item): &(Vec<u8>, Item)| {
+            let Item::Folder(id, key) = *item else { return None };
+            let is_due = id > self.before.last_id || self.on_the_way.contains(&id);
+            let place = is_due.then(|| folder.place.child(name))?;
+            Some(Job { id, parent, name: name.clone(), key, place })
+        };
+        folder.entries.iter().rev().filter_map(job).collect()
+    }
+
+    /// `None` once there are too many names.
+    fn list(&self, job: Job, before: Option<&UpperFolder>) -> Result<Option<UpperFolder>> {
+        let place = job.place.shortened()?;
+        let handle = place.open(FOLDER | OFlags::NOATIME).typed()?;
+        let xattrs = read_xattrs(handle.as_fd())?;
+        let lies_over = lies_over(&job.name, &xattrs);
+        // Over another lower folder, nothing in it means what it did.
+        let before = before.filter(|before| before.lies_over == lies_over);
+        let meta = self.scanner.base.image.ids.meta(&fstat(&handle).typed()?, xattrs);
+        let (path, mut listed) = (place.path(), names(handle.as_fd())?);
+        if self.listed.fetch_add(listed.len(), Relaxed) + listed.len() > self.max_listed {
+            return Ok(None);
+        }
+        if let (Files::Plain(plain), TOP) = (self.scanner.files, job.id) {
+            listed.retain(|name| !plain.read_only.contains(name));
+        }
+        let untouched = UpperFolder::untouched(job.parent, job.name, place, meta);
+        let mut folder = UpperFolder { key: job.key, lies_over, ..untouched };
+        folder.entries.reserve_exact(listed.len());
+        for name in listed {
+            let item = match before.and_then(|before| before.get(&name)) {
+                Some(item) if self.is_untouched(item) => item.clone(),
+                was => self.item(handle.as_fd(), (&path, &name), was, &mut folder.skipped)?,
+            };
+            folder.entries.push((name, item));
+        }
+        let still_lower = (before.iter().flat_map(|before| &before.entries))
+            .filter(|(name, item)| matches!(item, Item::LowerFolder(_)) && !folder.has(name));
+        let still_lower: Vec<_> = still_lower.cloned().collect();
+        folder.entries.extend(still_lower);
+        folder.entries.sort_by(|one, other| one.0.cmp(&other.0));
+        Ok(Some(folder))
+    }
+
+    /// A file that is moved, removed or replaced is touched too, so this one still has its name.
+    fn is_untouched(&self, item: &Item) -> bool {
+        item.inode().and_then(|inode| inode.key).is_some_and(|key| !self.touched.contains(&key))
+    }
+
+    fn item(
+        &self,
+        folder: BorrowedFd,
+        (path, name): (&RawPath, &[u8]),
+        before: Option<&Item>,
+        skipped: &mut Vec<(RawPath, &'static str)>,
+    ) -> Result<Item> {
+        let Scanner { files, base, exclusions, examined, .. } = self.scanner;
+        let mut skip = |reason, item| {
+            skipped.push((path.join(name), reason));
             Ok(item)
         };
         // An import may be filling or removing this even now.
         if name.starts_with(STAGING_PREFIX.as_bytes()) {
             return skip("an unfinished import", Item::Absent);
         }
+        examined.fetch_add(1, Relaxed);
         let stat = match statat(folder, name, AtFlags::SYMLINK_NOFOLLOW) {
             Err(Errno::NOENT) => return Ok(Item::Absent),
             stat => stat.during(RawPath::from(name))?,
         };
         let kind = FileType::from_raw_mode(stat.st_mode);
-        if !self.exclusions.is_empty()
-            && let Some(reason) = self.exclusions.reason(&path.join(name), kind.is_dir())
+        if !exclusions.is_empty()
+            && let Some(reason) = exclusions.reason(&path.join(name), kind.is_dir())
         {
             return skip(reason, Item::LeftOut);
         }
-        let inode = Inode {
+        let inode = || Inode {
             number: stat.st_ino,
+            key: self.watch(folder, name),
             has_other_names: stat.st_nlink > 1,
             stamp: Stamp::of(&stat),
         };
-        let other =
-            |kind, xattrs| Ok(Item::Other(inode, Box::new((self.ids.meta(&stat, xattrs), kind))));
+        let other = |kind, xattrs| {
+            Ok(Item::Other(inode(), Box::new((base.image.ids.meta(&stat, xattrs), kind))))
+        };
         match kind {
-            FileType::RegularFile => Ok(Item::File(inode)),
-            FileType::Directory => Ok(Item::Folder),
+            FileType::RegularFile => Ok(Item::File(inode())),
+            FileType::Directory => Ok(match (before, self.watch(folder, name)) {
+                (Some(same @ Item::Folder(_, was)), key) if key.is_some() && key == *was => {
+                    same.clone()
+                }
+                (_, key) => Item::Folder(self.last_id.fetch_add(1, Relaxed) + 1, key),
+            }),
             FileType::Symlink => other(
                 Kind::Symlink(readlinkat(folder, name, Vec::new()).typed()?.into_bytes()),
                 Vec::new(),
@@ -309,7 +264,7 @@ impl Walk<'_> {
             FileType::Fifo => other(Kind::Fifo, xattrs_at(folder, name)?),
             // The overlay's mark of a deletion.
             FileType::CharacterDevice
-                if stat.st_rdev == 0 && matches!(self.files, Files::Overlay(_)) =>
+                if stat.st_rdev == 0 && matches!(files, Files::Overlay(_)) =>
             {
                 Ok(Item::Absent)
             }

@@ -4,7 +4,7 @@
 use sandbank_api::Result;
 use sandbank_store::{Kind, Meta};
 
-use super::scan::{Item, UpperFolder};
+use super::folder::{Item, UpperFolder};
 use crate::{Body, Node, Owners, View};
 
 /// Marks what `folder` lacks of the image's as removed, and leaves out what is still the image's.

@@ -57,6 +57,7 @@ struct History {
     keep_automatic: Option<usize>,
     automatic_max_age: Option<Span>,
     layer_cache: Option<Size>,
+    journal: Option<bool>,
 }
 
 #[derive(Deserialize)]
@@ -172,6 +173,7 @@ impl Config {
                 .history
                 .layer_cache
                 .map_or(standard.layer_cache_bytes, |size| size.0),
+            journal: self.history.journal.unwrap_or(standard.journal),
             buckets: self.buckets.settings(),
             network: HostSettings {
                 open: self.network.open.clone(),
