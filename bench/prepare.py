@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterable
-from importlib.util import find_spec
+from importlib.metadata import distributions
 from typing import NoReturn
 
 from bench import REPOSITORY, WORK, BenchError
@@ -43,7 +43,7 @@ def require_programs(names: Iterable[str]) -> None:
 
 
 def require_packages(names: Iterable[str]) -> None:
-    if missing := " ".join(sorted(name for name in names if find_spec(name) is None)):
+    if missing := " ".join(sorted(name for name in names if not any(distributions(name=name)))):
         raise BenchError(f"cannot import {missing}; pip install -c {PINS} {missing}")
 
 

@@ -108,6 +108,40 @@ def test_what_other_archivers_make(box, tree, tmp_path, archiver):
     assert describe(tmp_path / "copy", exact=False) == describe(tree, exact=False)
 
 
+@pytest.mark.parametrize("buffering", [0, -1])
+def test_a_large_archive_is_read_from_where_its_file_stands(box, tmp_path, buffering):
+    content, path, told = noise(5 * MIB + 1), tmp_path / "archive", []
+    archive = tar_of(member("big", content))
+    path.write_bytes(b"preface" + archive)
+    with path.open("rb", buffering=buffering) as source:
+        source.read(7)
+        box.files.import_tar("a", source, progress=lambda done, _total: told.append(done))
+        assert source.read() == b""
+    assert told[-1] == len(archive)
+    assert box.files.read("a/big", encoding=None) == content
+
+
+def test_a_file_that_decodes_is_asked_for_its_bytes(box, tmp_path):
+    class Reversed(io.FileIO):
+        def read(self, size):
+            return super().read(size).translate(flip)
+
+    content, path, flip = noise(2 * MIB), tmp_path / "archive", bytes(range(256))[::-1]
+    path.write_bytes(tar_of(member("big", content)).translate(flip))
+    with Reversed(path) as source:
+        box.files.import_tar("a", source)
+    assert box.files.read("a/big", encoding=None) == content
+
+
+@pytest.mark.parametrize("chunk_size", [4099, 3 * MIB])
+def test_pieces_of_any_size_pass_whole(box, chunk_size):
+    content, exported = noise(5 * MIB + 1), io.BytesIO()
+    box.files.import_tar("a", io.BytesIO(tar_of(member("big", content))), chunk_size=chunk_size)
+    box.files.export_tar("a", exported, chunk_size=chunk_size)
+    with tarfile.open(fileobj=io.BytesIO(exported.getvalue())) as tar:
+        assert tar.extractfile("big").read() == content
+
+
 def test_git_archive(box, tree):
     commit = "git init -q; git add .; git -c user.name=a -c user.email=a@b commit -qm m"
     archive = subprocess.check_output(f"{commit}; git archive HEAD", shell=True, cwd=tree)

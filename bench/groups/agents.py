@@ -128,5 +128,5 @@ GROUP = Group(
     "the Agents SDK's persist, hydrate and close, against its unix-local provider",
     ("find", "tar"),
     measure,
-    ("openai-agents>=0.28,<0.29",),
+    ("openai-agents",),
 )

@@ -60,7 +60,7 @@ def measure(bench: Bench) -> Iterator[Row]:
         Side(untar, os.sync),
         peer_name="GNU tar",
         rounds=5,
-        max_ratio=1.0,
+        max_ratio=0.7,
     )
     retar = partial(run, "tar", "-cf", exported, "-C", peer_folders[0], ".")
     yield bench.compare(
@@ -69,7 +69,7 @@ def measure(bench: Bench) -> Iterator[Row]:
         Side(retar, os.sync, check_and_remove_export),
         peer_name="GNU tar",
         rounds=5,
-        max_ratio=1.2,
+        max_ratio=1.0,
     )
 
     send, fetch = partial(import_tar, archive), partial(export_tar, exported)

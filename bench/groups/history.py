@@ -97,7 +97,7 @@ class History:
             ),
             peer_name="restic",
             rounds=3,
-            max_ratio=0.2,
+            max_ratio=0.125,
         )
         fill = partial(import_tar, self.archive, folder="/workspace")
         yield from memory.growth(
@@ -129,7 +129,7 @@ class History:
             Side(untar, os.sync),
             peer_name="GNU tar",
             rounds=3,
-            max_ratio=1.2,
+            max_ratio=0.8,
         )
 
     def start(self, server: Server) -> Sandbox:

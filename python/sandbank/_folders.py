@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, cast
 
 from sandbank import _native, _streams
 from sandbank._options import (
@@ -18,6 +18,8 @@ from sandbank._streams import Readable, Writable
 from sandbank._types import AnyPath, TransferReport, transfer_report
 
 if TYPE_CHECKING:
+    import io
+
     from typing_extensions import Unpack
 
 
@@ -63,6 +65,10 @@ class FolderCalls(ReadableFiles):
         request, pace = transfer_request(path, options, exclude=several("exclude", exclude))
         request.update(max_members=max_members, max_bytes=max_bytes)
         request.update(replace=replace, keep_owners=keep_owners, rules=rules)
+        if span := _streams.rest_of_file(source):
+            reply = self._sandbox.import_tar_file(request, span, pace)
+            cast("io.IOBase", source).seek(span[-1])
+            return transfer_report(reply)
         pull = _streams.pull_from_file(source)
         return transfer_report(self._sandbox.import_tar(request, pull, pace))
 

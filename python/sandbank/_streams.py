@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import codecs
 import io
+import os
+import stat
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
@@ -72,6 +74,20 @@ def pull_from_file(source: Any, *, eager: bool = False) -> Pull:
         raise TypeError(f"expected a binary file, not {type(source).__name__}")
     read = source.read1 if eager and isinstance(source, io.BufferedReader) else source.read
     return lambda size: _as_bytes(read(size))
+
+
+def rest_of_file(source: Any) -> tuple[int, int, int] | None:
+    """The descriptor, start and end of what is left of a file on disk, if that is much.
+
+    Only for what `open` gives: a wrapper or a subclass may read other bytes than its descriptor's.
+    """
+    raw = source.raw if type(source) is io.BufferedReader else source
+    if type(raw) is not io.FileIO or not raw.readable():
+        return None
+    status = os.fstat(raw.fileno())
+    if not stat.S_ISREG(status.st_mode) or status.st_size - (start := source.tell()) <= PIECE:
+        return None
+    return raw.fileno(), start, status.st_size
 
 
 def _encoded(text: str, encoding: str, errors: str, start_of_file: bool) -> Iterator[bytes]:

@@ -1,9 +1,9 @@
 //! Requests whose data flows through a socket of its own.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
-use bytes::{Bytes, BytesMut};
+use bytes::{Buf, Bytes, BytesMut};
 use futures_util::StreamExt;
 use sandbank_api::{Error, ErrorCode, Result};
 use sandbank_guest::protocol::Request;
@@ -33,6 +33,14 @@ pub struct GuestStream {
 
 impl GuestStream {
     pub async fn open(live: &Live, request: Request) -> Result<Self> {
+        Self::open_with(live, request, None).await
+    }
+
+    pub async fn open_with(
+        live: &Live,
+        request: Request,
+        ring: Option<BorrowedFd<'_>>,
+    ) -> Result<Self> {
         let slot = Arc::clone(&live.streams).try_acquire_owned().map_err(|_| {
             let message = format!(
                 "the sandbox already has {MAX_STREAMS} listings, archives and watches under way"
@@ -42,7 +50,8 @@ impl GuestStream {
         let (near, far) = std::os::unix::net::UnixStream::pair()?;
         near.set_nonblocking(true)?;
         let socket = UnixStream::from_std(near)?;
-        let pending = live.link.send(request, &[], &[far.as_fd()], None).await?;
+        let descriptors: Vec<_> = ring.into_iter().chain([far.as_fd()]).collect();
+        let pending = live.link.send(request, &[], &descriptors, None).await?;
         Ok(Self {
             socket,
             pending,
@@ -93,17 +102,20 @@ impl GuestStream {
         }
     }
 
-    /// Sends one piece of an import. False if the guest has stopped reading.
-    pub async fn send_piece(&mut self, piece: Bytes) -> bool {
-        let length = (piece.len() as u32).to_le_bytes();
-        let mut framed = bytes::Buf::chain(&length[..], piece);
-        let write = async { Ok(self.socket.write_all_buf(&mut framed).await?) };
-        unless_cancelled(&self.ending, write).await.is_ok()
+    /// Safe to drop midway.
+    pub async fn next_array<const N: usize>(&mut self) -> Option<[u8; N]> {
+        while self.buffer.len() < N {
+            self.fill(64 * N).await.then_some(())?;
+        }
+        let mut bytes = [0; N];
+        self.buffer.copy_to_slice(&mut bytes);
+        Some(bytes)
     }
 
-    /// Sends one byte. If the guest has stopped reading, the stream's end says why.
-    pub async fn nudge(&mut self) {
-        let _ = self.ending.run_until_cancelled(self.socket.write_u8(0)).await;
+    /// False if the guest has stopped reading.
+    pub async fn send(&mut self, bytes: &[u8]) -> bool {
+        let write = async { Ok(self.socket.write_all(bytes).await?) };
+        unless_cancelled(&self.ending, write).await.is_ok()
     }
 
     /// Resolves when the guest has closed its end. Only for a stream on which it sends nothing.

@@ -156,7 +156,7 @@ impl Watches {
                 let lines = tokio::select! {
                     lines = stream.next_lines() => lines,
                     Some(()) = asks.recv() => {
-                        stream.nudge().await;
+                        stream.send(&[0]).await;
                         continue;
                     }
                 };

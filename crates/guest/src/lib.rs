@@ -11,6 +11,7 @@ mod files;
 mod identity;
 mod process;
 pub mod protocol;
+pub mod ring;
 mod serve;
 mod stream;
 mod watch;

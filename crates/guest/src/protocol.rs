@@ -45,10 +45,10 @@ pub enum Request {
     AddGroup(sandbank_api::AddGroup),
     /// Writes one `FileInfo` a line to a stream.
     List(ListFolder),
-    /// Writes a tar to a stream. Replies `TransferReport`.
+    /// Writes a tar to a stream with a [`ring`](crate::ring). Replies `TransferReport`.
     Export(ExportTar),
-    /// Reads an archive from a stream, in pieces that each follow their length (four bytes,
-    /// little-endian). Only an empty piece ends it well. Replies `TransferReport`.
+    /// Reads an archive from a stream with a ring. Only an empty piece ends it well. Replies
+    /// `TransferReport`.
     Import(ImportTar),
     /// Writes one [`Noticed`] a line to a stream. Each byte read from it asks for a
     /// [`Noticed::CaughtUp`].

@@ -166,8 +166,12 @@ impl Guest {
             Request::AddUser(request) => Answer::of(enrol::add_user(&request)?),
             Request::AddGroup(request) => Answer::of(enrol::add_group(&request)?),
             Request::List(request) => Answer::of(files::list(&request, stream()?)?),
-            Request::Export(request) => Answer::of(files::export(&request, stream()?)?),
-            Request::Import(request) => Answer::of(files::import(&request, stream()?)?),
+            Request::Export(request) => {
+                Answer::of(files::export(&request, stream()?, descriptors.pop())?)
+            }
+            Request::Import(request) => {
+                Answer::of(files::import(&request, stream()?, descriptors.pop())?)
+            }
             Request::Watch(request) => Answer::of(watch::watch(&request, stream()?)?),
             Request::MountPoint(request) => {
                 Ok(Answer { descriptors: vec![files::mount_point(&request)?], ..Answer::default() })

@@ -1,12 +1,14 @@
 //! The socket on which a long request sends or receives its data.
 
-use std::io::{self, BufReader, BufWriter, Read, Write};
+use std::io::{self, BufWriter, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use sandbank_api::{Error, Result};
 use serde::Serialize;
+
+use crate::ring::Ring;
 
 const BUFFER_BYTES: usize = 64 * 1024;
 
@@ -28,8 +30,15 @@ impl Stream {
         Lines(BufWriter::with_capacity(BUFFER_BYTES, self))
     }
 
-    pub fn pieces(&self) -> Pieces<'_> {
-        Pieces { source: BufReader::with_capacity(BUFFER_BYTES, &self.0), left: 0, ended: false }
+    pub fn pieces(&self, ring: Option<OwnedFd>) -> Result<Pieces<'_>> {
+        let ring = ring.ok_or_else(|| Error::internal("the request has no ring"))?.into();
+        Ok(Pieces { stream: self, ring, left: 0, ended: false })
+    }
+
+    fn next_array<const N: usize>(&self) -> io::Result<[u8; N]> {
+        let mut bytes = [0; N];
+        (&self.0).read_exact(&mut bytes).map_err(hang_up_as_cancel)?;
+        Ok(bytes)
     }
 }
 
@@ -71,9 +80,11 @@ impl Lines<'_> {
     }
 }
 
-/// Reads an import's pieces. The end of the socket is an error, so a cut upload never looks whole.
+/// Writes an export, or reads an import. The end of the socket is an error, so a cut upload never
+/// looks whole.
 pub struct Pieces<'a> {
-    source: BufReader<&'a UnixStream>,
+    stream: &'a Stream,
+    ring: Ring,
     left: usize,
     ended: bool,
 }
@@ -81,21 +92,30 @@ pub struct Pieces<'a> {
 impl Read for Pieces<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if self.left == 0 && !self.ended {
-            let mut length = [0; 4];
-            self.source.read_exact(&mut length).map_err(hang_up_as_cancel)?;
-            self.left = u32::from_le_bytes(length) as usize;
+            self.left = u32::from_le_bytes(self.stream.next_array()?) as usize;
             self.ended = self.left == 0;
         }
-        let wanted = buffer.len().min(self.left);
-        if wanted == 0 {
-            return Ok(0);
+        let count = self.ring.step(buffer.len().min(self.left));
+        self.left -= count;
+        if self.ring.take(&mut buffer[..count])? {
+            self.stream.write_all(&[0])?;
         }
-        match self.source.read(&mut buffer[..wanted]).map_err(hang_up_as_cancel)? {
-            0 => Err(Error::cancelled().into()),
-            count => {
-                self.left -= count;
-                Ok(count)
-            }
+        Ok(count)
+    }
+}
+
+impl Write for Pieces<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        while self.ring.is_full() {
+            self.stream.next_array::<1>()?;
+            self.ring.release();
         }
+        let count = self.ring.put(bytes)?;
+        self.stream.write_all(&(count as u32).to_le_bytes())?;
+        Ok(count)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }

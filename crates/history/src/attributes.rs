@@ -155,6 +155,16 @@ impl Ids {
         futimens(file, &times(meta)).typed()
     }
 
+    /// As [`Self::apply`], for a new file that has `mode` now.
+    pub fn apply_to_new(self, file: BorrowedFd, mode: u32, meta: &Meta) -> Result<()> {
+        if mode & 0o7777 != meta.mode || !meta.xattrs.is_empty() {
+            return self.apply(file, meta);
+        }
+        let (owner, group) = self.owner(meta)?;
+        fchown(file, owner, group).typed()?;
+        futimens(file, &times(meta)).typed()
+    }
+
     /// For a folder that may have other attributes now.
     pub fn reapply(self, folder: BorrowedFd, meta: &Meta) -> Result<()> {
         for (name, _) in read_xattrs(folder)? {

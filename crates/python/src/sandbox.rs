@@ -1,6 +1,8 @@
 //! A sandbox, and the calls on it.
 
+use std::fs::File;
 use std::mem;
+use std::os::fd::{BorrowedFd, RawFd};
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
@@ -178,6 +180,21 @@ impl Sandbox {
         let call = Call::paced(Some(pace))?;
         let source = &mut Source::new(&call, &pull);
         call.run(py, |control| Reply::of(self.0.import_tar(&request.parse()?, source, control)))
+    }
+
+    fn import_tar_file(
+        &self,
+        py: Python<'_>,
+        request: Request,
+        span: (RawFd, u64, u64),
+        pace: Pace,
+    ) -> PyResult<Reply> {
+        let (descriptor, start, end) = span;
+        // SAFETY: the caller keeps the file open for the call, and it is only duplicated.
+        let file = File::from(unsafe { BorrowedFd::borrow_raw(descriptor) }.try_clone_to_owned()?);
+        Call::paced(Some(pace))?.run(py, |control| {
+            Reply::of(self.0.import_tar_file(&request.parse()?, &file, start..end, control))
+        })
     }
 
     fn upload(

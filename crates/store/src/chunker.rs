@@ -9,10 +9,13 @@ use std::sync::LazyLock;
 use fastcdc::v2020::FastCDC;
 use sandbank_api::Result;
 
+use crate::courtesy::give_way;
 use crate::format::{MAX_BLOB_BYTES, encode_list};
 use crate::packer::Class;
 use crate::{Content, Id, Stop, check_stop, parallel};
 
+/// Data of up to this size is never cut.
+pub const MIN_DATA_CHUNK_BYTES: usize = 64 << 10;
 const MIN_LIST_PARTS: usize = 16;
 const MAX_LIST_PARTS: usize = 512;
 /// One part in this many ends its list.
@@ -41,7 +44,7 @@ impl<'a> Chunker<'a> {
     /// The least, the usual and the greatest size of a chunk.
     fn sizes(&self) -> (usize, usize, usize) {
         match self.class {
-            Class::Data => (64 << 10, 128 << 10, MAX_BLOB_BYTES),
+            Class::Data => (MIN_DATA_CHUNK_BYTES, 128 << 10, MAX_BLOB_BYTES),
             Class::Structure => (2 << 10, 4 << 10, 16 << 10),
         }
     }
@@ -64,13 +67,17 @@ impl<'a> Chunker<'a> {
         while unread > 0 {
             check_stop(stop)?;
             let end = (carried as u64 + unread).min(window.len() as u64) as usize;
-            fill(&mut window[carried..end])?;
+            for piece in window[carried..end].chunks_mut(max) {
+                give_way();
+                fill(piece)?;
+            }
             unread -= (end - carried) as u64;
 
             let mut rest = &window[..end];
             let mut chunks = Vec::new();
             // A cut is final only if the longest possible chunk was in view.
             while rest.len() >= if unread == 0 { 1 } else { max } {
+                give_way();
                 let length = match rest.len() {
                     short if short <= min => short,
                     length => FastCDC::new(rest, min, usual, max).cut(0, length).1,

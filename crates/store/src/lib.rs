@@ -7,6 +7,7 @@ mod backend;
 mod blobs;
 mod cache;
 mod chunker;
+mod courtesy;
 mod format;
 mod gc;
 mod index;
@@ -24,7 +25,7 @@ mod writer;
 
 use sandbank_api::{Error, ErrorCode, Result};
 
-pub use reader::ContentReader;
+pub use reader::{ContentReader, Extractor};
 pub use store::Store;
 pub use types::*;
 pub use writer::Writer;
@@ -32,7 +33,9 @@ pub use writer::Writer;
 /// Asked between steps. `true` cancels the call.
 pub type Stop<'a> = &'a (dyn Fn() -> bool + Sync);
 
+/// Also lets waiting requests have the core, so long work calls it often.
 pub fn check_stop(stop: Stop) -> Result<()> {
+    courtesy::give_way();
     if stop() { Err(Error::cancelled()) } else { Ok(()) }
 }
 

@@ -8,13 +8,17 @@ use std::sync::Arc;
 
 use sandbank_api::{Error, ErrorCode, Result};
 
+use crate::backend::{PACKS, key, read_open_range};
 use crate::blobs::Blobs;
+use crate::format::pack::PackName;
+use crate::index::Place;
 use crate::writer::extend_ranges;
 use crate::{Content, Stop, Store, check_stop};
 
 /// Lists can repeat each other, so a few blobs can describe any number of pieces. This is room for
 /// a file of several TiB.
 const MAX_PIECES: u64 = 1 << 26;
+const MAX_OPEN_PACKS: usize = 4;
 
 impl Store {
     pub fn reader(&self, content: &Content) -> ContentReader {
@@ -56,18 +60,13 @@ impl Store {
         Ok(ranges)
     }
 
-    /// Fills a new, empty file, and leaves its holes as holes.
+    pub fn extractor(&self) -> Extractor<'_> {
+        Extractor { store: self, packs: Vec::new() }
+    }
+
+    /// [`Extractor::write_out`], for one file.
     pub fn write_out(&self, content: &Content, file: &File, stop: Stop) -> Result<()> {
-        let mut end = 0;
-        self.chunks(content, |offset, chunk| {
-            check_stop(stop)?;
-            end = offset + chunk.size;
-            Ok(file.write_all_at(&self.blobs.chunk(chunk)?, offset)?)
-        })?;
-        if end < content.size {
-            file.set_len(content.size)?;
-        }
-        Ok(())
+        self.extractor().write_out(content, file, stop)
     }
 
     /// Makes reading these quick, by downloading side by side. It checks no file's data.
@@ -80,6 +79,45 @@ impl Store {
             self.chunks(content, |_, chunk| check_stop(stop).map(|()| ids.push(chunk.id)))?;
         }
         self.blobs.prefetch(&ids, stop)
+    }
+}
+
+/// Writes files out one after another, and keeps the local packs that it last read open meanwhile.
+pub struct Extractor<'a> {
+    store: &'a Store,
+    /// The oldest first.
+    packs: Vec<(PackName, File)>,
+}
+
+impl Extractor<'_> {
+    /// Fills a new, empty file, and leaves its holes as holes.
+    pub fn write_out(&mut self, content: &Content, file: &File, stop: Stop) -> Result<()> {
+        let (store, mut end) = (self.store, 0);
+        store.chunks(content, |offset, chunk| {
+            check_stop(stop)?;
+            end = offset + chunk.size;
+            // The usual way looks for other copies, and names and notes what is wrong.
+            let bytes = self.sound_chunk(chunk).map_or_else(|| store.blobs.chunk(chunk), Ok)?;
+            Ok(file.write_all_at(&bytes, offset)?)
+        })?;
+        if end < content.size {
+            file.set_len(content.size)?;
+        }
+        Ok(())
+    }
+
+    fn sound_chunk(&mut self, chunk: &Content) -> Option<Vec<u8>> {
+        let Place { pack, slot } = self.store.blobs.index.read().sound_place(&chunk.id)?;
+        if !self.packs.iter().any(|(name, _)| *name == pack) {
+            let file = self.store.backend().open(&key(PACKS, pack))?;
+            if self.packs.len() == MAX_OPEN_PACKS {
+                self.packs.remove(0);
+            }
+            self.packs.push((pack, file));
+        }
+        let (_, file) = self.packs.iter().find(|(name, _)| *name == pack)?;
+        let bytes = slot.unpack(&chunk.id, read_open_range(file, slot.range()).ok()?)?;
+        (bytes.len() as u64 == chunk.size).then_some(bytes)
     }
 }
 

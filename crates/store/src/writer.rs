@@ -13,7 +13,8 @@ use rustix::io::Errno;
 use sandbank_api::{Context, Error, ErrorCode, Result};
 
 use crate::backend::{Lease, SNAPSHOTS, key};
-use crate::chunker::Chunker;
+use crate::chunker::{Chunker, MIN_DATA_CHUNK_BYTES};
+use crate::courtesy::give_way;
 use crate::format::table::{Head, MAX_TABLE_BYTES, encode_links, encode_tree};
 use crate::format::{MAX_FILE_BYTES, record};
 use crate::packer::{Class, Packer};
@@ -22,6 +23,7 @@ use crate::{Content, Entry, Id, Links, Snapshot, Stop, Store, check_stop, lease,
 
 /// A larger table is cut into chunks.
 const MAX_WHOLE_TABLE_BYTES: usize = 8 << 10;
+const SECTOR_BYTES: usize = 512;
 
 /// Several threads may put at once. What is put can be read once it is committed; dropping the
 /// writer instead leaves only garbage.
@@ -99,6 +101,7 @@ pub(crate) fn extend_ranges(ranges: &mut Vec<Range<u64>>, range: Range<u64>) {
 
 impl Writer {
     fn put_blob(&self, blob: &[u8], class: Class) -> Result<Id> {
+        give_way();
         let id = Id::of(blob);
         let is_stored = self.store.blobs.index.read().sound_place(&id).is_some();
         if !is_stored && self.added.lock().insert(id) {
@@ -118,8 +121,18 @@ impl Writer {
         chunker.finish()
     }
 
-    /// Stores the first `size` bytes of a file, without reading its holes. Moves its position.
+    /// Stores the first `size` bytes of a file, with its holes as holes. May move its position.
     pub fn put_file(&self, file: &File, size: u64, stop: Stop) -> Result<Content> {
+        if (1..=MIN_DATA_CHUNK_BYTES as u64).contains(&size) {
+            check_stop(stop)?;
+            let mut bytes = vec![0; size as usize];
+            file.read_exact_at(&mut bytes, 0).map_err(read_failure)?;
+            // A hole starts with a zero at the start of a sector, so most files need no search.
+            if bytes.iter().step_by(SECTOR_BYTES).all(|byte| *byte != 0) {
+                let id = self.put_blob(&bytes, Class::Data)?;
+                return Ok(Content { size, level: Content::CHUNK, id });
+            }
+        }
         self.chunked(Class::Data, |chunker| {
             let mut offset = 0;
             while offset < size {

@@ -23,7 +23,7 @@ use crate::tar_format::read_all;
 pub const MAX_SMALL_FILE_BYTES: u64 = 256 << 10;
 const MAX_BATCH_BYTES: usize = 256 << 10;
 const MAX_BATCH_FILES: usize = 128;
-const MAX_QUEUED_BATCHES: usize = 12;
+const MAX_QUEUED_BATCHES: usize = 32;
 const MAX_THREADS: usize = 3;
 const MAX_UNSETTLED_NAMES: usize = 1 << 14;
 

@@ -1,6 +1,8 @@
 //! Folders as one stream.
 
+use std::fs::File;
 use std::io::{self, Read, Write};
+use std::ops::Range;
 
 use sandbank_api::{
     Access, Context, Error, ExportSnapshot, ExportTar, FileRequest, ImportTar, OperationStatus,
@@ -9,7 +11,7 @@ use sandbank_api::{
 
 use super::Owner;
 use crate::call::{Attempt, Call, Fault};
-use crate::http::{Patience, Payload, Reply, Request, query};
+use crate::http::{Patience, Payload, Reply, Request, Span, query};
 use crate::operation::{Operation, from_result, was_cut_short};
 use crate::retry::Retry;
 use crate::{Client, Control, Files, Sandbox};
@@ -69,6 +71,24 @@ impl Sandbox {
         self.import(&call, request, false, &mut passing_on(&call, source))
     }
 
+    /// As [`Self::import_tar`], for an archive that is those bytes of a regular file. The kernel
+    /// sends them, and a broken connection is survived.
+    pub fn import_tar_file(
+        &self,
+        request: &ImportTar,
+        file: &File,
+        bytes: Range<u64>,
+        control: &Control,
+    ) -> Result<TransferReport> {
+        let length = bytes.end.saturating_sub(bytes.start);
+        let span = Span::File { file, offset: bytes.start, length };
+        self.send_archive(
+            &Call::new(control),
+            request,
+            Payload::Sized { span, done: 0, total: None },
+        )
+    }
+
     /// If `repeatable`, `produce` is called again after a broken connection.
     pub(super) fn import(
         &self,
@@ -77,8 +97,16 @@ impl Sandbox {
         repeatable: bool,
         produce: &mut dyn FnMut(&mut dyn Write) -> Result<()>,
     ) -> Result<TransferReport> {
+        self.send_archive(call, request, Payload::Stream { produce, repeatable })
+    }
+
+    fn send_archive(
+        &self,
+        call: &Call,
+        request: &ImportTar,
+        payload: Payload,
+    ) -> Result<TransferReport> {
         let put = Request::new("PUT", self.file_route("tar", request)?);
-        let payload = Payload::Stream { produce, repeatable };
         self.client.operate(call, put.carrying(payload, Patience::AFTER_A_LARGE_BODY))
     }
 }

@@ -9,7 +9,7 @@ use sandbank_api::{Error, ExportTar, ImportTar, Result, TransferReport};
 use sandbank_guest::protocol::Request;
 use tokio::sync::mpsc;
 
-use crate::stream::GuestStream;
+use super::ring::ArchiveStream;
 use crate::{Cancel, Operation, Outflow, Sandbox, Source, unless_cancelled};
 
 impl Sandbox {
@@ -39,9 +39,10 @@ impl Sandbox {
         cancel: &Cancel,
     ) -> Result<TransferReport> {
         let live = self.live().await?;
-        let mut stream = GuestStream::open(&live, Request::Export(self.anchored(request))).await?;
+        let mut stream =
+            ArchiveStream::open(&live, Request::Export(self.anchored(request))).await?;
         let pump = async {
-            while let Some(bytes) = stream.next_bytes().await {
+            while let Some(bytes) = stream.next_piece().await? {
                 sender.send(Ok(bytes)).await.map_err(|_| Error::cancelled())?;
             }
             Ok(())
@@ -63,7 +64,8 @@ impl Sandbox {
         cancel: &Cancel,
     ) -> Result<TransferReport> {
         let live = self.live().await?;
-        let mut stream = GuestStream::open(&live, Request::Import(self.anchored(request))).await?;
+        let mut stream =
+            ArchiveStream::open(&live, Request::Import(self.anchored(request))).await?;
         let mut pass = None;
         let pump = async {
             loop {
@@ -81,7 +83,7 @@ impl Sandbox {
                 if is_last {
                     pass = Some(live.pass_gate(cancel).await?);
                 }
-                if !stream.send_piece(piece.unwrap_or_default()).await || is_last {
+                if !stream.send_piece(&piece.unwrap_or_default()).await? || is_last {
                     stream.hung_up().await;
                     return Ok(());
                 }

@@ -4,6 +4,7 @@ mod archive;
 mod checksum;
 mod members;
 mod read;
+mod ring;
 mod staged;
 mod tree;
 mod uploads;

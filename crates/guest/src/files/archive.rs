@@ -13,7 +13,11 @@ use super::walk::{Follow, Place, is_generated};
 use crate::identity::has_single_id;
 use crate::stream::Stream;
 
-pub fn export(request: &ExportTar, stream: Stream) -> Result<TransferReport> {
+pub fn export(
+    request: &ExportTar,
+    stream: Stream,
+    ring: Option<OwnedFd>,
+) -> Result<TransferReport> {
     scoped("export", request, |scope| {
         let place = scope.to_read(&request.path, Follow::Yes)?;
         let folder = open_to_pack(&place)?;
@@ -23,7 +27,7 @@ pub fn export(request: &ExportTar, stream: Stream) -> Result<TransferReport> {
         };
         let (exclude, compression) = (request.exclude.clone(), request.compression);
         let options = PackOptions { exclude, compression, form, is_export: true };
-        pack(folder.as_fd(), &options, &mut &stream, &|| stream.is_cancelled())
+        pack(folder.as_fd(), &options, &mut stream.pieces(ring)?, &|| stream.is_cancelled())
     })
 }
 
@@ -45,7 +49,7 @@ fn open_to_pack(place: &Place) -> Result<OwnedFd> {
     Ok(folder)
 }
 
-pub fn import(request: &ImportTar, stream: Stream) -> Result<TransferReport> {
+pub fn import(request: &ImportTar, stream: Stream, ring: Option<OwnedFd>) -> Result<TransferReport> {
     scoped("import into", request, |scope| {
         if request.keep_owners && !scope.is_privileged {
             return Err(Error::invalid("keep_owners needs the user root, or privileged"));
@@ -66,6 +70,6 @@ pub fn import(request: &ImportTar, stream: Stream) -> Result<TransferReport> {
             keep_owners: request.keep_owners && !has_single_id(),
             rules: request.rules,
         };
-        unpack(&mut stream.pieces(), target, &options, &|| stream.is_cancelled())
+        unpack(&mut stream.pieces(ring)?, target, &options, &|| stream.is_cancelled())
     })
 }

@@ -6,8 +6,10 @@ use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
+use parking_lot::Mutex;
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, linkat, mkdirat, mknodat, openat, symlinkat};
 use sandbank_api::{Context, Error, Result};
+use sandbank_store::Extractor;
 
 use super::plan::{Action, Plan, SharedInode};
 use crate::place::{FOLDER, Place};
@@ -25,6 +27,14 @@ pub enum Purpose {
     Staging,
 }
 
+struct Folder<'a> {
+    parent: usize,
+    depth: usize,
+    name: &'a [u8],
+    /// With none, its attributes do not matter.
+    node: Option<&'a Node>,
+}
+
 #[derive(Clone, Copy)]
 struct Leaf<'a> {
     /// Its index among the folders.
@@ -35,9 +45,9 @@ struct Leaf<'a> {
 
 /// Fills `top`, which stands for `/`, from `view`. Returns about how much disk that took.
 pub fn build(plan: &Plan, view: &View, top: OwnedFd, purpose: Purpose, stop: Stop) -> Result<u64> {
-    let mut folders: Vec<(Place, Option<&Node>)> = Vec::new();
+    let (mut folders, mut removals) = (Vec::new(), Vec::new());
     let (mut leaves, mut links, mut first_names) = (Vec::new(), Vec::new(), HashMap::new());
-    let (top, mut way) = (Place::top(top), Vec::<usize>::new());
+    let mut way = Vec::<usize>::new();
     for step in &plan.steps {
         check_stop(stop)?;
         way.truncate(step.depth);
@@ -62,21 +72,19 @@ pub fn build(plan: &Plan, view: &View, top: OwnedFd, purpose: Purpose, stop: Sto
                 continue;
             }
             Action::Remove if purpose == Purpose::Layer => {
-                let parent = folders[folder].0.open(OFlags::PATH).typed()?;
-                mknodat(parent, name, FileType::CharacterDevice, Mode::empty(), 0).typed()?;
+                removals.push((folder, name));
                 continue;
             }
             Action::Remove => continue,
         };
-        let place = match folders.get(folder) {
-            Some((parent, _)) => {
-                mkdirat(parent.open(OFlags::PATH).typed()?, name, PRIVATE).during(parent.path())?;
-                parent.child(name).shortened()?
-            }
-            None => top.clone(),
-        };
         way.push(folders.len());
-        folders.push((place, node));
+        folders.push(Folder { parent: folder, depth: step.depth, name, node });
+    }
+    let places = make_folders(&folders, Place::top(top), stop)?;
+    for (folder, name) in removals {
+        check_stop(stop)?;
+        let parent = places[folder].open(OFlags::PATH).typed()?;
+        mknodat(parent, name, FileType::CharacterDevice, Mode::empty(), 0).typed()?;
     }
 
     let stored = leaves.iter().filter_map(|leaf| match &leaf.node.body {
@@ -84,16 +92,16 @@ pub fn build(plan: &Plan, view: &View, top: OwnedFd, purpose: Purpose, stop: Sto
         _ => None,
     });
     view.store.prefetch(&stored.collect::<Vec<_>>(), stop)?;
-    let open = |leaf: &Leaf| folders[leaf.folder].0.open(OFlags::PATH).typed();
-    let at =
-        |leaf: &Leaf, error: Error| error.during(folders[leaf.folder].0.child(leaf.name).path());
+    let open = |leaf: &Leaf| places[leaf.folder].open(OFlags::PATH).typed();
+    let at = |leaf: &Leaf, error: Error| error.during(places[leaf.folder].child(leaf.name).path());
     let used = std::sync::atomic::AtomicU64::new(plan.steps.len() as u64 * OVERHEAD_BYTES);
     parallel::in_batches(&leaves, size_of_leaf, |batch| {
+        let mut extractor = view.store.extractor();
         batch.chunk_by(|one, other| one.folder == other.folder).try_for_each(|neighbours| {
             let folder = open(&neighbours[0])?;
             neighbours.iter().try_for_each(|leaf| {
-                let bytes =
-                    make(view, folder.as_fd(), leaf, stop).map_err(|error| at(leaf, error))?;
+                let bytes = make(view, &mut extractor, folder.as_fd(), leaf, stop)
+                    .map_err(|error| at(leaf, error))?;
                 used.fetch_add(bytes, std::sync::atomic::Ordering::Relaxed);
                 Ok(())
             })
@@ -105,21 +113,52 @@ pub fn build(plan: &Plan, view: &View, top: OwnedFd, purpose: Purpose, stop: Sto
         linked.typed().map_err(|error| at(link, error))?;
     }
     // Last, since making an entry changes its folder's time and inherits its access list.
+    let described =
+        places.iter().zip(&folders).filter_map(|(place, folder)| Some((place, folder.node?)));
     parallel::in_batches(
-        &folders,
+        &described.collect::<Vec<_>>(),
         |_| 0,
         |batch| {
-            batch.iter().filter_map(|(place, node)| Some((place, (*node)?))).try_for_each(
-                |(place, node)| {
-                    view.image
-                        .ids
-                        .apply(place.open(FOLDER).typed()?.as_fd(), &node.meta)
-                        .during(place.path())
-                },
-            )
+            batch.iter().try_for_each(|(place, node)| {
+                check_stop(stop)?;
+                let folder = place.open(FOLDER).typed()?;
+                view.image.ids.apply(folder.as_fd(), &node.meta).during(place.path())
+            })
         },
     )?;
     Ok(used.into_inner())
+}
+
+/// Makes all of one depth side by side. The first folder is `top` itself.
+fn make_folders(folders: &[Folder], top: Place, stop: Stop) -> Result<Vec<Place>> {
+    let mut places = vec![top; folders.len()];
+    let mut order: Vec<usize> = (1..folders.len()).collect();
+    order.sort_by_key(|index| folders[*index].depth);
+    for level in order.chunk_by(|one, other| folders[*one].depth == folders[*other].depth) {
+        let made = Mutex::new(Vec::new());
+        parallel::in_batches(
+            level,
+            |_| 0,
+            |batch| {
+                for siblings in
+                    batch.chunk_by(|one, other| folders[*one].parent == folders[*other].parent)
+                {
+                    let parent = &places[folders[siblings[0]].parent];
+                    let handle = parent.open(OFlags::PATH).typed()?;
+                    for &index in siblings {
+                        check_stop(stop)?;
+                        let name = folders[index].name;
+                        mkdirat(&handle, name, PRIVATE).during(parent.path())?;
+                        let place = parent.child(name).shortened()?;
+                        made.lock().push((index, place));
+                    }
+                }
+                Ok(())
+            },
+        )?;
+        made.into_inner().into_iter().for_each(|(index, place)| places[index] = place);
+    }
+    Ok(places)
 }
 
 fn size_of_leaf(leaf: &Leaf) -> u64 {
@@ -127,8 +166,13 @@ fn size_of_leaf(leaf: &Leaf) -> u64 {
 }
 
 /// Returns the bytes that it takes, holes aside.
-fn make(view: &View, folder: BorrowedFd, leaf: &Leaf, stop: Stop) -> Result<u64> {
-    const MAY_BE_MOSTLY_HOLES: u64 = 1024 * 1024;
+fn make(
+    view: &View,
+    extractor: &mut Extractor,
+    folder: BorrowedFd,
+    leaf: &Leaf,
+    stop: Stop,
+) -> Result<u64> {
     check_stop(stop)?;
     let (ids, Leaf { name, node: Node { meta, body }, .. }) = (view.image.ids, *leaf);
     let data = match body {
@@ -143,9 +187,12 @@ fn make(view: &View, folder: BorrowedFd, leaf: &Leaf, stop: Stop) -> Result<u64>
         }
     };
     let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-    let mut file = File::from(openat(folder, name, flags, PRIVATE).typed()?);
+    // Most files need no later change of mode. Special bits wait until the owner is right.
+    let mode =
+        if meta.xattrs.is_empty() { Mode::from_raw_mode(meta.mode & 0o777) } else { PRIVATE };
+    let mut file = File::from(openat(folder, name, flags, mode).typed()?);
     match data {
-        FileData::Stored(content) => view.store.write_out(content, &file, stop)?,
+        FileData::Stored(content) => extractor.write_out(content, &file, stop)?,
         FileData::Image { path, size, .. } => {
             let mut source = view.image.open_file(path)?;
             for range in view.data_ranges(data)? {
@@ -156,9 +203,7 @@ fn make(view: &View, folder: BorrowedFd, leaf: &Leaf, stop: Stop) -> Result<u64>
             file.set_len(*size)?;
         }
     }
-    ids.apply(file.as_fd(), meta)?;
-    match data.size() {
-        size if size < MAY_BE_MOSTLY_HOLES => Ok(size),
-        _ => Ok(rustix::fs::fstat(&file).typed()?.st_blocks as u64 * 512),
-    }
+    let status = rustix::fs::fstat(&file).typed()?;
+    ids.apply_to_new(file.as_fd(), status.st_mode, meta)?;
+    Ok(data.size().min(status.st_blocks as u64 * 512))
 }

@@ -3,20 +3,20 @@
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::UNIX_EPOCH;
 
 use parking_lot::Mutex;
 use rustix::fs::{OFlags, fstat};
-use sandbank_api::{Context, Result};
+use sandbank_api::{Context, Error, Result};
 use sandbank_folder::read_xattrs;
 use sandbank_store::{Content, Meta, Writer};
 
 use super::folder::{Inode, Item, Stamp};
 use super::upper::Upper;
 use crate::attributes::Ids;
-use crate::place::Place;
+use crate::place::open_below;
 use crate::{Stop, check_stop, parallel};
 
 /// Until Linux 6.13, two changes within a tick of the clock get the same change time.
@@ -53,10 +53,10 @@ pub fn read(
     }
     let settled_before =
         UNIX_EPOCH.elapsed().map_or(0, |now| now.as_nanos() as i128 - CLOCK_TICK_NS);
-    let read_one = |place: &Place, inode: &Inode| {
+    let read_one = |folder: BorrowedFd, name: &[u8], inode: &Inode| {
         check_stop(stop)?;
-        let file =
-            File::from(place.open(OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOATIME).typed()?);
+        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOATIME;
+        let file = File::from(open_below(folder, name, flags).typed()?);
         let stat = fstat(&file).typed()?;
         let stamp = Stamp::of(&stat);
         let is_settled = stamp.changed_ns < settled_before && !may_have_writer(&file, stat.st_uid);
@@ -72,12 +72,15 @@ pub fn read(
         &unread,
         |(.., inode)| inode.stamp.size,
         |batch| {
-            let read = batch.iter().map(|(folder, name, inode)| {
-                let place = folder.child(name);
-                read_one(&place, inode)
-                    .map_err(|error: sandbank_api::Error| error.during(place.path()))
-            });
-            let read = read.collect::<Result<Vec<_>>>()?;
+            let mut read = Vec::with_capacity(batch.len());
+            for neighbours in batch.chunk_by(|one, other| std::ptr::eq(one.0, other.0)) {
+                let place = neighbours[0].0;
+                let folder = place.open(OFlags::PATH).during(place.path())?;
+                for (_, name, inode) in neighbours {
+                    let named = |error: Error| error.during(place.child(name).path());
+                    read.push(read_one(folder.as_fd(), name, inode).map_err(named)?);
+                }
+            }
             files.lock().extend(read);
             Ok(())
         },

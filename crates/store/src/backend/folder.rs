@@ -1,5 +1,5 @@
-//! A store in a local folder. Files are opened by path each time, so that one which is repaired,
-//! or a disk that is mounted again, is seen at once.
+//! A store in a local folder. Files are opened by path for each operation, so that one which is
+//! repaired, or a disk that is mounted again, is seen at once.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, ErrorKind, Read, Write};
@@ -12,11 +12,14 @@ use bytes::Bytes;
 use sandbank_api::{Context, Error, ErrorCode, Result, random_hex};
 
 use super::{Backend, DAMAGED, HOLDS, LEASES, Lease, Listed, MARKER, PACKS, SNAPSHOTS, too_large};
+use crate::courtesy::give_way;
 
 const TEMPORARY: &str = "tmp";
 const TEMPORARY_PREFIX: &str = ".sandbank-tmp-";
 /// A temporary file lives for one write and one sync.
 const LEFTOVER_AGE: Duration = Duration::from_secs(3600);
+/// One write of a whole pack would keep its core for milliseconds.
+const WRITE_BYTES: usize = 128 << 10;
 
 #[derive(Clone)]
 pub struct Folder {
@@ -34,7 +37,10 @@ fn create(path: &Path) -> io::Result<File> {
 
 /// Fewer bytes if the file ends sooner.
 pub fn read_range(path: &Path, range: Range<u64>) -> io::Result<Vec<u8>> {
-    let file = open(path)?;
+    read_open_range(&open(path)?, range)
+}
+
+pub fn read_open_range(file: &File, range: Range<u64>) -> io::Result<Vec<u8>> {
     let mut bytes = vec![0; (range.end - range.start) as usize];
     let mut filled = 0;
     while filled < bytes.len() {
@@ -50,7 +56,10 @@ pub fn read_range(path: &Path, range: Range<u64>) -> io::Result<Vec<u8>> {
 
 fn write_synced(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let mut file = create(path)?;
-    file.write_all(bytes)?;
+    for piece in bytes.chunks(WRITE_BYTES) {
+        give_way();
+        file.write_all(piece)?;
+    }
     file.sync_data()
 }
 
@@ -162,6 +171,10 @@ impl Backend for Folder {
 
     fn get_range(&self, key: &str, range: Range<u64>) -> Result<Option<Vec<u8>>> {
         self.found(read_range(&self.root.join(key), range))
+    }
+
+    fn open(&self, key: &str) -> Option<File> {
+        open(&self.root.join(key)).ok()
     }
 
     fn put(&self, key: &str, bytes: Bytes) -> Result<()> {

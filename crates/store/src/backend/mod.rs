@@ -6,13 +6,14 @@ mod bucket_error;
 mod folder;
 mod settings;
 
+use std::fs::File;
 use std::ops::Range;
 
 use bytes::Bytes;
 use sandbank_api::Result;
 
 pub use bucket::Bucket;
-pub use folder::{Folder, read_range};
+pub use folder::{Folder, read_open_range, read_range};
 pub use settings::Location;
 
 /// The object that makes a folder or a prefix a store.
@@ -47,6 +48,11 @@ pub trait Backend: Send + Sync {
 
     /// Fewer bytes if the object ends sooner.
     fn get_range(&self, key: &str, range: Range<u64>) -> Result<Option<Vec<u8>>>;
+
+    /// The object as a local file, where it is one.
+    fn open(&self, _key: &str) -> Option<File> {
+        None
+    }
 
     /// Replaces the object. That is durable once its group has been synced.
     fn put(&self, key: &str, bytes: Bytes) -> Result<()>;
