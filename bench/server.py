@@ -7,6 +7,8 @@ import secrets
 import select
 import subprocess
 import sysconfig
+import time
+import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -37,15 +39,28 @@ class Server:
 
         return Sandbox.connect(sandbox_id, url=self.url, api_key=self.api_key)
 
+    def await_spares(self, count: int) -> None:
+        headers = {"Authorization": f"Bearer {self.api_key}"}
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        deadline = time.monotonic() + START_SECONDS
+        while time.monotonic() < deadline:
+            with opener.open(urllib.request.Request(f"{self.url}/metrics", None, headers)) as reply:
+                if f"\nsandbank_spare_sandboxes {count}\n".encode() in reply.read():
+                    return
+            time.sleep(0.005)
+        raise BenchError(f"the server did not start its {count} spare sandboxes")
+
 
 @contextmanager
-def serve(folder: Path, store: Path | None = None) -> Iterator[Server]:
+def serve(folder: Path, store: Path | None = None, config: str = "") -> Iterator[Server]:
     """Runs the command that was installed with this Python's package, with its data in `folder`."""
     program = Path(sysconfig.get_path("scripts")) / "sandbank"
     if not program.exists():
         raise BenchError(f"there is no {program}; install sandbank, or leave out --installed")
     api_key, log_path = secrets.token_hex(24), folder / "server.log"
     options = ["--data-dir", str(folder / "data"), *(["--store", store.as_uri()] if store else [])]
+    (folder / "config.toml").write_text(config)
+    options += ["--config", str(folder / "config.toml")]
     with log_path.open("wb") as log:
         process = subprocess.Popen(
             [program, "serve", "--listen", "127.0.0.1:0", *options],

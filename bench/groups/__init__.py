@@ -9,6 +9,7 @@ from bench.groups import (
     folders,
     heartbeat,
     history,
+    idle,
     large_file,
     neighbour,
     network,
@@ -19,6 +20,7 @@ from bench.groups import (
 
 GROUPS = {
     "start": start.GROUP,
+    "idle": idle.GROUP,
     "small": small_files.GROUP,
     "large": large_file.GROUP,
     "folders": folders.GROUP,

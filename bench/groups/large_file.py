@@ -34,7 +34,7 @@ def measure(bench: Bench) -> Iterator[Row]:
     mib, size = (8, "8 MiB") if bench.quick else (1024, "1 GiB")
     source, copy = bench.scratch / "source", bench.scratch / "copy"
     write_random(source, mib=mib)
-    compare = partial(bench.compare, peer_name="nginx and curl", rounds=5, max_ratio=1.3)
+    compare = partial(bench.compare, peer_name="nginx and curl", rounds=5, max_ratio=1.05)
 
     def remove_remote() -> None:
         if bench.box.files.exists(REMOTE):

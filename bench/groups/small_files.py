@@ -43,7 +43,7 @@ def measure(bench: Bench) -> Iterator[Row]:
             Side(lambda: run(*enter, "sh", "-c", 'cat > "$0"', path, stdin=CONTENT)),
             peer_name="shell transport",
             rounds=300,
-            max_ratio=0.1,
+            max_ratio=0.05,
         )
         yield bench.compare(
             "read 1 KiB",
@@ -51,7 +51,7 @@ def measure(bench: Bench) -> Iterator[Row]:
             Side(lambda: expect("the file", run(*enter, "cat", path), CONTENT)),
             peer_name="shell transport",
             rounds=300,
-            max_ratio=0.1,
+            max_ratio=0.05,
         )
 
 

@@ -1,13 +1,16 @@
-"""From nothing to a finished command."""
+"""From nothing to a finished command, and a command in a sandbox that is there."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
 from bench.context import Bench, Group, expect
+from bench.groups.small_files import shell_transport
 from bench.measure import Row, Side
 from bench.processes import run
+from bench.server import Server, serve
 
 if TYPE_CHECKING:
     from sandbank import Sandbox
@@ -15,21 +18,44 @@ if TYPE_CHECKING:
 BWRAP = ["bwrap", "--unshare-all", "--ro-bind", "/", "/", "--proc", "/proc", "--dev", "/dev"]
 
 
-def measure(bench: Bench) -> Iterator[Row]:
+def run_true(box: Sandbox, command: str | list[str] = "true") -> None:
+    expect("the exit code of true", box.run(command).exit_code, 0)
+
+
+def create_and_run(server: Server, spares: int) -> Side:
+    """Each sample ends with the spares in place again, so that their start slows neither side."""
     boxes: list[Sandbox] = []
 
-    def create_and_run() -> None:
-        boxes.append(bench.server.create())
-        expect("the exit code of true", boxes[-1].run("true").exit_code, 0)
+    def work() -> None:
+        boxes.append(server.create())
+        run_true(boxes[-1])
 
-    yield bench.compare(
-        "create and run true",
-        Side(create_and_run, after=lambda: boxes.pop().delete()),
-        Side(lambda: run(*BWRAP, "true")),
-        peer_name="bwrap",
-        rounds=50,
-        max_ratio=3,
-    )
+    def clear_up() -> None:
+        boxes.pop().delete()
+        server.await_spares(spares)
+
+    return Side(work, after=clear_up)
 
 
-GROUP = Group("create a sandbox and run `true`, against bubblewrap", ("bwrap",), measure)
+def measure(bench: Bench) -> Iterator[Row]:
+    compare = partial(bench.compare, max_ratio=1)
+    for name, spares in [("from a spare", 2), ("with no spare", 0)]:
+        ours = Side(lambda: None)
+        if not bench.peers_only:
+            server = serve(bench.new_folder(), config=f"spare_sandboxes = {spares}")
+            ours = create_and_run(bench.cleanup.enter_context(server), spares)
+        peer = Side(partial(run, *BWRAP, "true"))
+        yield compare(f"create and run true, {name}", ours, peer, peer_name="bwrap", rounds=50)
+
+    with shell_transport() as enter:
+        peer = Side(partial(run, *enter, "sh", "-c", "true"))
+        compare = partial(compare, peer=peer, peer_name="nsenter and sh", rounds=200)
+        yield compare("run true, by bash", Side(lambda: run_true(bench.box)))
+        yield compare("run true, by sh", Side(lambda: run_true(bench.box, ["sh", "-c", "true"])))
+
+
+GROUP = Group(
+    "create a sandbox and run `true`, against bubblewrap and nsenter",
+    ("bwrap", "nsenter", "unshare"),
+    measure,
+)

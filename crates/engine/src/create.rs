@@ -127,8 +127,16 @@ impl Engine {
         let has_mounts = !record.mounts.is_empty();
         let mut lifecycle = Lifecycle::default();
         (lifecycle.ground, lifecycle.relative, lifecycle.is_new) = (Some(ground), relative, true);
-        let sandbox = Sandbox::new(Arc::clone(&self.shared), record, lifecycle)?;
-        self.admit(&sandbox)?;
+        let sandbox = match self.take_spare(&record) {
+            Some(spare) => spare,
+            None => Sandbox::new(Arc::clone(&self.shared), record, lifecycle)?,
+        };
+        if let Err(refusal) = self.admit(&sandbox) {
+            if sandbox.current_guest().is_some() {
+                log_failure(&sandbox, sandbox.destroy().await);
+            }
+            return Err(refusal);
+        }
         let started = async {
             sandbox.update(|_| {}).await?;
             if has_mounts {
@@ -197,7 +205,7 @@ impl Engine {
     }
 }
 
-fn new_record(
+pub fn new_record(
     shared: &Shared,
     request: CreateSandbox,
     notes: Notes,

@@ -16,6 +16,7 @@ use sandbank_network::Host;
 
 use crate::history::History;
 use crate::lifecycle::Lifecycle;
+use crate::pool::{self, Pool};
 use crate::sandbox::{Sandbox, gone};
 use crate::settings::check_limits;
 use crate::state::{Record, State};
@@ -36,6 +37,7 @@ pub struct Engine {
     pub(crate) shared: Arc<Shared>,
     pub(crate) sandboxes: RwLock<HashMap<String, Arc<Sandbox>>>,
     pub(crate) keepers: Keepers,
+    pub(crate) pool: Pool,
 }
 
 /// What every sandbox uses.
@@ -54,6 +56,9 @@ pub(crate) struct Shared {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Usage {
     pub sandboxes: usize,
+    pub spares: usize,
+    /// Since the start.
+    pub spares_used: usize,
     pub commands: usize,
     pub uploads: usize,
     pub operations: usize,
@@ -121,6 +126,7 @@ impl Engine {
             shared,
             sandboxes: RwLock::default(),
             keepers: Keepers::default(),
+            pool: Pool::default(),
         });
         for (sandbox, deleted) in found {
             if deleted {
@@ -131,6 +137,7 @@ impl Engine {
             }
         }
         tokio::spawn(upkeep(Arc::downgrade(&engine)));
+        tokio::spawn(pool::keep_filled(Arc::downgrade(&engine)));
         tokio::spawn(retention(Arc::downgrade(&engine)));
         tokio::spawn(crate::metrics::sample_all(Arc::downgrade(&engine)));
         Ok(engine)
@@ -225,6 +232,8 @@ impl Engine {
         let all = self.all();
         Usage {
             sandboxes: all.len(),
+            spares: self.pool.count(),
+            spares_used: self.pool.handed_out(),
             commands: all.iter().map(|sandbox| sandbox.commands.running()).sum(),
             uploads: all.iter().chain(&self.keepers.all()).map(|one| one.uploads.count()).sum(),
             operations: self.operations.count(),
@@ -245,6 +254,7 @@ impl Engine {
     pub async fn stop(&self) {
         self.shared.stopping.cancel();
         self.operations.stop().await;
+        self.drop_spares(|_| true).await;
         let all = [self.all(), self.keepers.all()].concat();
         join_all(all.iter().map(|sandbox| sandbox.shut_down())).await;
         let shared = Arc::clone(&self.shared);

@@ -23,6 +23,7 @@ mod notes;
 mod operations;
 mod outlet;
 mod pause;
+mod pool;
 mod sandbox;
 mod settings;
 mod state;

@@ -16,6 +16,7 @@ use tokio::io::unix::AsyncFd;
 use tokio::sync::{RwLock, RwLockReadGuard, Semaphore};
 
 use crate::buckets::Attachment;
+use crate::commands::Berth;
 use crate::link::{Link, unexpected};
 use crate::metrics::Meter;
 use crate::stream::MAX_STREAMS;
@@ -31,6 +32,7 @@ pub struct Live {
     /// The buckets that it shows.
     pub attachments: Mutex<Vec<Attachment>>,
     pub way_out: Mutex<Option<sandbank_network::Attachment>>,
+    pub berth: Arc<Mutex<Option<Berth>>>,
     /// Where a write waits whose own filesystem has no unnamed files.
     pub spool: PathBuf,
     pub meter: Mutex<Meter>,
@@ -55,6 +57,7 @@ impl Live {
             streams: Arc::new(Semaphore::new(MAX_STREAMS)),
             attachments: Mutex::default(),
             way_out: Mutex::default(),
+            berth: Arc::default(),
             spool,
             meter: Mutex::default(),
             gate,
@@ -105,9 +108,9 @@ impl Live {
         let _ = self.process.readable().await;
         let (group, attachments) =
             (Arc::clone(&self.group), std::mem::take(&mut *self.attachments.lock()));
-        let way_out = self.way_out.lock().take();
+        let (way_out, berth) = (self.way_out.lock().take(), Arc::clone(&self.berth));
         let clear_up = move || {
-            drop((attachments, way_out));
+            drop((attachments, way_out, berth.lock().take()));
             group.remove()
         };
         let _ = tokio::task::spawn_blocking(clear_up).await;

@@ -43,6 +43,10 @@ impl Badge {
         self.id.insert(format!("{MARKED_ID_PREFIX}{}", &random_hex(7)[1..])).clone()
     }
 
+    pub(crate) fn has_id(&self) -> bool {
+        self.id.is_some()
+    }
+
     pub(crate) fn into_id(mut self) -> String {
         while self.id.is_none() {
             let id = format!("sb{}", random_hex(8));

@@ -29,6 +29,8 @@ pub struct Settings {
     /// How long an upload may go without a byte.
     pub upload_expiry: Duration,
     pub max_sandboxes: usize,
+    /// How many are kept started, for the next creates.
+    pub spare_sandboxes: usize,
     pub cgroups: CgroupChoice,
     /// Where snapshots are kept. The default is a folder in the data folder.
     pub store: Option<String>,
@@ -63,6 +65,7 @@ impl Settings {
             grant_rules: Vec::new(),
             upload_expiry: Duration::from_secs(3600),
             max_sandboxes: 10_000,
+            spare_sandboxes: 2,
             cgroups: CgroupChoice::Auto,
             store: None,
             store_options: Secrets::default(),

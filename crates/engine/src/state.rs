@@ -160,10 +160,19 @@ impl State {
     }
 
     pub fn save(&self, record: &Record) -> Result<()> {
+        self.save_marked(record, false)
+    }
+
+    /// For a sandbox that a restart must clear away, unless it is saved again first.
+    pub fn save_as_deleted(&self, record: &Record) -> Result<()> {
+        self.save_marked(record, true)
+    }
+
+    fn save_marked(&self, record: &Record, deleted: bool) -> Result<()> {
         let json = serde_json::to_string(record).map_err(std::io::Error::from)?;
         self.execute(
-            "INSERT INTO sandboxes (id, record) VALUES (?1, ?2) ON CONFLICT DO UPDATE SET record = ?2",
-            [&record.id, &json],
+            "INSERT INTO sandboxes VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET record = ?2, deleted = ?3",
+            (&record.id, &json, deleted),
         )
     }
 

@@ -4,6 +4,7 @@
 //! for a packet goes in a memory file instead: the length is then 0, and that file is the last
 //! descriptor. The sender is not trusted, so every size is bounded.
 
+use std::cell::RefCell;
 use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut, Write};
 use std::mem::MaybeUninit;
@@ -83,11 +84,21 @@ pub fn send(socket: BorrowedFd, body: &impl Serialize, fds: &[BorrowedFd]) -> io
 
 /// The next message, or `None` once the other end has closed.
 pub fn receive<T: DeserializeOwned>(socket: BorrowedFd) -> io::Result<Option<Message<T>>> {
-    let mut packet = [0; PACKET_BYTES];
+    thread_local! {
+        /// Kept, since to clear it for each message would cost more than most messages do.
+        static PACKET: RefCell<Vec<u8>> = RefCell::new(vec![0; PACKET_BYTES]);
+    }
+    PACKET.with_borrow_mut(|packet| receive_into(socket, packet))
+}
+
+fn receive_into<T: DeserializeOwned>(
+    socket: BorrowedFd,
+    packet: &mut [u8],
+) -> io::Result<Option<Message<T>>> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let received = retry_on_intr(|| {
-        let parts = &mut [IoSliceMut::new(&mut packet)];
+        let parts = &mut [IoSliceMut::new(packet)];
         rustix::net::recvmsg(socket, parts, &mut control, RecvFlags::CMSG_CLOEXEC)
     })?;
     let mut descriptors = Vec::new();

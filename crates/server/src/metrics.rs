@@ -47,6 +47,7 @@ impl Metrics {
         let usage = metrics.engine.usage();
         for (name, help, count) in [
             ("sandboxes", "Sandboxes that exist", usage.sandboxes),
+            ("spare_sandboxes", "Sandboxes started ahead, for the next creates", usage.spares),
             ("commands", "Commands that are running", usage.commands),
             ("uploads", "Uploads that are unfinished", usage.uploads),
             ("operations", "Changing calls that are under way", usage.operations),
@@ -60,6 +61,8 @@ impl Metrics {
         registry.register("scans", "Searches for what a sandbox has changed", by_method);
         let names = ConstCounter::new(scans.names);
         registry.register("scanned_names", "Names that those searches looked up", names);
+        let used = ConstCounter::new(usage.spares_used as u64);
+        registry.register("spare_sandboxes_used", "Creates that took a spare sandbox", used);
         let mut text = String::new();
         encode(&mut text, &registry).expect("writing to a string cannot fail");
         ([(CONTENT_TYPE, MEDIA_TYPE)], text)

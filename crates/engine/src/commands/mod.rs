@@ -1,5 +1,6 @@
 //! Commands: starting them, and remembering the latest that have ended.
 
+mod berth;
 mod command;
 mod output;
 mod pipe;
@@ -18,11 +19,12 @@ use sandbank_api::limits::{
 };
 use sandbank_api::{
     CommandInfo, DEFAULT_USER, Error, ErrorCode, Result, StartCommand, TakeSnapshot, Tracking,
-    WORKSPACE, random_hex,
+    WORKSPACE,
 };
 use sandbank_guest::protocol::{Program, Request, Spawn, Spawned};
 use tokio::sync::oneshot;
 
+pub use berth::Berth;
 pub use command::Command;
 use output::OutputLog;
 pub use output::{Output, OutputItem, OutputReader};
@@ -127,8 +129,10 @@ impl Sandbox {
         let mut env = self.environment();
         env.extend(request.env);
         let image_path = self.record.lock().image_path.clone();
+        let live = self.live().await?;
+        let Berth { id, group, placement, descriptors } = live.take_berth().await?;
         let mut info = CommandInfo {
-            id: format!("cm{}", random_hex(8)),
+            id,
             pid: 0,
             argv: request.argv,
             script: request.script,
@@ -140,13 +144,6 @@ impl Sandbox {
             tracking,
         };
 
-        let live = self.live().await?;
-        let (sandbox_group, name) = (Arc::clone(&live.group), info.id.clone());
-        let prepared =
-            blocking(move || Ok((sandbox_group.for_command(&name)?, sandbox_group.memory_kills())));
-        let ((group, placement, descriptors), memory_kills) = prepared.await.map_err(|error| {
-            if live.ending.is_cancelled() { live.link.interruption() } else { error }
-        })?;
         let pass = live.pass_gate(cancel).await?;
         self.require_running()?;
         let (user, cwd) = (info.user.clone(), info.cwd.clone());
@@ -155,6 +152,8 @@ impl Sandbox {
         let (on_exit, exited) = oneshot::channel();
         let borrowed: Vec<_> = descriptors.iter().map(AsFd::as_fd).collect();
         let pending = live.link.send(Request::Spawn(spawn), &[], &borrowed, Some(on_exit)).await?;
+        // Read while the guest forks: it is one small file of the kernel's.
+        let memory_kills = live.group.memory_kills();
         let started = pending
             .reply::<Spawned>()
             .await

@@ -19,6 +19,8 @@ use crate::{Sandbox, blocking};
 /// How long after a command's exit its children may still add to its output. Waiting for them all
 /// would hang on `server &`; not waiting would lose the end of `command > >(tee log)`.
 const GRACE: Duration = Duration::from_millis(200);
+/// A command that ends within this is written to the log once, at its end.
+const BRIEF: Duration = Duration::from_millis(50);
 /// The most that a pipe can hold, and so the most that the command itself can have left in it.
 const PIPE_BYTES: usize = 1024 * 1024;
 
@@ -41,18 +43,30 @@ impl Supervision {
             let (sandbox, info) = (Arc::clone(&sandbox), command.info());
             tokio::task::spawn_blocking(move || sandbox.note_command(info))
         };
-        let started_in_log = write_down();
+        let note_start = async {
+            let is_brief = tokio::time::timeout(BRIEF, command.ended.cancelled()).await.is_ok();
+            (!is_brief).then(write_down)
+        };
         let (ending, deadline) = (self.ending, self.deadline);
         let pumps = join_all(outputs.iter().map(|(output, pipe)| {
             pump(&command, *output, pipe, end_of_grace(&command, ending, deadline))
         }));
-        let (ended, pumped) =
-            tokio::join!(self.await_exit(), live.ending.run_until_cancelled(pumps));
+        let (ended, started_in_log, pumped) =
+            tokio::join!(self.await_exit(), note_start, live.ending.run_until_cancelled(pumps));
         command.output_closed_at.get_or_init(std::time::Instant::now);
         command.log.close(pumped.map_or_else(|| Err(interruption(&live)), |_| ended));
         sandbox.commands.note_finished(Arc::clone(&command));
-        let _ = started_in_log.await;
-        write_down();
+        if let Some(started_in_log) = started_in_log {
+            let _ = started_in_log.await;
+        }
+        // The exit goes out to its reader first.
+        tokio::task::yield_now().await;
+        let (info, guest) = (command.info(), Arc::clone(&live));
+        tokio::task::spawn_blocking(move || {
+            guest.prepare_berth();
+            drop(guest);
+            sandbox.note_command(info);
+        });
 
         // Children that live on would die of SIGPIPE if nothing read their output.
         join_all(outputs.iter().map(|(_, pipe)| async { while !pipe.read().await.is_empty() {} }))

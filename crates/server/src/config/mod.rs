@@ -34,6 +34,7 @@ pub struct Config {
     upload_expiry: Option<Span>,
     idle_exit: Option<Span>,
     max_sandboxes: Option<usize>,
+    spare_sandboxes: Option<u8>,
     cgroups: Option<Cgroups>,
     store: Option<String>,
     store_options: BTreeMap<String, Scalar>,
@@ -156,6 +157,7 @@ impl Config {
             grant_rules: self.grants.iter().map(rule).collect(),
             upload_expiry: self.upload_expiry.map_or(standard.upload_expiry, |span| span.0),
             max_sandboxes: self.max_sandboxes.unwrap_or(standard.max_sandboxes),
+            spare_sandboxes: self.spare_sandboxes.map_or(standard.spare_sandboxes, usize::from),
             cgroups: self.cgroups.map_or(CgroupChoice::Auto, |choice| choice.0),
             store: self.store.clone(),
             store_options: Secrets(
