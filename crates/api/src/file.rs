@@ -39,7 +39,7 @@ macro_rules! file_request {
         pub struct $name {
             /// Relative paths start at `/workspace`.
             pub path: $crate::RawPath,
-            /// Whose access the kernel checks. The default is `user`.
+            /// Whose access the kernel checks: a name, a number or `UID:GID`. The default is `user`.
             #[serde(default, skip_serializing_if = "Option::is_none")]
             pub user: Option<String>,
             /// Pass permission checks as root does. What the call makes still belongs to the user.
@@ -145,6 +145,10 @@ pub struct Resolved {
     pub path: RawPath,
     pub kind: FileKind,
     pub mode: u32,
+    /// When it was last read, in nanoseconds since the Unix epoch.
+    pub accessed_ns: i64,
+    /// When its content or its metadata last changed.
+    pub changed_ns: i64,
     /// The extended attributes under `user.`. Their bytes are spelt as a path's are.
     #[schema(value_type = BTreeMap<String, String>)]
     pub xattrs: BTreeMap<RawPath, RawPath>,

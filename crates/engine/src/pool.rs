@@ -83,7 +83,8 @@ impl Engine {
     async fn start_spare(&self, cancel: &Cancel) -> Result<Arc<Sandbox>> {
         let (record, ground) = self
             .with_shared(|shared| {
-                let made = new_record(shared, CreateSandbox::default(), Notes::default(), &|| false)?;
+                let made =
+                    new_record(shared, CreateSandbox::default(), Notes::default(), &|| false)?;
                 shared.state.save_as_deleted(&made.0).map(|()| made)
             })
             .await?;

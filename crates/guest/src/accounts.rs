@@ -99,8 +99,11 @@ impl Accounts {
         }
     }
 
-    /// The account with this name, or else with this number.
+    /// The account with this name, or else with this number. `UID:GID` need not be in the files.
     pub fn find(&self, name: &str) -> Result<Account> {
+        if let Some((uid, gid)) = name.split_once(':') {
+            return unlisted(name, uid, gid);
+        }
         let by_number = || self.users.iter().find(|user| name.parse() == Ok(user.uid));
         let found = self.users.iter().find(|user| user.name == name).or_else(by_number);
         let mut account = found
@@ -112,6 +115,13 @@ impl Accounts {
         let others = self.groups.iter().filter(|group| group.members.contains(&account.name));
         account.groups = others.map(|group| group.gid).chain([account.gid]).collect();
         Ok(account)
+    }
+
+    /// The id of the user with this name, or else this number.
+    pub fn find_owner(&self, name: &str) -> Result<u32> {
+        let is_unlisted =
+            name.parse::<u32>().is_ok() && self.users.iter().all(|it| it.name != name);
+        Ok(if is_unlisted { unlisted(name, name, name)? } else { self.find(name)? }.uid)
     }
 
     /// The id of the group with this name, or else this number.
@@ -128,6 +138,16 @@ impl Accounts {
     pub fn group_name(&self, gid: u32) -> String {
         self.group_names.get(&gid).cloned().unwrap_or_else(|| gid.to_string())
     }
+}
+
+fn unlisted(name: &str, uid: &str, gid: &str) -> Result<Account> {
+    let id = |text: &str| {
+        let id = text.parse().ok().filter(|id| *id < GUEST_ID);
+        id.ok_or_else(|| Error::invalid(format!("{text:?} is not an id below {GUEST_ID}")))
+    };
+    let (uid, gid, home, shell) = (id(uid)?, id(gid)?, "/".into(), "/bin/sh".into());
+    let account = Account { name: name.into(), uid, gid, groups: Vec::new(), home, shell };
+    if has_single_id() { only_user(account) } else { Ok(Account { groups: vec![gid], ..account }) }
 }
 
 fn only_user(account: Account) -> Result<Account> {

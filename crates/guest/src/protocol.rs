@@ -31,6 +31,8 @@ pub enum Request {
     /// Commits the payload, or a staged file. Replies `FileInfo`.
     Write(WriteFile),
     Stat(StatFile),
+    /// Replies as [`Request::Stat`] does, once the file is on the disk.
+    Sync(StatFile),
     Remove(RemoveFile),
     MakeFolder(MakeFolder),
     Rename(RenameFile),
@@ -175,7 +177,11 @@ pub struct Spawned {
 }
 
 pub fn modified_ns(stat: &Stat) -> i64 {
-    stat.st_mtime.saturating_mul(1_000_000_000).saturating_add(stat.st_mtime_nsec as i64)
+    nanoseconds(stat.st_mtime, stat.st_mtime_nsec as i64)
+}
+
+pub fn nanoseconds(seconds: i64, fraction: i64) -> i64 {
+    seconds.saturating_mul(1_000_000_000).saturating_add(fraction)
 }
 
 /// A file's version. It rests on the change time, which no user can set, and leaves out the

@@ -155,6 +155,7 @@ impl Guest {
                 Answer::of(files::write(&request, files::Content::new(payload, descriptors.pop()))?)
             }
             Request::Stat(request) => Answer::of(files::stat(&request)?),
+            Request::Sync(request) => Answer::of(files::sync(&request)?),
             Request::Remove(request) => Answer::of(files::remove(&request)?),
             Request::MakeFolder(request) => Answer::of(files::make_folder(&request)?),
             Request::Rename(request) => Answer::of(files::rename(&request)?),

@@ -39,6 +39,7 @@ pub fn doors(engine: &Arc<Engine>, port_urls: Arc<PortUrls>) -> Doors {
     let api = native
         .route("/health", get(async || Json(Health { version: VERSION.into() })))
         .merge(e2b::control::router())
+        .merge(e2b::volumes::router())
         .nest("/vercel", vercel::router());
     Doors { api: finish(api), envd: finish(e2b::envd::router()) }
 }

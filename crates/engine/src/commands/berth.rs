@@ -33,7 +33,9 @@ impl Live {
         }
         let group = Arc::clone(&self.group);
         let made = blocking(move || Berth::new(&group)).await;
-        made.map_err(|error| if self.ending.is_cancelled() { self.link.interruption() } else { error })
+        made.map_err(
+            |error| if self.ending.is_cancelled() { self.link.interruption() } else { error },
+        )
     }
 
     /// It blocks. If it fails, the next command tries for itself.

@@ -10,7 +10,7 @@ use crate::{Cancel, Sandbox, unless_cancelled};
 
 impl Sandbox {
     pub async fn real_path(self: &Arc<Self>, request: RealPath) -> Result<RawPath> {
-        self.live().await?.link.call(Request::RealPath(request)).await
+        self.live().await?.link.call(Request::RealPath(self.anchored(request))).await
     }
 
     pub async fn fingerprint(
@@ -19,7 +19,8 @@ impl Sandbox {
         cancel: &Cancel,
     ) -> Result<String> {
         let live = self.live().await?;
-        let mut stream = GuestStream::open(&live, Request::Fingerprint(request)).await?;
+        let mut stream =
+            GuestStream::open(&live, Request::Fingerprint(self.anchored(request))).await?;
         let done = async {
             stream.hung_up().await;
             Ok(())

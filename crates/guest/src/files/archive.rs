@@ -49,7 +49,11 @@ fn open_to_pack(place: &Place) -> Result<OwnedFd> {
     Ok(folder)
 }
 
-pub fn import(request: &ImportTar, stream: Stream, ring: Option<OwnedFd>) -> Result<TransferReport> {
+pub fn import(
+    request: &ImportTar,
+    stream: Stream,
+    ring: Option<OwnedFd>,
+) -> Result<TransferReport> {
     scoped("import into", request, |scope| {
         if request.keep_owners && !scope.is_privileged {
             return Err(Error::invalid("keep_owners needs the user root, or privileged"));

@@ -159,7 +159,8 @@ pub fn change_mode(request: &ChangeMode) -> Result<FileInfo> {
 
 pub fn change_owner(request: &ChangeOwner) -> Result<FileInfo> {
     scoped("change the owner of", request, |scope| {
-        let owner = request.owner.as_ref().map(|name| scope.accounts.find(name)).transpose()?;
+        let owner =
+            request.owner.as_ref().map(|name| scope.accounts.find_owner(name)).transpose()?;
         let group =
             request.group.as_ref().map(|name| scope.accounts.find_group(name)).transpose()?;
         if owner.is_none() && group.is_none() {
@@ -168,7 +169,7 @@ pub fn change_owner(request: &ChangeOwner) -> Result<FileInfo> {
         let place = scope.to_change(&request.path, Follow::Yes)?;
         let found = place.existing()?;
         let _turn = InodeLock::on([&found.stat]);
-        let (owner, group) = (owner.map(|it| Uid::from_raw(it.uid)), group.map(Gid::from_raw));
+        let (owner, group) = (owner.map(Uid::from_raw), group.map(Gid::from_raw));
         chown(found.pinned_path(), owner, group).typed()?;
         Ok(scope.describe(request.path.absolute(), &fstat(&found.handle).typed()?))
     })

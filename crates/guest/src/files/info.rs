@@ -2,13 +2,13 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 
-use rustix::fs::{FileType, Stat, readlinkat};
-use sandbank_api::{FileInfo, FileKind, RawPath, Resolved, Result, StatFile};
+use rustix::fs::{FileType, Mode, OFlags, Stat, fsync, openat, readlinkat};
+use sandbank_api::{Context, FileInfo, FileKind, RawPath, Resolved, Result, StatFile};
 
 use super::attributes::user_xattrs;
 use super::scope::{Scope, names_a_folder, scoped};
 use super::walk::{Follow, Found};
-use crate::protocol::{modified_ns, version_of};
+use crate::protocol::{modified_ns, nanoseconds, version_of};
 
 pub fn stat(request: &StatFile) -> Result<FileInfo> {
     scoped("look up", request, |scope| {
@@ -18,6 +18,17 @@ pub fn stat(request: &StatFile) -> Result<FileInfo> {
         let resolved = request.resolve.then(|| scope.resolve(place.real, place.found?)).flatten();
         Ok(FileInfo { resolved, ..info })
     })
+}
+
+/// Puts a file and its name on the disk, and describes it.
+pub fn sync(request: &StatFile) -> Result<FileInfo> {
+    scoped("flush", request, |scope| {
+        let place = scope.to_read(&request.path, Follow::Yes)?;
+        fsync(place.existing()?.open(OFlags::RDONLY | OFlags::NONBLOCK)?).typed()?;
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        openat(&place.folder, ".", flags, Mode::empty()).and_then(fsync).typed()
+    })?;
+    stat(request)
 }
 
 pub fn real_path(request: &sandbank_api::RealPath) -> Result<RawPath> {
@@ -51,7 +62,10 @@ impl Scope {
             (real, found) = (place.real, place.found?);
         }
         let (kind, mode) = (kind_of(&found.stat), found.stat.st_mode & 0o7777);
-        Some(Box::new(Resolved { path: real, kind, mode, xattrs: user_xattrs(&found) }))
+        let accessed_ns = nanoseconds(found.stat.st_atime, found.stat.st_atime_nsec as i64);
+        let changed_ns = nanoseconds(found.stat.st_ctime, found.stat.st_ctime_nsec as i64);
+        let xattrs = user_xattrs(&found);
+        Some(Box::new(Resolved { path: real, kind, mode, accessed_ns, changed_ns, xattrs }))
     }
 
     pub fn describe_found(&self, path: &RawPath, found: &Found) -> FileInfo {

@@ -20,7 +20,7 @@ mod write;
 pub use archive::{export, fingerprint, import};
 pub use content::Content;
 pub use entries::{change_mode, change_owner, make_folder, make_symlink, remove, rename};
-pub use info::{real_path, stat};
+pub use info::{real_path, stat, sync};
 pub use list::list;
 pub use mounts::{make_mount_point, mount_point, write_back};
 pub use read::{pump, read};

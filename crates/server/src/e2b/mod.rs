@@ -5,6 +5,7 @@ pub mod envd;
 mod failure;
 mod note;
 pub mod traffic;
+pub mod volumes;
 
 /// The purpose of a sandbox's token for [`envd`].
 const ACCESS_TOKEN: &str = "e2b access";

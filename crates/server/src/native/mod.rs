@@ -25,7 +25,7 @@ use axum::{Json, Router};
 use sandbank_engine::Engine;
 use utoipa_axum::router::OpenApiRouter;
 
-pub use reply::{Failure, LINES, file, json_lines, streamed};
+pub use reply::{BYTES, Failure, LINES, file, json_lines, streamed};
 
 type Routes = OpenApiRouter<Arc<Engine>>;
 

@@ -25,6 +25,7 @@ use super::to_the_end;
 use crate::e2b::envd::furnish;
 use crate::e2b::failure::{Failure, Outcome};
 use crate::e2b::note::Remembered;
+use crate::e2b::volumes::mounts;
 
 const MAX_FORKS: i64 = 100;
 
@@ -49,6 +50,7 @@ struct NewSandbox {
     allow_internet_access: Option<bool>,
     network: Option<Network>,
     iam: Option<Iam>,
+    volume_mounts: Option<Vec<mounts::Mount>>,
     /// Every sandbox is.
     #[serde(rename = "secure")]
     _secure: Option<bool>,
@@ -110,6 +112,7 @@ impl NewSandbox {
             (self.lifetime()?, sizes(self.cpu_count, self.memory_mb));
         request.metadata = self.metadata.unwrap_or_default();
         request.env = self.env_vars.unwrap_or_default();
+        request.volumes = mounts::translate(engine, self.volume_mounts.unwrap_or_default())?;
         let network = self.network.unwrap_or_default();
         request.network = network.translate(self.allow_internet_access, &mut note)?;
         let template = Template::find(engine, &self.template_id).await?;

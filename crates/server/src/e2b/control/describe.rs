@@ -14,6 +14,7 @@ use super::reference::is_snapshot_id;
 use super::time;
 use crate::e2b::failure::{Failure, Outcome};
 use crate::e2b::note::Remembered;
+use crate::e2b::volumes::mounts;
 use crate::e2b::{ACCESS_TOKEN, ENVD_VERSION};
 
 pub const MIB: u64 = 1024 * 1024;
@@ -75,6 +76,7 @@ pub fn summary(engine: &Engine, sandbox: &Sandbox, note: &Remembered) -> Value {
         "startedAt": time(started_at_ms),
         "endAt": time(end_ms),
         "metadata": info.metadata,
+        "volumeMounts": mounts::describe(&info),
         "pausedRetentionSeconds": info.lifetime.retention.map(|seconds| seconds.ceil() as u64),
         "expiresAt": expires_at_ms.map(time),
     });

@@ -14,8 +14,8 @@ use futures_util::StreamExt;
 use futures_util::stream::iter;
 use sandbank_api::limits::MAX_JSON_BYTES;
 use sandbank_api::{
-    ChangeMode, DEFAULT_USER, Error, ErrorCode, FileInfo, ListFolder, MakeFolder, Overwrite, RawPath,
-    ReadFile, RemoveFile, Result, StatFile, WriteFile, is_volume_id,
+    ChangeMode, ChangeOwner, DEFAULT_USER, Error, ErrorCode, FileInfo, ListFolder, MakeFolder,
+    Overwrite, RawPath, ReadFile, RemoveFile, Result, StatFile, WriteFile, is_volume_id,
 };
 use sandbank_engine::{Cancel, Engine, Sandbox, Source};
 use serde::Deserialize;
@@ -23,7 +23,7 @@ use serde_json::Value;
 
 use super::entry::{describe, rooted};
 use super::fault::Fault;
-use crate::native::reply::{BYTES, streamed};
+use crate::native::{BYTES, streamed};
 use crate::{body, keys};
 
 const DEFAULT_ID: u32 = 9090;
@@ -76,10 +76,12 @@ impl FromRequestParts<Arc<Engine>> for Call {
     async fn from_request_parts(parts: &mut Parts, engine: &Arc<Engine>) -> Result<Self, Fault> {
         let id = Path::<String>::from_request_parts(parts, &()).await.map(|Path(id)| id);
         let id = id.ok().filter(|id| is_volume_id(id)).unwrap_or_default();
-        let refusal = || Error::new(ErrorCode::Unauthorized, "the volume's token is missing or wrong");
+        let refusal =
+            || Error::new(ErrorCode::Unauthorized, "the volume's token is missing or wrong");
         let given = keys::bearer(&parts.headers).ok_or_else(refusal)?;
         // Hashes are compared in constant time.
-        let [given, token] = [given, engine.volume_token(&id)?.expose()].map(|text| blake3::hash(text.as_bytes()));
+        let [given, token] =
+            [given, engine.volume_token(&id)?.expose()].map(|text| blake3::hash(text.as_bytes()));
         if given != token {
             return Err(refusal().into());
         }
@@ -195,7 +197,8 @@ async fn list(call: Call) -> Result<Response, Fault> {
     (request.depth, request.resolve) = (call.options.depth.filter(|depth| *depth > 0), true);
     let mut separator = "";
     let entries = call.files.list(request).await?.map(move |batch| {
-        let mut item = |info| format!("{}{}", std::mem::replace(&mut separator, ","), describe(&info));
+        let mut item =
+            |info| format!("{}{}", std::mem::replace(&mut separator, ","), describe(&info));
         Ok(batch?.into_iter().map(&mut item).collect())
     });
     let bracket = |text| iter([Ok(String::from(text))]);
@@ -221,11 +224,20 @@ async fn update(
     call: Call,
     request: Request,
 ) -> Result<Json<Value>, Fault> {
-    let Update { uid, gid, mode } = body::json(body::chunks(request, &engine), MAX_JSON_BYTES).await?;
-    let mut request = privileged!(ChangeMode, call.path);
-    request.mode = mode.map(permissions);
+    let Update { uid, gid, mode } =
+        body::json(body::chunks(request, &engine), MAX_JSON_BYTES).await?;
     let update = |cancel| async move {
-        call.files.change_owner(request, (uid, gid), &cancel).await?;
+        // First, because it is the one that can be refused, and because it clears setuid.
+        if uid.or(gid).is_some() {
+            let mut request = privileged!(ChangeOwner, call.path);
+            [request.owner, request.group] = [uid, gid].map(|id| id.map(|id| id.to_string()));
+            call.files.change_owner(request, &cancel).await?;
+        }
+        if let Some(mode) = mode {
+            let mut request = privileged!(ChangeMode, call.path);
+            request.mode = Some(permissions(mode));
+            call.files.change_mode(request, &cancel).await?;
+        }
         call.files.stat(call.stat_request()).await
     };
     Ok(Json(describe(&engine.operations.run(None, update).await?)))
@@ -237,6 +249,9 @@ async fn remove(State(engine): State<Arc<Engine>>, call: Call) -> Result<StatusC
     }
     let mut request = privileged!(RemoveFile, call.path);
     request.recursive = true;
-    engine.operations.run(None, |cancel| async move { call.files.remove(request, &cancel).await }).await?;
+    engine
+        .operations
+        .run(None, |cancel| async move { call.files.remove(request, &cancel).await })
+        .await?;
     Ok(StatusCode::NO_CONTENT)
 }

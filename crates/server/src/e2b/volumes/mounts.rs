@@ -38,7 +38,11 @@ pub fn translate(engine: &Engine, mounts: Vec<Mount>) -> Outcome<Vec<VolumeMount
         };
         faults += &format!("\n\t- volume mount #{index}: {fault}");
     }
-    if faults.is_empty() { Ok(valid) } else { Err(Failure::invalid(format!("invalid mounts:{faults}"))) }
+    if faults.is_empty() {
+        Ok(valid)
+    } else {
+        Err(Failure::invalid(format!("invalid mounts:{faults}")))
+    }
 }
 
 fn overlap(one: &RawPath, other: &RawPath) -> bool {
