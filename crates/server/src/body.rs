@@ -60,6 +60,13 @@ pub fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
     Ok(value)
 }
 
+/// The fields of a request's query. Its error names the one at fault.
+pub fn query<T: DeserializeOwned>(uri: &axum::http::Uri) -> Result<T> {
+    let fields = serde_html_form::Deserializer::from_bytes(uri.query().unwrap_or("").as_bytes());
+    let parsed = serde_path_to_error::deserialize(fields);
+    parsed.map_err(|error| Error::invalid(format!("the query is wrong: {error}")))
+}
+
 /// Undoes gzip in bounded pieces. A stream that is cut short or damaged ends in an error.
 pub fn gunzip(chunks: Outflow<Bytes>) -> Outflow<Bytes> {
     let damaged = |error| Error::invalid(format!("the request's body is not whole gzip: {error}"));

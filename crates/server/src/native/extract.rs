@@ -84,9 +84,7 @@ impl<T: DeserializeOwned> FromRequestParts<Arc<Engine>> for Query<T> {
                 "the query is not UTF-8; spell any other byte as %00 and its two hex digits";
             return Err(Error::invalid(message).into());
         }
-        let fields = serde_html_form::Deserializer::from_bytes(query.as_bytes());
-        let parsed = serde_path_to_error::deserialize(fields);
-        Ok(Self(parsed.map_err(|error| Error::invalid(format!("the query is wrong: {error}")))?))
+        Ok(Self(body::query(&parts.uri)?))
     }
 }
 
