@@ -75,6 +75,19 @@ def test_a_name_moves_to_the_newest_snapshot_and_tags_keep_others(sbx, native, n
             sbx.create_snapshot(name=bad)
 
 
+def test_each_tag_is_listed_as_a_build(sbx, name):
+    def tags(**filters):
+        return [build.tags for build in listed(Template.list_builds(name, **filters))]
+
+    with pytest.raises(TemplateException, match="not found"):
+        tags()
+    for tag in ["default", "v1"]:
+        sbx.create_snapshot(name=f"{name}:{tag}")
+    assert sorted(tags(limit=1)) == [["default"], ["v1"]]
+    assert tags(tags=["v1", "v2"], statuses=["error", "ready"]) == [["v1"]]
+    assert tags(statuses=["building"]) == []
+
+
 def test_sandbanks_own_snapshots_and_images_are_templates(box, server, native, make_sbx, name):
     box.files.write("note", "native")
     snapshot = box.snapshot(name=f"Odd {name}")

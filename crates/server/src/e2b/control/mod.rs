@@ -41,6 +41,7 @@ pub fn router() -> Router<Arc<Engine>> {
         .route("/templates/{id}", delete(snapshots::delete))
         .route("/templates/tags", post(snapshots::assign_tags).delete(snapshots::remove_tags))
         .route("/templates/{id}/tags", get(templates::tags))
+        .route("/templates/{id}/builds", get(templates::builds))
         .route("/templates/aliases/{id}", get(templates::alias))
         .route("/v2/templates", get(templates::list))
         .route("/v2/templates/{id}", get(templates::get))

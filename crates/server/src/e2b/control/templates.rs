@@ -17,6 +17,9 @@ use super::reference::{BASE, DEFAULT_TAG, Reference, Template, current, not_foun
 use super::time;
 use crate::e2b::failure::Outcome;
 
+/// The status of every build, since each is a snapshot or an image that the server has.
+const READY: &str = "ready";
+
 /// A template, with all of its tags.
 pub struct Listed {
     id: String,
@@ -29,6 +32,20 @@ struct Build {
     tag: String,
     id: String,
     created_at_ms: u64,
+}
+
+impl Build {
+    fn describe(&self, sizes: &Value) -> Value {
+        let at = time(self.created_at_ms);
+        let fields = json!({
+            "buildID": self.id,
+            "status": READY,
+            "tags": [self.tag],
+            "createdAt": at,
+            "updatedAt": at,
+        });
+        with(fields, sizes.clone())
+    }
 }
 
 /// The SDKs demand a UUID.
@@ -83,12 +100,7 @@ impl Listed {
     /// Both of E2B's shapes for a template, in one.
     fn describe(&self, engine: &Engine) -> Value {
         let sizes = size_fields(engine, engine.default_limits());
-        let default_build = self.default_build().map(|build| {
-            let at = time(build.created_at_ms);
-            let fields =
-                json!({ "buildID": build.id, "status": "ready", "createdAt": at, "updatedAt": at });
-            with(fields, sizes.clone())
-        });
+        let default_build = self.default_build().map(|build| build.describe(&sizes));
         let fields = json!({
             "templateID": self.id,
             "names": self.names,
@@ -102,7 +114,7 @@ impl Listed {
             "spawnCount": 0,
             "buildCount": self.builds.len(),
             "buildID": self.default_build().or(self.builds.first()).map(|build| &build.id),
-            "buildStatus": "ready",
+            "buildStatus": READY,
         });
         with(with(fields, sizes), json!({ "defaultBuild": default_build }))
     }
@@ -120,6 +132,35 @@ pub async fn get(State(engine): State<Arc<Engine>>, Id(id): Id) -> Outcome<Json<
 pub async fn tags(State(engine): State<Arc<Engine>>, Id(id): Id) -> Outcome<Json<Vec<Value>>> {
     let describe = |Build { tag, id, created_at_ms }| json!({ "tag": tag, "buildID": id, "createdAt": time(created_at_ms) });
     Ok(Json(Listed::find(&engine, &id).await?.builds.into_iter().map(describe).collect()))
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct BuildFilter {
+    /// These two may hold several, with commas between.
+    statuses: Option<String>,
+    tags: Option<String>,
+    limit: Option<usize>,
+    next_token: Option<String>,
+}
+
+fn admits(list: Option<&str>, word: &str) -> bool {
+    list.is_none_or(|list| list.split(',').any(|one| one.trim().eq_ignore_ascii_case(word)))
+}
+
+/// One for each tag.
+pub async fn builds(
+    State(engine): State<Arc<Engine>>,
+    Id(id): Id,
+    Query(filter): Query<BuildFilter>,
+) -> Outcome<Response> {
+    let mut found = Listed::find(&engine, &id).await?.builds;
+    let has_ready = admits(filter.statuses.as_deref(), READY);
+    found.retain(|build| has_ready && admits(filter.tags.as_deref(), &build.tag));
+    let sizes = size_fields(&engine, engine.default_limits());
+    let place = |build: Build| ((build.created_at_ms, build.id.clone()), build);
+    let page = Page { limit: filter.limit, token: filter.next_token, is_oldest_first: false };
+    page.of(found.into_iter().map(place).collect(), |build: &Build| build.describe(&sizes))
 }
 
 #[derive(Deserialize)]
