@@ -145,7 +145,7 @@ async def test_what_cannot_be_mounted_as_asked_is_refused_first(server, stored):
 
     keys, url = keys_for(stored), stored.bucket.url
     nfs, docker = entries.RcloneMountPattern(mode="nfs"), entries.DockerVolumeMountStrategy
-    for client, mount, cause in [
+    for refusing, mount, cause in [
         (client_with(**keys), s3(stored, mount_strategy=strategy(nfs)), "takes no mode"),
         (client_with(**keys), s3(stored, mount_strategy=docker(driver="rclone")), "docker"),
         (client_with(), s3(stored, endpoint_url=url, mount_path="."), "cover the workspace"),
@@ -153,4 +153,4 @@ async def test_what_cannot_be_mounted_as_asked_is_refused_first(server, stored):
         (client_with(secret_access_key="s"), s3(stored, endpoint_url=url), "its endpoint_url too"),
     ]:
         with pytest.raises(errors.MountConfigError, match=cause):
-            await client.create(manifest=Manifest(entries={"x": mount}))
+            await refusing.create(manifest=Manifest(entries={"x": mount}))

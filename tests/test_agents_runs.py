@@ -4,11 +4,14 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from agents import RunConfig, Runner
-from agents.sandbox import LocalSnapshotSpec, SandboxRunConfig
-from agents.testing import assistant_message, function_call
+from agents.sandbox import LocalSnapshotSpec, SandboxAgent, SandboxRunConfig
+from agents.sandbox.capabilities import LocalDirLazySkillSource, Shell, Skills
+from agents.sandbox.entries import LocalDir
+from agents.testing import ScriptedModel, assistant_message, function_call
 from openai.types.responses import ResponseCustomToolCall
 
 from sandbank import Sandbox
@@ -56,6 +59,23 @@ async def test_a_callers_session_is_started_and_left_running(client):
     session = await client.create(manifest=agent.default_manifest)
     await Runner.run(agent, "go", run_config=config(session=session, cwd="out"))
     assert await session.running() and await get(session, "out/here") == b"/workspace/out\n"
+
+
+@pytest.mark.parametrize("user", [None, "ann"])
+async def test_a_skill_is_loaded_as_the_agents_user(client, tmp_path, monkeypatch, user):
+    monkeypatch.chdir(tmp_path)
+    Path("skills/tidy").mkdir(parents=True)
+    Path("skills/tidy/SKILL.md").write_text("---\nname: tidy\ndescription: Tidies\n---\n")
+    skills = Skills(lazy_from=LocalDirLazySkillSource(source=LocalDir(src=Path("skills"))))
+    load = [function_call("load_skill", {"skill_name": "tidy"}, call_id="load")]
+    turns = [load, shell("stat -c %U .agents/tidy/SKILL.md"), [assistant_message("done")]]
+    agent = SandboxAgent(
+        name="tidier", model=ScriptedModel(turns), capabilities=[Shell(), skills], run_as=user
+    )
+    owner = user or "user"
+    run_config = config(client=client, snapshot=SandbankSnapshotSpec(), options={"user": owner})
+    result = await Runner.run(agent, "go", run_config=run_config)
+    assert outputs(result)[-1].endswith(f"\n{owner}\n")
 
 
 def test_the_sdk_is_needed_only_for_the_provider():

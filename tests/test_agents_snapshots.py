@@ -13,6 +13,8 @@ import pytest
 from agents.sandbox import LocalSnapshot, LocalSnapshotSpec, Manifest, errors
 from agents.sandbox.entries import Dir, File, LocalFile
 from agents.sandbox.sandboxes.unix_local import UnixLocalSandboxClient
+from agents.sandbox.session import Dependencies
+from agents.sandbox.snapshot import RemoteSnapshotSpec
 from agents.sandbox.types import Group, Permissions, User
 
 from sandbank import Sandbox, Store
@@ -138,6 +140,26 @@ async def test_a_failed_resume_loses_nothing(client, snapshot, tmp_path, monkeyp
     assert (again.sandbox.id != session.sandbox.id) == is_deleted
 
 
+@pytest.mark.usefixtures("client")
+async def test_a_remote_snapshot_gets_the_tar_through_the_clients_dependencies(server):
+    class Remote(dict):
+        async def upload(self, id, data):
+            self[id] = data.read()
+
+        async def download(self, id):
+            return io.BytesIO(self[id])
+
+        async def exists(self, id):
+            return id in self
+
+    dependencies = Dependencies().bind_value("remote", Remote())
+    client = SandbankSandboxClient(**server.access, dependencies=dependencies)
+    session = await started(client, snapshot=RemoteSnapshotSpec(client_dependency_key="remote"))
+    await put(session, "work", b"precious")
+    await end(client, session)
+    assert await get(await resumed(client, session), "work") == b"precious"
+
+
 async def test_a_damaged_tar_leaves_the_files_and_itself_as_they_were(client, tmp_path):
     session = await started(client, snapshot=LocalSnapshot(id="a", base_path=tmp_path))
     await put(session, "work", noise(MIB))
@@ -153,9 +175,11 @@ async def test_a_damaged_tar_leaves_the_files_and_itself_as_they_were(client, tm
     assert await names(session) == ["later", "work"] and await get(session, "work") == noise(MIB)
 
 
-async def test_a_sandbox_outlasts_a_failed_snapshot(client, tmp_path, caplog):
+@pytest.mark.parametrize("is_earlier", [False, True], ids=["latest state", "earlier state"])
+async def test_a_sandbox_outlasts_a_failed_snapshot(client, tmp_path, caplog, is_earlier):
     session = await started(client, snapshot=LocalSnapshot(id="a", base_path=tmp_path / "store"))
     await session.stop()
+    earlier = saved_state(client, session)
     await put(session, "later", b"only here")
     (tmp_path / "store").rename(tmp_path / "away")
     (tmp_path / "store").touch()
@@ -163,8 +187,12 @@ async def test_a_sandbox_outlasts_a_failed_snapshot(client, tmp_path, caplog):
     assert session.sandbox.id in caplog.text and (await session.sandbox.info()).expires
     (tmp_path / "store").unlink()
     (tmp_path / "away").rename(tmp_path / "store")
-    again = await resumed(client, session)
+    again = await client.resume(earlier if is_earlier else saved_state(client, session))
+    await again.start()
     assert await get(again, "later") == b"only here" and not (await again.sandbox.info()).expires
+    await again.stop()
+    await put(again, "drift")
+    assert await names(await resumed(client, again)) == ["later"]
 
 
 async def test_the_store_keeps_one_snapshot_and_grows_by_the_change(client, server):

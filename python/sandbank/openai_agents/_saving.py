@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 
-from agents.sandbox.errors import SnapshotRestoreError
+from agents.sandbox.errors import SnapshotPersistError, SnapshotRestoreError
 from agents.sandbox.snapshot import LocalSnapshot
 
 from sandbank import errors
@@ -28,7 +28,9 @@ class SavingCalls(ArchiveCalls, EntryCalls):
     async def _save(self) -> None:
         snapshot = self.state.snapshot
         if isinstance(snapshot, SandbankSnapshot):
-            saved = await snapshot._take(self.sandbox, await self._store_exclusions())
+            with snapshot._failing_as(SnapshotPersistError):
+                exclude = await self._store_exclusions()
+            saved = await snapshot._take(self.sandbox, exclude)
             record = {"fingerprint": saved.id, "version": _STORED}
         else:
             record = await self._save_as_tar()

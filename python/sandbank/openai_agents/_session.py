@@ -29,6 +29,8 @@ from sandbank.openai_agents._snapshot import SandbankSnapshot
 from sandbank.openai_agents._state import SandbankSandboxSessionState
 
 SESSION_KEY = "openai-agents.session"
+# On a sandbox that was kept after a failed save. No state that the caller has may know of that.
+_UNSAVED_KEY = "openai-agents.unsaved"
 _GRACE_SECONDS = 24 * 3600
 
 
@@ -50,6 +52,7 @@ class SandbankSandboxSession(FileCalls, PtyCalls, SavingCalls):
         self._phase = _Phase.UNSTARTED
         self._made_sandbox = False  # And no start has succeeded in it.
         self._used_since_saving = False
+        self._is_marked_unsaved = False
         if isinstance(state.snapshot, SandbankSnapshot):
             state.snapshot = state.snapshot._on(server, self._root.as_posix())
 
@@ -123,6 +126,8 @@ class SandbankSandboxSession(FileCalls, PtyCalls, SavingCalls):
                 f"the sandbox {info.id} has other host_path grants than the manifest; "
                 "delete it, and a resume starts from the snapshot"
             )
+        self._is_marked_unsaved = _UNSAVED_KEY in info.metadata
+        self.state.unsaved |= self._is_marked_unsaved
         if self.state.unsaved or self.state.options.timeout is not None:
             await self.sandbox.set_timeout(self.state.options.timeout)
         await self.sandbox.resume()
@@ -225,7 +230,15 @@ class SandbankSandboxSession(FileCalls, PtyCalls, SavingCalls):
             return
         self.state.unsaved = True
         await self._save()
+        if self._is_marked_unsaved:
+            await self._mark_unsaved(False)
         self.state.unsaved = self._used_since_saving = False
+
+    async def _mark_unsaved(self, is_unsaved: bool) -> None:
+        metadata = dict((await self.sandbox.info()).metadata)
+        metadata.pop(_UNSAVED_KEY, None)
+        await self.sandbox.update(metadata=metadata | ({_UNSAVED_KEY: "yes"} if is_unsaved else {}))
+        self._is_marked_unsaved = is_unsaved
 
     def _wrap_stop_error(self, error: Exception) -> Exception:
         if isinstance(error, errors.SandbankError):
@@ -246,6 +259,7 @@ class SandbankSandboxSession(FileCalls, PtyCalls, SavingCalls):
             if self._phase is _Phase.STARTING and not self._made_sandbox:
                 log.warning("The sandbox %s is kept, since its session failed to resume", id)
             elif self.state.unsaved:
+                await self._mark_unsaved(True)
                 await self.sandbox.set_timeout(_GRACE_SECONDS)
                 log.warning("The sandbox %s is kept for a day, since its snapshot failed", id)
             else:
