@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import traceback
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -84,17 +85,26 @@ def run(arguments: argparse.Namespace) -> int:
     results = Results(report.machine(), quick)
     if not arguments.json:
         print(results.machine, report.HEADING, sep="\n")
+    failed = []
     for name, group in groups.items():
         rows = results.groups[name] = []
-        with open_bench(quick=quick, peers_only=arguments.peers_only, e2b_peer=peer) as bench:
-            for row in group.run(bench):
-                rows.append(dataclasses.replace(row, met=None) if quick else row)
-                if not arguments.json:
-                    print(report.line(rows[-1]), flush=True)
+        try:
+            with open_bench(quick=quick, peers_only=arguments.peers_only, e2b_peer=peer) as bench:
+                for row in group.run(bench):
+                    rows.append(dataclasses.replace(row, met=None) if quick else row)
+                    if not arguments.json:
+                        print(report.line(rows[-1]), flush=True)
+        except Exception as error:  # The groups share nothing, so the others still count.
+            failed.append(name)
+            if not isinstance(error, BenchError | subprocess.CalledProcessError):
+                traceback.print_exc()
+            print(f"bench/run: {name}: {error}", file=sys.stderr)
         if arguments.save:
             arguments.save.write_text(results.to_json() + "\n")
     if arguments.json:
         print(results.to_json())
+    if failed:
+        raise BenchError(f"these groups did not finish: {' '.join(failed)}")
     return 1 if any(row.met is False for rows in results.groups.values() for row in rows) else 0
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from bench.context import Bench, Group
@@ -17,8 +18,11 @@ NO_SPARES = "spare_sandboxes = 0"
 
 def pss_mib(pid: int) -> float:
     """Of a process and all its descendants."""
-    files = (Path(f"/proc/{member}/smaps_rollup") for member in family(pid))
-    lines = (line for file in files for line in file.read_text().splitlines())
+    lines: list[str] = []
+    for member in family(pid):
+        # One that has just ended holds no memory.
+        with suppress(FileNotFoundError, ProcessLookupError):
+            lines += Path(f"/proc/{member}/smaps_rollup").read_text().splitlines()
     return sum(int(line.split()[1]) for line in lines if line.startswith("Pss:")) / 1024
 
 
