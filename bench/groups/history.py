@@ -57,9 +57,11 @@ class History:
 
     @cached_property
     def project(self) -> Project:
-        """With its first snapshot taken."""
-        project = Project(self.bench, self.archive, self.bench.cleanup)
-        project.snapshot()
+        """With its first snapshot taken. Its server is stopped, since a change journal slows
+        whatever makes files on the same filesystem."""
+        with ExitStack() as cleanup:
+            project = Project(self.bench, self.archive, cleanup)
+            project.snapshot()
         os.sync()
         return project
 
