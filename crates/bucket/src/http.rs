@@ -87,7 +87,8 @@ impl Http {
             tries += 1;
             let is_brief = match &outcome {
                 Ok(reply) => {
-                    matches!(reply.status, 408 | 429 | 500 | 502..=504)
+                    // 501, 505 and 507 say that another try would end the same.
+                    matches!(reply.status, 408 | 429 | 500 | 502..=504 | 506 | 508..=599)
                         || signer.wants_retry(&signed, reply).await
                 }
                 Err(error) => error.code == ErrorCode::Unavailable,
@@ -95,7 +96,7 @@ impl Http {
             if !is_brief || tries == TRIES {
                 return outcome.map(|reply| Reply { was_retried: tries > 1, ..reply });
             }
-            let asked = outcome.ok().and_then(|reply| reply.needed::<u64>("retry-after").ok());
+            let asked = outcome.ok().and_then(|reply| reply.retry_after_s());
             let asked = Duration::from_secs(asked.unwrap_or(0).min(LONGEST_RETRY_AFTER_S));
             sleep(backoff(tries).max(asked)).await;
         }

@@ -11,6 +11,7 @@ use sandbank_api::{Error, ErrorCode, Result};
 
 use crate::Condition;
 use crate::body::Body;
+use crate::time::{SECOND_NS, now_ns, parse_stored};
 
 /// For how long a store may make no progress.
 pub const SILENCE: Duration = Duration::from_secs(20);
@@ -152,7 +153,19 @@ impl Reply {
     /// When the object was stored, or else when the store replied.
     pub fn stored_ns(&self) -> i64 {
         let time = self.header("last-modified").or(self.header("date"));
-        time.and_then(crate::time::parse_stored).unwrap_or_else(crate::time::now_ns)
+        time.and_then(parse_stored).unwrap_or_else(now_ns)
+    }
+
+    fn time_ns(&self, name: &str) -> Option<i64> {
+        self.header(name).and_then(parse_stored)
+    }
+
+    /// The header is a number of seconds, or a date on the store's clock.
+    pub fn retry_after_s(&self) -> Option<u64> {
+        self.needed::<u64>("retry-after").ok().or_else(|| {
+            let now = self.time_ns("date").unwrap_or_else(now_ns);
+            u64::try_from(self.time_ns("retry-after")?.saturating_sub(now) / SECOND_NS).ok()
+        })
     }
 
     /// What the status means, where the store's own `name` for the failure adds nothing.
@@ -190,4 +203,23 @@ pub fn conflict() -> Error {
 
 pub fn garbled(what: &str) -> Error {
     Error::new(ErrorCode::Unavailable, format!("the store's reply has no valid {what}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pause_is_asked_for_in_seconds_or_by_a_date() {
+        let asked = |value: &'static str| {
+            let mut headers = HeaderMap::new();
+            headers.insert("date", HeaderValue::from_static("Mon, 06 May 2024 07:08:09 GMT"));
+            headers.insert("retry-after", HeaderValue::from_static(value));
+            Reply { status: 503, headers, body: Bytes::new(), unread: None, was_retried: false }
+                .retry_after_s()
+        };
+        assert_eq!(asked("3"), Some(3));
+        assert_eq!(asked("Mon, 06 May 2024 07:08:14 GMT"), Some(5));
+        assert_eq!(asked("Mon, 06 May 2024 07:08:00 GMT").or(asked("soon")), None);
+    }
 }

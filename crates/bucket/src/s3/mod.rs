@@ -67,6 +67,12 @@ fn failure_name(reply: &Reply) -> String {
     in_body.or(reply.needed("x-minio-error-code").ok()).unwrap_or_default()
 }
 
+/// These can come with a status of 200 or 400.
+fn is_throttling(name: &str) -> bool {
+    matches!(name, "SlowDown" | "RequestLimitExceeded" | "RequestThrottled")
+        || name.contains("Throttling")
+}
+
 fn failure(reply: &Reply) -> Error {
     let name = failure_name(reply);
     let (code, meaning) = match &*name {
@@ -94,7 +100,12 @@ fn failure(reply: &Reply) -> Error {
         "QuotaExceeded" | "XMinioAdminBucketQuotaExceeded" => {
             (ErrorCode::NoSpace, "the bucket's quota is used up")
         }
-        "RequestTimeout" | "IncompleteBody" => (ErrorCode::Unavailable, "the upload broke off"),
+        "RequestTimeout" | "IncompleteBody" | "ClientDisconnect" => {
+            (ErrorCode::Unavailable, "the upload broke off")
+        }
+        name if is_throttling(name) => {
+            (ErrorCode::Unavailable, "the store asks for fewer requests")
+        }
         _ => return reply.failure(&name),
     };
     reply.explained(&name, code, meaning)
@@ -122,7 +133,7 @@ impl Signer for S3 {
         self.keys.sign(request, self.dialect, &region).await
     }
 
-    async fn wants_retry(&self, _: &Request, reply: &Reply) -> bool {
+    async fn wants_retry(&self, sent: &Request, reply: &Reply) -> bool {
         if reply.header("server").is_some_and(|server| server.starts_with("MinIO")) {
             self.learnt.is_minio.store(true, Relaxed);
         }
@@ -140,16 +151,13 @@ impl Signer for S3 {
                 }
             }
         }
-        matches!(
-            &*failure_name(reply),
-            "InternalError"
-                | "SlowDown"
-                | "ServiceUnavailable"
-                | "RequestTimeout"
-                | "IncompleteBody"
-                | "OperationAborted"
-                | "ConditionalRequestConflict"
-        )
+        match &*failure_name(reply) {
+            // An upload in parts that ends so has to begin again.
+            "ConditionalRequestConflict" => sent.method != Method::POST,
+            "InternalError" | "ServiceUnavailable" | "RequestTimeout" | "IncompleteBody"
+            | "ClientDisconnect" | "OperationAborted" => true,
+            name => is_throttling(name),
+        }
     }
 }
 

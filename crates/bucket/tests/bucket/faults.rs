@@ -19,6 +19,7 @@ async fn brief_faults(store: &Store, mounted: &Mounted) {
     for fault in [
         json!({"match": "", "do": "answer", "status": 503, "times": 2}),
         json!({"match": "", "do": "answer", "status": 429, "headers": {"retry-after": "0"}}),
+        json!({"match": "", "do": "answer", "status": 520}),
         json!({"match": "", "do": "reset", "times": 2}),
     ] {
         store.fault(fault).await;

@@ -36,6 +36,7 @@ pub async fn minio(store: &Store) {
     let mounted = store.open("keys", "own").await;
     others_metadata_is_kept(store, &mounted).await;
     no_upload_is_abandoned(store, &mounted).await;
+    named_failures(store, &mounted).await;
 
     let object = mounted.create("page.html", b"<p>").await;
     assert!(curl(store, "/own/page.html", &["-I"]).contains("text/html"));
@@ -127,6 +128,28 @@ async fn no_upload_is_abandoned(store: &Store, mounted: &Mounted) {
     store.fault(json!({"match": "^POST .*uploads=", "do": "lose"})).await;
     mounted.create("parts", &bytes).await;
     assert_eq!((uploads(), mounted.notes.0.lock().len()), (0, 0));
+}
+
+async fn named_failures(store: &Store, mounted: &Mounted) {
+    let answer = async |pattern: &str, status: u16, name: &str| {
+        let body = format!("<Error><Code>{name}</Code></Error>");
+        store
+            .fault(json!({"match": pattern, "do": "answer", "status": status, "body": body}))
+            .await;
+    };
+    for (status, name) in [
+        (400, "ThrottlingException"),
+        (400, "ClientDisconnect"),
+        (409, "ConditionalRequestConflict"),
+    ] {
+        answer("^PUT", status, name).await;
+        mounted.create(name, b"x").await;
+    }
+
+    answer("^POST .*uploadId", 409, "ConditionalRequestConflict").await;
+    assert_fails(mounted.put("raced", &data(LARGE, 5), Absent).await, Unavailable);
+    assert!(mounted.notes.0.lock().is_empty());
+    store.assert_faults_struck().await;
 }
 
 async fn copy_in_parts(mounted: &Mounted) {
