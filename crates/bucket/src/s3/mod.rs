@@ -81,6 +81,7 @@ fn failure(reply: &Reply) -> Error {
         "ExpiredToken" | "InvalidToken" | "InvalidTokenId" | "TokenRefreshRequired" => {
             (ErrorCode::PermissionDenied, "the session token is wrong or has expired")
         }
+        "ExpiredRequest" => (ErrorCode::PermissionDenied, "the request's signature has expired"),
         "AccessDenied" | "InvalidSecurity" => {
             (ErrorCode::PermissionDenied, "the store refuses access")
         }
@@ -200,6 +201,13 @@ impl S3 {
         let reply = self.send(self.read_request(Method::HEAD, key)?).await?;
         if is_missing(&reply) {
             return Ok(None);
+        }
+        if reply.status == 400 && failure_name(&reply).is_empty() {
+            // Only a body tells an expired token from a bad request, and HEAD gets none.
+            let told = self.send(self.read_request(Method::GET, key)?.download(&(0..1))).await?;
+            if told.status == 400 {
+                return Err(failure(&told));
+            }
         }
         let reply = checked(reply)?;
         let object = Object {

@@ -146,6 +146,14 @@ async fn named_failures(store: &Store, mounted: &Mounted) {
         mounted.create(name, b"x").await;
     }
 
+    for name in ["ExpiredToken", "ExpiredRequest"] {
+        answer("^HEAD", 400, name).await;
+        answer("^GET", 400, name).await;
+        assert!(
+            assert_fails(mounted.bucket.head("any").await, PermissionDenied).contains("expired")
+        );
+    }
+
     answer("^POST .*uploadId", 409, "ConditionalRequestConflict").await;
     assert_fails(mounted.put("raced", &data(LARGE, 5), Absent).await, Unavailable);
     assert!(mounted.notes.0.lock().is_empty());
