@@ -2,10 +2,13 @@
 
 use std::net::Ipv4Addr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicI64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use chrono::{DateTime, TimeDelta, Utc};
 use futures_util::StreamExt;
 use parking_lot::Mutex;
 use reqwest::{Client, Response, Url, redirect};
@@ -21,6 +24,10 @@ const CONNECT_LIMIT: Duration = Duration::from_secs(8);
 /// Shorter than the time after which S3 closes an idle connection.
 const IDLE_LIMIT: Duration = Duration::from_secs(15);
 const LONGEST_RETRY_AFTER_S: u64 = 10;
+/// Box's sign-in, the strictest, fails from 15 seconds.
+const HARMLESS_SKEW_S: u64 = 10;
+/// So that an endpoint cannot have signatures made for any date it likes.
+const LARGEST_SKEW_S: u64 = 24 * 3600;
 const MAX_REPLY: usize = 32 << 20;
 
 /// What differs between stores in one exchange.
@@ -28,6 +35,11 @@ const MAX_REPLY: usize = 32 << 20;
 pub trait Signer: Sync {
     /// Called for each try.
     async fn sign(&self, request: Request) -> Result<Request>;
+
+    /// Whether signatures hold the time that [`Http::now`] gives.
+    fn signs_time(&self) -> bool {
+        false
+    }
 
     /// Whether a reply calls for another try, though its status does not say so.
     async fn wants_retry(&self, _sent: &Request, _reply: &Reply) -> bool {
@@ -39,6 +51,8 @@ pub trait Signer: Sync {
 pub struct Http {
     client: Client,
     allowed: Allowed,
+    /// How far the store's clock is ahead of the server's, as its refusals have shown.
+    skew_s: Arc<AtomicI64>,
 }
 
 impl Http {
@@ -75,13 +89,36 @@ impl Http {
             _ => {}
         }
         let failed = |error| Error::internal(format!("setting up TLS: {}", cause(error)));
-        Ok(Self { client: builder.build().map_err(failed)?, allowed })
+        Ok(Self { client: builder.build().map_err(failed)?, allowed, skew_s: Arc::default() })
+    }
+
+    pub fn skew_s(&self) -> i64 {
+        self.skew_s.load(Relaxed)
+    }
+
+    /// The time to sign with.
+    pub fn now(&self) -> DateTime<Utc> {
+        Utc::now() + TimeDelta::seconds(self.skew_s())
+    }
+
+    /// Whether a refusal shows that the request was signed with the wrong time. The date decides,
+    /// since a reply to HEAD names no error.
+    fn corrects_clock(&self, reply: &Reply, signed_skew_s: i64) -> bool {
+        let Some(skew_s) = reply.skew_s() else { return false };
+        let is_wrong = matches!(reply.status, 400 | 401 | 403)
+            && skew_s.abs_diff(signed_skew_s) > HARMLESS_SKEW_S
+            && skew_s.unsigned_abs() <= LARGEST_SKEW_S;
+        if is_wrong {
+            self.skew_s.store(skew_s, Relaxed);
+        }
+        is_wrong
     }
 
     /// The last reply, whatever its status.
     pub async fn send(&self, request: Request, signer: &dyn Signer) -> Result<Reply> {
         let mut tries = 0;
         loop {
+            let skew_s = self.skew_s();
             let signed = signer.sign(request.clone()).await?;
             let outcome = self.send_once(&signed).await;
             tries += 1;
@@ -90,6 +127,7 @@ impl Http {
                     // 501, 505 and 507 say that another try would end the same.
                     matches!(reply.status, 408 | 429 | 500 | 502..=504 | 506 | 508..=599)
                         || signer.wants_retry(&signed, reply).await
+                        || (signer.signs_time() && self.corrects_clock(reply, skew_s))
                 }
                 Err(error) => error.code == ErrorCode::Unavailable,
             };

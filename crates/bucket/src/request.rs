@@ -160,6 +160,11 @@ impl Reply {
         self.header(name).and_then(parse_stored)
     }
 
+    /// How far the store's clock is ahead of the server's.
+    pub fn skew_s(&self) -> Option<i64> {
+        Some(self.time_ns("date")?.saturating_sub(now_ns()) / SECOND_NS)
+    }
+
     /// The header is a number of seconds, or a date on the store's clock.
     pub fn retry_after_s(&self) -> Option<u64> {
         self.needed::<u64>("retry-after").ok().or_else(|| {

@@ -8,6 +8,7 @@ import re
 import subprocess
 import threading
 import time
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, unquote
 
@@ -81,7 +82,7 @@ class Web:
             with self.lock:
                 reply = self.answer(request)
         except Refusal as refusal:
-            reply = refusal.args[0], {}, self.error(*refusal.args)
+            reply = refusal.args[0], {"date": formatdate(usegmt=True)}, self.error(*refusal.args)
         request.reply(*reply)
 
     def close(self):

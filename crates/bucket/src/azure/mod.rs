@@ -27,6 +27,8 @@ use crate::{Condition, Content, Object, Page, Target, metadata};
 const API_VERSION: &str = "2023-11-03";
 const META: &str = "x-ms-meta-";
 const IS_FOLDER: &str = "hdi_isfolder";
+/// Azure refuses an account key's signature from a clock that is further off.
+const CLOCK_SKEW_S: u64 = 15 * 60;
 
 pub struct Azure {
     http: Http,
@@ -51,7 +53,12 @@ fn checked(reply: Reply) -> Result<Reply> {
         return Ok(reply);
     }
     let name = failure_name(&reply);
+    let is_skewed = reply.skew_s().is_some_and(|skew| skew.unsigned_abs() >= CLOCK_SKEW_S);
     let (code, meaning) = match name {
+        "AuthenticationFailed" if is_skewed => (
+            ErrorCode::PermissionDenied,
+            "the store refuses access, and the server's clock is wrong",
+        ),
         "BlobAlreadyExists" | "BlobNotFound" => return Err(conflict()),
         "CannotVerifyCopySource" if reply.status == 404 => return Err(conflict()),
         "InvalidBlockList" => {

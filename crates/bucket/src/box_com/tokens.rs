@@ -167,7 +167,7 @@ impl Signer for Asking<'_> {
                     "box_sub_type": kind,
                     "aud": "https://api.box.com/oauth2/token",
                     "jti": format!("{:032x}", fastrand::u128(..)),
-                    "exp": Utc::now().timestamp() + ASSERTION_LIFE_S,
+                    "exp": app.http.now().timestamp() + ASSERTION_LIFE_S,
                 }))?;
                 form.extend([
                     ("grant_type", "urn:ietf:params:oauth:grant-type:jwt-bearer"),
@@ -178,6 +178,10 @@ impl Signer for Asking<'_> {
         let form: Vec<_> =
             form.iter().map(|(name, value)| format!("{name}={}", encode(value))).collect();
         Ok(request.header("content-type", "application/x-www-form-urlencoded").body(form.join("&")))
+    }
+
+    fn signs_time(&self) -> bool {
+        matches!(self.0.grant, Grant::App { key: Some(_), .. })
     }
 }
 

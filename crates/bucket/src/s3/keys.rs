@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use chrono::Utc;
+use chrono::{DateTime, Utc};
 use object_store::aws::{AwsCredential, AwsCredentialProvider};
 use object_store::gcp::GcpCredentialProvider;
 use parking_lot::Mutex;
@@ -55,13 +55,23 @@ impl ServiceAccount {
 }
 
 impl Keys {
-    pub async fn sign(&self, request: Request, dialect: Dialect, region: &str) -> Result<Request> {
+    pub fn is_pair(&self) -> bool {
+        matches!(self, Self::Pair(_) | Self::AmbientAmazon(_))
+    }
+
+    pub async fn sign(
+        &self,
+        request: Request,
+        dialect: Dialect,
+        region: &str,
+        now: DateTime<Utc>,
+    ) -> Result<Request> {
         let token = match self {
             Self::Anonymous => return Ok(request),
-            Self::Pair(pair) => return Ok(sign_v4(request, pair, dialect, region)),
+            Self::Pair(pair) => return Ok(sign_v4(request, pair, dialect, region, now)),
             Self::AmbientAmazon(provider) => {
                 let pair = provider.get_credential().await.map_err(no_ambient_keys)?;
-                return Ok(sign_v4(request, &pair, dialect, region));
+                return Ok(sign_v4(request, &pair, dialect, region, now));
             }
             Self::Token(token) => token.clone(),
             Self::ServiceAccount(account) => account.token()?.to_string(),
@@ -78,12 +88,18 @@ fn sha256(bytes: impl AsRef<[u8]>) -> String {
 }
 
 /// Signature version 4. The path and query are in canonical encoding already.
-fn sign_v4(request: Request, pair: &AwsCredential, dialect: Dialect, region: &str) -> Request {
+fn sign_v4(
+    request: Request,
+    pair: &AwsCredential,
+    dialect: Dialect,
+    region: &str,
+    now: DateTime<Utc>,
+) -> Request {
     let (scheme, service, ending) = match dialect {
         Dialect::Google => ("GOOG4", "storage", "goog4_request"),
         _ => ("AWS4", "s3", "aws4_request"),
     };
-    let time = Utc::now().format("%Y%m%dT%H%M%SZ").to_string();
+    let time = now.format("%Y%m%dT%H%M%SZ").to_string();
     // Hashing a large body would mean reading it twice.
     let payload = request.body.in_memory().map_or("UNSIGNED-PAYLOAD".to_owned(), sha256);
     let host = request.url.authority().to_owned();

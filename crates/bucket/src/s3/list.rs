@@ -8,7 +8,6 @@ use reqwest::Method;
 use sandbank_api::Result;
 use serde::Deserialize;
 
-use super::keys::Keys;
 use super::{Dialect, S3, checked};
 use crate::request::{Request, below, garbled, unquoted};
 use crate::time::parse_stored;
@@ -45,9 +44,7 @@ impl S3 {
         size: u32,
     ) -> Result<Page> {
         // Google's JSON API lists metadata, but does not take HMAC keys.
-        if self.dialect == Dialect::Google
-            && !matches!(self.keys, Keys::Pair(_) | Keys::AmbientAmazon(_))
-        {
+        if self.dialect == Dialect::Google && !self.keys.is_pair() {
             return self.list_as_json(folder, page, size).await;
         }
         let request = self

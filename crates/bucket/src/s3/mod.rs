@@ -131,7 +131,11 @@ impl Signer for S3 {
         if self.requester_pays {
             request = request.header("x-amz-request-payer", "requester");
         }
-        self.keys.sign(request, self.dialect, &region).await
+        self.keys.sign(request, self.dialect, &region, self.http.now()).await
+    }
+
+    fn signs_time(&self) -> bool {
+        self.keys.is_pair()
     }
 
     async fn wants_retry(&self, sent: &Request, reply: &Reply) -> bool {

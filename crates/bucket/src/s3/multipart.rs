@@ -186,10 +186,11 @@ impl S3 {
         let request =
             self.request(Method::GET, "")?.query("uploads", "").query("prefix", &note.key);
         let reply = checked(self.send(request.query("encoding-type", "url")).await?)?;
+        let noted = note.begun_ns.saturating_add(self.http.skew_s() * SECOND_NS);
         for upload in Element::parse(&reply.body, "ListMultipartUploadsResult")?.all("Upload") {
             let id: String = upload.needed("UploadId")?;
             let begun = upload.get("Initiated").and_then(parse_stored);
-            let is_near = begun.is_none_or(|begun| begun.abs_diff(note.begun_ns) <= CLOCK_SKEW_NS);
+            let is_near = begun.is_none_or(|begun| begun.abs_diff(noted) <= CLOCK_SKEW_NS);
             if is_near && except != Some(&id) && self.has_no_parts(&note.key, &id).await? {
                 self.abort(&note.key, &id).await?;
             }

@@ -32,11 +32,32 @@ fn curl(store: &Store, path: &str, options: &[&str]) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
+/// The next such request is refused by a clock that is an hour ahead.
+async fn refuse_as_skewed(store: &Store, pattern: &str, status: u16) {
+    let date = (chrono::Utc::now() + chrono::TimeDelta::hours(1)).to_rfc2822();
+    let headers = json!({"date": date, "x-ms-error-code": "AuthenticationFailed"});
+    store
+        .fault(json!({"match": pattern, "do": "answer", "status": status, "headers": headers}))
+        .await;
+}
+
+/// The second try goes by that clock, so the store refuses it, and the third by the store's.
+async fn assert_clock_is_followed(store: &Store, mounted: &Mounted, pattern: &str, status: u16) {
+    store.report().await;
+    refuse_as_skewed(store, pattern, status).await;
+    assert_eq!(mounted.bucket.head("skewed").await.unwrap(), None);
+    let report = store.report().await;
+    let requests = report["requests"].as_array().unwrap();
+    let tries = requests.iter().filter(|line| line.as_str().unwrap().contains(pattern));
+    assert_eq!(tries.count(), 3, "{report}");
+}
+
 pub async fn minio(store: &Store) {
     let mounted = store.open("keys", "own").await;
     others_metadata_is_kept(store, &mounted).await;
     no_upload_is_abandoned(store, &mounted).await;
     named_failures(store, &mounted).await;
+    assert_clock_is_followed(store, &mounted, "/skewed", 403).await;
 
     let object = mounted.create("page.html", b"<p>").await;
     assert!(curl(store, "/own/page.html", &["-I"]).contains("text/html"));
@@ -195,6 +216,9 @@ pub async fn azurite(store: &Store) {
     mounted.assert_holds(&marker, b"").await;
     mounted.bucket.delete("bare/", Some(&marker.version)).await.unwrap();
     assert!(!mounted.bucket.has_folder("bare/").await.unwrap());
+
+    refuse_as_skewed(store, "^GET", 403).await;
+    assert!(assert_fails(mounted.bucket.check().await, PermissionDenied).contains("clock"));
 }
 
 pub async fn box_mock(store: &Store) {
@@ -233,6 +257,9 @@ pub async fn box_mock(store: &Store) {
         assert_fails(mounted.read(&object, 0..7).await, PermissionDenied)
             .contains("allowed endpoints")
     );
+
+    let app = store.open_with("jwt", json!({}), &Access::default());
+    assert_clock_is_followed(store, &app, "/oauth2/token", 400).await;
 
     // The source's own refresh token was used up by the contract's tests.
     let folder = tempfile::tempdir().unwrap();
