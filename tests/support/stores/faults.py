@@ -3,8 +3,8 @@
     {"match": REGEX, "times": 1, "do": ..., "status": 503, "body": "", "headers": {}}
 
 `match` is sought in "METHOD PATH". `do` is `answer` (with the given reply), `reset`, `lose` (the
-store acts, and its reply is lost) or `truncate` (half the reply's body). GET /_fault gives, and
-forgets, the requests so far and how many faults have not struck.
+store acts, and its reply is lost) or `truncate` (half the reply's body); without it, the request
+passes. GET /_fault gives, and forgets, the requests so far and how many faults have not struck.
 """
 
 import contextlib

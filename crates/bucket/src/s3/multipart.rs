@@ -10,13 +10,14 @@ use reqwest::Method;
 use sandbank_api::{Error, ErrorCode, Result};
 
 use super::write::Change;
-use super::{S3, checked, is_missing};
+use super::{Dialect, S3, checked, is_missing};
 use crate::body::{Body, split};
 use crate::note::Note;
 use crate::request::{byte_range, unquoted};
+use crate::store::Store;
 use crate::time::{SECOND_NS, parse_stored};
 use crate::xml::Element;
-use crate::{Content, Object, Target};
+use crate::{Condition, Content, Object, Target};
 
 const SENT_PART: u64 = 16 << 20;
 const COPIED_PART: u64 = 128 << 20;
@@ -74,6 +75,13 @@ impl S3 {
                 .collect()
                 .await;
             let etags = etags.into_iter().collect::<Result<_>>()?;
+            if let Parts::Copied(source) = parts
+                && self.dialect != Dialect::Amazon
+            {
+                // If the store has not checked, the parts could be of two versions.
+                let found = self.head(&source.key).await?;
+                Condition::Version(source.version.clone()).check(found.as_ref())?;
+            }
             self.complete(&upload, etags, parts.size(), target).await
         }
         .await;
@@ -134,8 +142,12 @@ impl S3 {
                     .needed("etag")?
             }
             Parts::Copied(source) => {
-                let request = self
-                    .copying(request, source)
+                let request = match self.dialect {
+                    // R2 has no conditions on the source of a part.
+                    Dialect::Cloudflare => self.copying(request, source),
+                    _ => self.copying_version(request, source),
+                };
+                let request = request
                     .header("x-amz-copy-source-range", byte_range(&range))
                     .working_on((range.end - range.start) * PARTS_AT_ONCE as u64);
                 Element::parse(&checked(self.send(request).await?)?.body, "CopyPartResult")?

@@ -150,8 +150,11 @@ impl S3 {
 
     pub(super) fn copying(&self, request: Request, source: &Object) -> Request {
         let path = encode_path(&format!("/{}/{}", self.address.bucket, source.key));
-        let request =
-            request.header(&self.dialect.header("copy-source"), path).body(Body::default());
+        request.header(&self.dialect.header("copy-source"), path).body(Body::default())
+    }
+
+    pub(super) fn copying_version(&self, request: Request, source: &Object) -> Request {
+        let request = self.copying(request, source);
         match self.dialect {
             Dialect::Google => {
                 request.header("x-goog-copy-source-if-generation-match", &source.version)
@@ -178,7 +181,7 @@ impl S3 {
             return self.write_in_parts(Parts::Copied(&source), &headers, target).await;
         }
         let request = self
-            .copying(self.request(Method::PUT, target.key)?, &source)
+            .copying_version(self.request(Method::PUT, target.key)?, &source)
             .header(&self.dialect.header("metadata-directive"), "REPLACE")
             .headers(&headers)
             .working_on(source.size);

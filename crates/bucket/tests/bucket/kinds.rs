@@ -87,7 +87,7 @@ pub async fn minio(store: &Store) {
         store.open_with("keys", anonymous, &Access::default()).bucket.check().await,
         PermissionDenied,
     );
-    copy_in_parts(&store.open("keys", "own").await).await;
+    copy_in_parts(store, &store.open("keys", "own").await).await;
 }
 
 #[tokio::test]
@@ -181,7 +181,7 @@ async fn named_failures(store: &Store, mounted: &Mounted) {
     store.assert_faults_struck().await;
 }
 
-async fn copy_in_parts(mounted: &Mounted) {
+async fn copy_in_parts(store: &Store, mounted: &Mounted) {
     let (file, size) = (tempfile::tempfile().unwrap(), (256 << 20) + 2);
     std::os::unix::fs::FileExt::write_all_at(&file, b"tail", size - 4).unwrap();
     let source = mounted
@@ -194,6 +194,15 @@ async fn copy_in_parts(mounted: &Mounted) {
         copy.attributes
     );
     assert_eq!(mounted.read(&copy, size - 5..size).await.unwrap(), b"\0tail");
+
+    // The source is there at the first look, and gone once its parts are copied.
+    let r2 = store.open("r2", "own").await;
+    store.fault(json!({"match": "^HEAD .*/huge$"})).await;
+    store.fault(json!({"match": "^HEAD .*/huge$", "do": "answer", "status": 404})).await;
+    assert_fails(r2.copy(&source, "mixed", Absent).await, VersionConflict);
+    store.assert_faults_struck().await;
+    assert_eq!(r2.bucket.head("mixed").await.unwrap(), None);
+    assert!(r2.notes.0.lock().is_empty());
 }
 
 pub async fn azurite(store: &Store) {
