@@ -1,5 +1,6 @@
 //! A range of one version, checked and taken up again where it broke.
 
+use std::io::Write;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -7,12 +8,15 @@ use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
 use reqwest::Response;
-use sandbank_api::{ErrorCode, Result};
+use sandbank_api::{Context, ErrorCode, Result};
 
-use crate::Object;
+use crate::body::split;
 use crate::http::{TRIES, backoff, next_chunk};
 use crate::request::{Reply, SILENCE, garbled};
 use crate::store::Store;
+use crate::{Content, Object};
+
+const FETCHED_AT_ONCE: u64 = 16 << 20;
 
 struct Download {
     key: String,
@@ -37,8 +41,22 @@ pub async fn start(
     Ok(stream::iter(first.map(Ok)).chain(rest).boxed())
 }
 
+/// The content, in a temporary file with no name, for a copy that the store cannot make.
+pub async fn to_file(store: &dyn Store, source: &Object) -> Result<Content> {
+    const STEP: &str = "keeping a copy of a file from the store";
+    let file = Arc::new(tempfile::tempfile().during(STEP)?);
+    for range in split(0..source.size, FETCHED_AT_ONCE) {
+        let (bytes, file) = (whole(store, source, range).await?, file.clone());
+        tokio::task::spawn_blocking(move || (&*file).write_all(&bytes))
+            .await
+            .typed()?
+            .during(STEP)?;
+    }
+    Ok(Content { file, size: source.size })
+}
+
 /// A range that is small enough to hold.
-pub async fn whole(store: &dyn Store, object: &Object, range: Range<u64>) -> Result<Vec<u8>> {
+async fn whole(store: &dyn Store, object: &Object, range: Range<u64>) -> Result<Vec<u8>> {
     let (key, version) = (object.key.clone(), object.version.clone());
     let mut download = Download { key, version, left: range, response: None, failures: 0 };
     let mut bytes = Vec::new();

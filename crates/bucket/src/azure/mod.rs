@@ -252,7 +252,7 @@ impl Store for Azure {
     }
 
     async fn put(&self, content: Option<&Content>, target: &Target<'_>) -> Result<Object> {
-        self.put_blob(content, target).await
+        self.put_blob(content, &[], target).await
     }
 
     async fn copy(&self, source: &Object, target: &Target<'_>) -> Result<Object> {

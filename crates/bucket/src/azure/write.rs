@@ -15,7 +15,7 @@ use crate::body::{Body, split};
 use crate::fields::no_ambient_keys;
 use crate::metadata::{self, TimeForm};
 use crate::request::{Reply, Request, SILENCE, conflict, quoted};
-use crate::{Condition, Content, Object, Target};
+use crate::{Condition, Content, Object, Target, download};
 
 const LARGEST_SINGLE_PUT: u64 = 32 << 20;
 const BLOCK: u64 = 16 << 20;
@@ -23,6 +23,16 @@ const LARGEST_BLOCK: u64 = 4000 << 20;
 const MAX_BLOCKS: u64 = 50_000;
 const BLOCKS_AT_ONCE: usize = 8;
 const COPY_POLL: Duration = Duration::from_millis(250);
+/// A name that Azure holds can be longer than this once it is in a URL.
+const LONGEST_COPY_SOURCE: usize = 2048;
+/// What a copy keeps by itself, and an upload has to be told.
+const CARRIED: [&str; 5] = [
+    "cache-control",
+    "content-disposition",
+    "content-encoding",
+    "content-language",
+    "content-type",
+];
 
 fn metadata_of(target: &Target<'_>) -> Vec<(String, String)> {
     let mut headers = metadata::write(target.attributes, META, TimeForm::Date);
@@ -46,6 +56,7 @@ impl Azure {
     pub(super) async fn put_blob(
         &self,
         content: Option<&Content>,
+        carried: &[(String, String)],
         target: &Target<'_>,
     ) -> Result<Object> {
         let request = self.request(Method::PUT, &self.name_for(target).await?);
@@ -59,6 +70,7 @@ impl Azure {
         };
         let request = request
             .header("x-ms-blob-content-type", metadata::content_type(target.key))
+            .headers(carried)
             .headers(&metadata_of(target))
             .only_if(&target.condition);
         let reply = checked(self.send(request).await?)?;
@@ -109,7 +121,7 @@ impl Azure {
         }
         if target.key.ends_with('/') && blob.object.size == 0 {
             // A hierarchical namespace does not copy its folders.
-            return self.put_blob(None, target).await;
+            return self.put_blob(None, &[], target).await;
         }
         if headers.is_empty() {
             // With none at all, the source's metadata would be copied.
@@ -130,7 +142,16 @@ impl Azure {
             .only_if(&target.condition)
             .body(Body::default())
             .working_on(blob.object.size);
-        let reply = self.finish_copy(target.key, checked(self.send(request).await?)?).await?;
+        let reply = self.send(request).await?;
+        if reply.status == 400 && from.url.as_str().len() > LONGEST_COPY_SOURCE {
+            for name in CARRIED {
+                let value = blob.reply.header(name).map(str::to_owned);
+                headers.extend(value.map(|value| (format!("x-ms-blob-{name}"), value)));
+            }
+            let content = download::to_file(self, &blob.object).await?;
+            return self.put_blob(Some(&content), &headers, target).await;
+        }
+        let reply = self.finish_copy(target.key, checked(reply)?).await?;
         Ok(target.written(blob.object.size, version(&reply)?, reply.stored_ns()))
     }
 

@@ -1,22 +1,16 @@
 //! Changes in Box. Content and attributes take a request each.
 
-use std::io::Write;
-use std::sync::Arc;
-
 use reqwest::Method;
-use sandbank_api::{Context, Result};
+use sandbank_api::Result;
 use serde_json::json;
 
 use super::items::{FIELDS, Item, Items, name_taken, split_key};
 use super::upload::Sha1;
 use super::{BoxCom, checked, failure_name, parsed, with_json};
-use crate::body::split;
 use crate::request::{Reply, conflict, garbled};
 use crate::store::Store;
 use crate::time::SECOND_NS;
 use crate::{Condition, Content, Object, Target, download};
-
-const FETCHED_AT_ONCE: u64 = 16 << 20;
 
 fn holds(target: &Target<'_>, found: Option<&Item>) -> Result<()> {
     target.condition.check(found.map(|item| item.object(target.key)).as_ref())
@@ -92,7 +86,7 @@ impl BoxCom {
             return self.stamp(&item, target).await;
         }
         if item.is_folder() || target.key.ends_with('/') {
-            let content = self.fetch(&item.object(&source.key)).await?;
+            let content = download::to_file(self, &item.object(&source.key)).await?;
             return self.put(Some(&content), target).await;
         }
         if target.condition != Condition::Absent {
@@ -101,7 +95,10 @@ impl BoxCom {
             if old.is_some() {
                 // Box cannot copy over a file, and removing it first could lose it.
                 return self
-                    .put_file(Some(&self.fetch(&item.object(&source.key)).await?), target)
+                    .put_file(
+                        Some(&download::to_file(self, &item.object(&source.key)).await?),
+                        target,
+                    )
                     .await;
             }
         }
@@ -118,20 +115,6 @@ impl BoxCom {
             _ => parsed(&self.checked_change(reply)?)?,
         };
         self.stamp(&copy, target).await
-    }
-
-    /// The content, in a temporary file with no name.
-    async fn fetch(&self, source: &Object) -> Result<Content> {
-        const STEP: &str = "keeping a copy of a file from Box";
-        let file = Arc::new(tempfile::tempfile().during(STEP)?);
-        for range in split(0..source.size, FETCHED_AT_ONCE) {
-            let (bytes, file) = (download::whole(self, source, range).await?, file.clone());
-            tokio::task::spawn_blocking(move || (&*file).write_all(&bytes))
-                .await
-                .typed()?
-                .during(STEP)?;
-        }
-        Ok(Content { file, size: source.size })
     }
 
     pub(super) async fn delete_item(&self, key: &str, version: Option<&str>) -> Result<()> {

@@ -226,6 +226,11 @@ pub async fn azurite(store: &Store) {
     mounted.bucket.delete("bare/", Some(&marker.version)).await.unwrap();
     assert!(!mounted.bucket.has_folder("bare/").await.unwrap());
 
+    let long = mounted.create(&"日".repeat(230), b"long").await;
+    store.fault(json!({"match": "^PUT", "do": "answer", "status": 400})).await;
+    mounted.assert_holds(&mounted.copy(&long, "short", Absent).await.unwrap(), b"long").await;
+    store.assert_faults_struck().await;
+
     refuse_as_skewed(store, "^GET", 403).await;
     assert!(assert_fails(mounted.bucket.check().await, PermissionDenied).contains("clock"));
 }
