@@ -236,8 +236,8 @@ impl Store for S3 {
         let is_google = self.dialect == Dialect::Google;
         if key.len() > 1024 {
             Some("a key, with the prefix, can have at most 1024 bytes")
-        } else if is_google && key.contains(['\r', '\n']) {
-            Some("Google Cloud Storage allows no line break in a name")
+        } else if is_google && key.contains(['\r', '\n', '\u{fffe}', '\u{ffff}']) {
+            Some("Google Cloud Storage allows no line break, U+FFFE or U+FFFF in a name")
         } else if is_google && key.starts_with(".well-known/acme-challenge/") {
             Some("Google Cloud Storage allows no name under .well-known/acme-challenge")
         } else if self.learnt.is_minio.load(Relaxed) && is_bad_for_minio(key) {

@@ -235,6 +235,13 @@ pub async fn azurite(store: &Store) {
     assert!(assert_fails(mounted.bucket.check().await, PermissionDenied).contains("clock"));
 }
 
+pub async fn google_mock(store: &Store) {
+    let mounted = store.open("keys", "own").await;
+    for key in ["a\u{fffe}", "a\u{ffff}"] {
+        assert_fails(mounted.bucket.check_key(key), InvalidPath);
+    }
+}
+
 pub async fn box_mock(store: &Store) {
     let mounted = store.open("keys", "own").await;
     let object = mounted.create("name", b"content").await;

@@ -28,7 +28,7 @@ async fn azurite() {
 
 #[tokio::test]
 async fn google_mock() {
-    keeps_the_contract("google").await;
+    kinds::google_mock(&keeps_the_contract("google").await).await;
 }
 
 #[tokio::test]
