@@ -13,6 +13,7 @@ pub const END_MARKER: [u8; 2 * BLOCK] = [0; 2 * BLOCK];
 
 const NAME_FIELD_BYTES: usize = 100;
 const MAX_OCTAL_TIME: i64 = 0o777_7777_7777;
+const MAX_OCTAL_SIZE: u64 = 0o777_7777_7777;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Owner {
@@ -74,6 +75,10 @@ pub fn write_header(out: &mut Vec<u8>, member: &Member, extras: &Extras) -> Resu
             name.truncate(NAME_FIELD_BYTES);
         }
         stored = map.len() as u64 + layout.stored_bytes();
+        // The header has it in GNU's binary form, which serves all who can read a sparse file.
+        if stored > MAX_OCTAL_SIZE && layout.sparse.is_none() {
+            push_record(&mut records, "size", stored.to_string());
+        }
     }
     // A name that fits stays in the header, where no reader converts it to its locale.
     let names = [("path", &name[..]), ("linkpath", link)];
@@ -125,4 +130,26 @@ fn push_block(out: &mut Vec<u8>, mut header: Header, kind: EntryType, name: &[u8
 fn fill(field: &mut [u8], text: &[u8]) {
     let length = text.len().min(field.len());
     field[..length].copy_from_slice(&text[..length]);
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::fs::Timespec;
+
+    use super::*;
+    use crate::member::{Attributes, Layout};
+
+    #[test]
+    fn a_size_that_octal_cannot_hold_gets_a_record() {
+        for (size, has_record) in [(MAX_OCTAL_SIZE, false), (MAX_OCTAL_SIZE + 1, true)] {
+            let modified = Timespec { tv_sec: 0, tv_nsec: 0 };
+            let attributes = Attributes { mode: 0o644, modified, xattrs: Vec::new(), owner: None };
+            let kind = Kind::File(Layout::dense(size));
+            let member = Member { path: b"large".to_vec(), kind, attributes };
+            let mut out = Vec::new();
+            write_header(&mut out, &member, &Extras::of(Owner { user: 0, group: 0 })).unwrap();
+            let record = format!(" size={size}\n");
+            assert_eq!(String::from_utf8_lossy(&out).contains(&record), has_record);
+        }
+    }
 }

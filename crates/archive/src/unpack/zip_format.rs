@@ -107,15 +107,19 @@ fn modified(body: &ZipFile<impl Read>) -> Timespec {
     const NTFS_TICKS_PER_SECOND: u64 = 10_000_000;
     const SECONDS_FROM_1601_TO_1970: i64 = 11_644_473_600;
     let whole = |tv_sec| Timespec { tv_sec, tv_nsec: 0 };
+    let basic = body.last_modified().unwrap_or_default();
+    // The field is signed, but writers use its top bit for times after 2038 too.
+    let widened =
+        |time: u32| if basic.year() < 2038 { i64::from(time as i32) } else { i64::from(time) };
     let exact = body.extra_data_fields().find_map(|field| match field {
-        ExtraField::ExtendedTimestamp(times) => times.mod_time().map(|time| whole(time.into())),
+        ExtraField::ExtendedTimestamp(times) => times.mod_time().map(|time| whole(widened(time))),
         ExtraField::Ntfs(times) => Some(Timespec {
             tv_sec: (times.mtime() / NTFS_TICKS_PER_SECOND) as i64 - SECONDS_FROM_1601_TO_1970,
             tv_nsec: (times.mtime() % NTFS_TICKS_PER_SECOND * 100) as _,
         }),
         _ => None,
     });
-    exact.unwrap_or_else(|| whole(seconds_since_1970(body.last_modified().unwrap_or_default())))
+    exact.unwrap_or_else(|| whole(seconds_since_1970(basic)))
 }
 
 /// A zip's basic time names no zone; it is read as UTC.

@@ -131,3 +131,18 @@ with z.ZipFile(sys.stdout.buffer, "w") as archive: archive.writestr(entry, "some
     damaged[text] ^= 1;
     assert_eq!(place.fails_cleanly(|| place.unpack("bad", &damaged)).code, ErrorCode::Corrupt);
 }
+
+#[test]
+fn a_zip_time_may_lie_before_1970_or_after_2038() {
+    let place = Place::new();
+    let zip = place.run(
+        r#"python3 -c 'import struct, sys, zipfile as z
+with z.ZipFile(sys.stdout.buffer, "w") as archive:
+    for name, year, time in [("early", 1980, -86400), ("late", 2040, 2208988800)]:
+        entry = z.ZipInfo(name, (year, 1, 1, 0, 0, 0))
+        entry.extra = struct.pack("<HHBI", 0x5455, 5, 1, time % 2**32)
+        archive.writestr(entry, "text")'"#,
+    );
+    place.unpack("out", &zip).unwrap();
+    assert_eq!(place.run("stat -c %Y out/early out/late"), b"-86400\n2208988800\n");
+}
