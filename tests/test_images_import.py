@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import json
 import os
 import stat
 import struct
@@ -123,6 +124,22 @@ def test_a_bad_archive_adds_nothing(images):
         with pytest.raises(error, match=text):
             load(images, archive)
     assert images.list() == before
+
+
+def test_too_large_an_archive_is_refused_before_it_is_stored(images):
+    huge, _ = member("layer.tar", size=512 << 30)
+    with pytest.raises(errors.LimitExceeded, match="files have too many bytes"):
+        load(images, tar_of(member("first", b"1"))[:1024] + huge.tobuf())
+
+
+def test_an_index_may_list_things_of_unknown_types(images):
+    image = saying("among others")
+    files = layout({"latest": image})
+    index = json.loads(files["index.json"])
+    other = {"mediaType": "application/xml", "digest": f"sha256:{'0' * 64}", "size": 7}
+    index["manifests"].insert(0, other)
+    [info] = load(images, archive_of(files | {"index.json": json.dumps(index).encode()}))
+    assert info.id == image.id
 
 
 def test_whiteouts_and_links_between_layers(unpack):

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -230,6 +231,20 @@ def test_a_broken_download_goes_on(images, registry, closing, has_ranges):
     assert images.pull(f"{site.host}/broken").id == image.id
     ranges = [request.headers["Range"] for request in site.requests_for(image.layers[0])]
     assert ranges == [None, None, "bytes=300000-" if has_ranges else None]
+
+
+def test_a_busy_registry_is_left_alone_for_as_long_as_it_asks(images, registry, closing):
+    def answer(request):
+        if "/manifests/" in request.path:
+            moments.append(time.monotonic())
+            if len(moments) == 1:
+                return request.reply(429, {"Retry-After": "1"})
+        return request.reply(*request.fetch_from(registry))
+
+    site, image, moments = closing(Site(answer)), saying("in a moment"), []
+    registry.push("busy", image)
+    assert images.pull(f"{site.host}/busy").id == image.id
+    assert moments[1] - moments[0] >= 1
 
 
 @pytest.mark.parametrize("part", ["layer", "config", "manifest"])

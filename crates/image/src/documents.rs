@@ -103,18 +103,24 @@ fn other_platforms<'a>(platforms: impl Iterator<Item = &'a Platform>) -> Error {
 /// The entries of an index that can run here, the plainest processor first. There is at least one.
 pub fn runnable(entries: &[Descriptor]) -> Result<Vec<&Descriptor>> {
     let fits = |platform: &Platform| platform.name() == own_platform();
+    let known = || entries.iter().filter(|entry| entry.is_listing());
     let mut found: Vec<_> =
-        entries.iter().filter(|entry| entry.platform.as_ref().is_none_or(fits)).collect();
+        known().filter(|entry| entry.platform.as_ref().is_none_or(fits)).collect();
     found.sort_by_key(|entry| {
         (entry.platform.is_none(), entry.platform.as_ref().map(|p| &p.variant))
     });
     if found.is_empty() {
-        return Err(other_platforms(entries.iter().flat_map(|entry| &entry.platform)));
+        return Err(other_platforms(known().flat_map(|entry| &entry.platform)));
     }
     Ok(found)
 }
 
 impl Descriptor {
+    /// An index may also list things of other types, which a reader has to pass over.
+    fn is_listing(&self) -> bool {
+        self.media_type.is_empty() || MANIFEST_TYPES.split(", ").any(|kind| kind == self.media_type)
+    }
+
     pub fn check_size(&self, size: u64) -> Result<()> {
         let message = || format!("it has {size} bytes, not the {} that are listed", self.size);
         (size == self.size)

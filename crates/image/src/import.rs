@@ -17,7 +17,8 @@ use crate::documents::{
     Config, Descriptor, Listing, Manifest, document_too_large, parse, runnable,
 };
 use crate::limits::{
-    MAX_ARCHIVE_FILES, MAX_ARCHIVE_IMAGES, MAX_DOCUMENT_BYTES, MAX_LINKS, MAX_PATH_BYTES,
+    MAX_ARCHIVE_BYTES, MAX_ARCHIVE_FILES, MAX_ARCHIVE_IMAGES, MAX_DOCUMENT_BYTES, MAX_LINKS,
+    MAX_PATH_BYTES,
 };
 use crate::name::Name;
 use crate::stage::{Scratch, stage};
@@ -39,6 +40,7 @@ struct Spool {
     folder: Scratch,
     files: HashMap<Vec<u8>, Entry>,
     count: usize,
+    bytes: u64,
 }
 
 enum Entry {
@@ -56,7 +58,7 @@ impl Images {
     ) -> Result<Vec<ImageInfo>> {
         let name = request.name.as_deref().map(Name::parse).transpose()?;
         let folder = Scratch::folder_in(&self.folder)?;
-        let mut spool = Spool { folder, files: HashMap::new(), count: 0 };
+        let mut spool = Spool { folder, files: HashMap::new(), count: 0, bytes: 0 };
         read_tar(source, &mut spool, stop)?;
         let mut images = spool.images(name.is_none())?;
         match (name, &mut images[..]) {
@@ -102,6 +104,11 @@ impl Receiver for Spool {
         }
         let entry = match kind {
             Kind::File(layout) => {
+                self.bytes = self.bytes.saturating_add(layout.size);
+                if self.bytes > MAX_ARCHIVE_BYTES {
+                    let what = "the archive's files have too many bytes";
+                    return Err(too_large(what, MAX_ARCHIVE_BYTES));
+                }
                 let place = self.folder.0.join(self.count.to_string());
                 write_content(&File::create(&place)?, &layout, content, &mut [0; 64 << 10])?;
                 Entry::File(place)

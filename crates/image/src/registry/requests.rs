@@ -5,10 +5,13 @@ use std::time::Duration;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use parking_lot::Mutex;
-use reqwest::header::{ACCEPT, AUTHORIZATION, HeaderValue, LOCATION, RANGE, WWW_AUTHENTICATE};
+use reqwest::header::{
+    ACCEPT, AUTHORIZATION, HeaderValue, LOCATION, RANGE, RETRY_AFTER, WWW_AUTHENTICATE,
+};
 use reqwest::{Client, Response, StatusCode, Url, redirect};
 use sandbank_api::{Error, ErrorCode, Result, VERSION};
 use serde_json::Value;
+use tokio::time::{Instant, sleep_until};
 
 use super::challenge::Challenge;
 use super::{Registry, broken, read_whole, unavailable};
@@ -19,6 +22,8 @@ use crate::{corrupt, quoted, unsupported};
 const CONNECT_LIMIT: Duration = Duration::from_secs(10);
 const SILENCE_LIMIT: Duration = Duration::from_secs(30);
 const MAX_REDIRECTS: usize = 10;
+/// A registry that asks for a longer wait has a quota, which the caller had better hear of.
+const MAX_ASKED_WAIT: Duration = Duration::from_secs(60);
 
 pub struct Session {
     settings: Registry,
@@ -28,6 +33,8 @@ pub struct Session {
     /// For other machines and for this one, each made when it is first needed.
     clients: Mutex<[Option<Client>; 2]>,
     authorization: Mutex<Option<HeaderValue>>,
+    /// From `Retry-After`. It holds for all of a pull's downloads.
+    quiet_until: Mutex<Option<Instant>>,
 }
 
 impl Session {
@@ -38,9 +45,10 @@ impl Session {
         };
         let (secure, plain) = (base("https")?, base("http")?);
         let may_be_plain = is_local(&secure) && settings.ca_file.is_none();
-        let (clients, authorization) = Default::default();
+        let (clients, authorization, quiet_until) = Default::default();
         let repository = repository.into();
-        let mut session = Self { settings, repository, base: secure, clients, authorization };
+        let mut session =
+            Self { settings, repository, base: secure, clients, authorization, quiet_until };
         if session.settings.plain_http || (may_be_plain && !session.answers().await?) {
             session.base = plain;
         }
@@ -54,6 +62,10 @@ impl Session {
 
     /// Gets `path`, below the repository, from the byte `start` on.
     pub async fn get(&self, path: &str, start: u64) -> Result<Response> {
+        let quiet_until = *self.quiet_until.lock();
+        if let Some(moment) = quiet_until {
+            sleep_until(moment).await;
+        }
         let mut url = self.base.clone();
         url.set_path(&format!("/v2/{}/{path}", self.repository));
         // A blob is checked against its digest, so it may travel by any way.
@@ -142,6 +154,10 @@ impl Session {
         if status.is_success() {
             return Ok(reply);
         }
+        if let Some(wait) = asked_wait(&reply) {
+            let mut quiet_until = self.quiet_until.lock();
+            *quiet_until = (*quiet_until).max(Some(Instant::now() + wait));
+        }
         let mut said = format!("{} answered {status}", origin.ascii_serialization());
         if origin == asked.origin() {
             let body = read_whole(reply).await.unwrap_or_default();
@@ -188,6 +204,11 @@ impl Session {
         };
         Ok(slot.insert(built.map_err(broken)?).clone())
     }
+}
+
+fn asked_wait(reply: &Response) -> Option<Duration> {
+    let seconds = reply.headers().get(RETRY_AFTER)?.to_str().ok()?.parse().ok()?;
+    Some(Duration::from_secs(seconds)).filter(|wait| *wait <= MAX_ASKED_WAIT)
 }
 
 fn secret_header(scheme: &str, secret: &str) -> Option<HeaderValue> {
