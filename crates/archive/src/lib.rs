@@ -15,4 +15,4 @@ mod unpack;
 
 pub use exclude::Exclude;
 pub use pack::{Form, PackOptions, pack};
-pub use unpack::{Target, UnpackOptions, unpack};
+pub use unpack::{Recovered, Target, UnpackOptions, recover, unpack};

@@ -137,7 +137,8 @@ impl Sandbox {
                 return Err(error);
             }
         }
-        *self.start_warnings.lock() = warnings;
+        let cut_short = self.undo_imports(&live, !warnings.is_empty()).await;
+        *self.start_warnings.lock() = [warnings, cut_short].concat();
         *self.live.lock() = Some(Arc::clone(&live));
         Ok(live)
     }

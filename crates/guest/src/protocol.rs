@@ -51,7 +51,13 @@ pub enum Request {
     Export(ExportTar),
     /// Reads an archive from a stream with a ring. Only an empty piece ends it well. Replies
     /// `TransferReport`.
-    Import(ImportTar),
+    Import(Import),
+    /// Clears up after an import that an earlier guest did not end. Replies with what became of
+    /// it, in words, unless it left nothing.
+    UndoImport {
+        import: Import,
+        machine_restarted: bool,
+    },
     /// Writes one [`Noticed`] a line to a stream. Each byte read from it asks for a
     /// [`Noticed::CaughtUp`].
     Watch(WatchFiles),
@@ -68,6 +74,13 @@ pub enum Request {
     MountPoint(MountPoint),
     /// Carries a mount, and has the kernel write out what was stored in mappings of these files in it.
     WriteBack(Vec<RawPath>),
+}
+
+/// The server also keeps this on disk while the import runs, so a later build may read it.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Import {
+    pub request: ImportTar,
+    pub staging_name: String,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -173,6 +173,9 @@ impl Guest {
             Request::Import(request) => {
                 Answer::of(files::import(&request, stream()?, descriptors.pop())?)
             }
+            Request::UndoImport { import, machine_restarted } => {
+                Answer::of(files::undo_import(&import, machine_restarted)?)
+            }
             Request::Watch(request) => Answer::of(watch::watch(&request, stream()?)?),
             Request::MountPoint(request) => {
                 Ok(Answer { descriptors: vec![files::mount_point(&request)?], ..Answer::default() })

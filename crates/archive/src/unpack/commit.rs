@@ -16,6 +16,7 @@ use sandbank_folder::{
 
 use super::create::{finish_folder, set_mode};
 use super::folders::{FolderId, Folders};
+use super::journal::{Action, Facts, Journal};
 use super::rename::{exchange, move_new};
 use super::replace::Kept;
 use super::staging::Staging;
@@ -47,6 +48,7 @@ pub struct Commit<'a> {
     at: Position<'a>,
     levels: Vec<Level>,
     steps: Vec<Step>,
+    journal: Journal,
 }
 
 impl<'a> Commit<'a> {
@@ -55,6 +57,7 @@ impl<'a> Commit<'a> {
         target: &'a Target,
         folders: &'a Folders,
         kept: Option<&'a Kept>,
+        journal: Journal,
         report: &'a mut TransferReport,
     ) -> Self {
         let at = Position {
@@ -63,7 +66,8 @@ impl<'a> Commit<'a> {
             scratch: staging.scratch(),
         };
         let rules = staging.creator().rules;
-        Self { target, folders, kept, rules, report, at, levels: Vec::new(), steps: Vec::new() }
+        let (levels, steps) = (Vec::new(), Vec::new());
+        Self { target, folders, kept, rules, report, at, levels, steps, journal }
     }
 
     pub fn run(&mut self) -> Result<()> {
@@ -84,6 +88,14 @@ impl<'a> Commit<'a> {
 
     pub fn undo(mut self) -> Result<()> {
         self.at.undo(self.steps)
+    }
+
+    fn announce(&self, action: Action, name: &[u8]) -> io::Result<()> {
+        self.journal.announce(action, self.at.target.path(), name)
+    }
+
+    fn staged_facts(&self, name: &[u8]) -> io::Result<Facts> {
+        Ok(Facts::of(&statat(self.at.staged.folder(), name, AtFlags::SYMLINK_NOFOLLOW)?))
     }
 
     /// The path of `name` in the archive.
@@ -125,6 +137,7 @@ impl<'a> Commit<'a> {
             let mode = Attributes::of(&status).mode;
             // Moving a folder rewrites its `..`, which needs write permission on it.
             if is_folder && mode & OWNER_ALL != OWNER_ALL {
+                self.announce(Action::Alter(Facts::of(&status)), &name)?;
                 open_own_folder(self.at.target.folder(), &name)?;
                 self.steps.push(Step::Unlocked(name.clone(), mode));
             }
@@ -136,7 +149,10 @@ impl<'a> Commit<'a> {
     /// Gives its name in the scratch folder.
     fn set_aside(&mut self, name: &[u8]) -> io::Result<String> {
         let aside = self.steps.len().to_string();
-        renameat(self.at.target.folder(), name, self.at.scratch, &aside)?;
+        self.announce(Action::SetAside(self.steps.len()), name)?;
+        if let Err(errno) = renameat(self.at.target.folder(), name, self.at.scratch, &aside) {
+            return self.journal.retract().and(Err(errno.into()));
+        }
         self.steps.push(Step::SetAside(name.to_vec()));
         Ok(aside)
     }
@@ -182,7 +198,10 @@ impl<'a> Commit<'a> {
     }
 
     fn add(&mut self, name: &[u8]) -> io::Result<()> {
-        move_new(self.at.staged.folder(), self.at.target.folder(), name)?;
+        self.announce(Action::Add(self.staged_facts(name)?), name)?;
+        if let Err(errno) = move_new(self.at.staged.folder(), self.at.target.folder(), name) {
+            return self.journal.retract().and(Err(errno.into()));
+        }
         self.steps.push(Step::Added(name.to_vec()));
         Ok(())
     }
@@ -195,7 +214,12 @@ impl<'a> Commit<'a> {
         refuse_folder(existing)?;
         // What is taken away is looked at again, in case a folder has just taken the name.
         let (staged, target) = (self.at.staged.folder(), self.at.target.folder());
-        if exchange(staged, target, name)? {
+        self.announce(Action::Exchange(self.staged_facts(name)?), name)?;
+        let exchanged = exchange(staged, target, name);
+        if exchanged != Ok(true) {
+            self.journal.retract()?;
+        }
+        if exchanged? {
             self.steps.push(Step::Exchanged(name.to_vec()));
             return refuse_folder(&statat(staged, name, AtFlags::SYMLINK_NOFOLLOW)?);
         }
@@ -250,6 +274,9 @@ impl<'a> Commit<'a> {
             FileType::Directory => Way::AsItIs,
             _ => return Err(Errno::NOTDIR.into()),
         };
+        if way == Way::Listed {
+            self.announce(Action::Alter(Facts::of(existing)), name)?;
+        }
         let folder = if way == Way::Link { self.follow(name)? } else { self.at.open(name, way)? };
         let status = if way == Way::Link { rustix::fs::fstat(&folder)? } else { *existing };
         let (xattrs, owner) = (read_xattrs(folder.as_fd())?, Some(Owner::of(&status)));
@@ -267,9 +294,12 @@ impl<'a> Commit<'a> {
         if self.levels.iter().filter(|level| level.way == Way::Link).count() >= MAX_LINKS_FOLLOWED {
             return Err(Errno::LOOP.into());
         }
+        let (top, staging) = (self.target.folder, self.at.scratch);
         match self.at.open(name, Way::Link) {
             // A target that was missing a moment ago has no links of its own to go through.
-            Ok(folder) if self.target.missing.is_empty() && self.is_inside(&folder)? => Ok(folder),
+            Ok(folder) if self.target.missing.is_empty() && is_inside(&folder, top, staging)? => {
+                Ok(folder)
+            }
             Err(error) if error.kind() == io::ErrorKind::NotADirectory => Err(error),
             _ => {
                 let fault = "the target has a link there, which leads to no folder inside it";
@@ -277,20 +307,20 @@ impl<'a> Commit<'a> {
             }
         }
     }
+}
 
-    /// Climbs from `folder`, so that the answer is about the open folder and not about any path.
-    fn is_inside(&self, folder: &OwnedFd) -> io::Result<bool> {
-        let (top, staging) = (Identity::of(self.target.folder)?, Identity::of(self.at.scratch)?);
-        let (mut folder, mut below) = (folder.try_clone()?, None);
-        loop {
-            let identity = Identity::of(folder.as_fd())?;
-            if identity == top || identity == staging || below.replace(identity) == Some(identity) {
-                return Ok(identity == top);
-            }
-            match open_folder(folder.as_fd(), b"..") {
-                Ok(parent) => folder = parent,
-                Err(_) => return Ok(false),
-            }
+/// Climbs from `folder`, so that the answer is about the open folder and not about any path.
+pub fn is_inside(folder: &OwnedFd, top: BorrowedFd, staging: BorrowedFd) -> io::Result<bool> {
+    let (top, staging) = (Identity::of(top)?, Identity::of(staging)?);
+    let (mut folder, mut below) = (folder.try_clone()?, None);
+    loop {
+        let identity = Identity::of(folder.as_fd())?;
+        if identity == top || identity == staging || below.replace(identity) == Some(identity) {
+            return Ok(identity == top);
+        }
+        match open_folder(folder.as_fd(), b"..") {
+            Ok(parent) => folder = parent,
+            Err(_) => return Ok(false),
         }
     }
 }

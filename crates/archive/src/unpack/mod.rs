@@ -8,6 +8,8 @@ mod commit;
 mod create;
 mod folders;
 pub(crate) mod input;
+mod journal;
+mod recover;
 mod rename;
 mod replace;
 mod rules;
@@ -20,7 +22,7 @@ mod zip_format;
 use std::io::Read;
 use std::os::fd::BorrowedFd;
 
-use sandbank_api::{Error, ErrorCode, ImportRules, RawPath, Result, TransferReport};
+use sandbank_api::{Context, Error, ErrorCode, ImportRules, RawPath, Result, TransferReport};
 
 use crate::exclude::Exclude;
 use crate::member::shown;
@@ -30,6 +32,8 @@ use admit::Admission;
 use commit::Commit;
 use folders::Folders;
 use input::Input;
+use journal::Journal;
+pub use recover::{Recovered, recover};
 use replace::{Kept, find_kept};
 use rules::Judge;
 use stage::Stage;
@@ -51,6 +55,8 @@ pub struct UnpackOptions {
     /// Give members the owners that a sandbox's export names, which takes privilege.
     pub keep_owners: bool,
     pub rules: ImportRules,
+    /// For a caller that will [`recover()`] after a kill: a new name with the staging prefix.
+    pub staging_name: Option<String>,
 }
 
 /// The folder to unpack into.
@@ -84,14 +90,22 @@ pub fn unpack(
     pace.check()?;
     let input = input::detect(source, &pace)?;
 
-    let mut staging = Staging::create(target.folder, options.rules)?;
+    let mut staging = Staging::create(target.folder, options.staging_name.clone(), options.rules)?;
     let staged = stage_all(input, &staging, &target, options, admission, &pace);
     staging.notice_changes_by_others();
     let (folders, kept, mut report) = match staged {
         Ok(staged) => staged,
         Err(error) => return Err(staging.discard(error)),
     };
-    let mut commit = Commit::new(&staging, &target, &folders, kept.as_ref(), &mut report);
+    let journal = match options.staging_name {
+        Some(_) => Journal::create(staging.scratch()).during("cannot make a temporary file"),
+        None => Ok(Journal::default()),
+    };
+    let journal = match journal {
+        Ok(journal) => journal,
+        Err(error) => return Err(staging.discard(error)),
+    };
+    let mut commit = Commit::new(&staging, &target, &folders, kept.as_ref(), journal, &mut report);
     if let Err(error) = commit.run() {
         return Err(match commit.undo() {
             Ok(()) => staging.discard(error),

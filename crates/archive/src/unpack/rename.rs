@@ -7,13 +7,17 @@ use rustix::io::{Errno, Result};
 
 /// Moves `name` from one folder to another, unless it is taken there.
 pub fn move_new(from: BorrowedFd, to: BorrowedFd, name: &[u8]) -> Result<()> {
-    match renameat_with(from, name, to, name, RenameFlags::NOREPLACE) {
+    move_new_as(from, name, to, name)
+}
+
+pub fn move_new_as(from: BorrowedFd, name: &[u8], to: BorrowedFd, new_name: &[u8]) -> Result<()> {
+    match renameat_with(from, name, to, new_name, RenameFlags::NOREPLACE) {
         Err(Errno::INVAL | Errno::NOSYS | Errno::NOTSUP) => {}
         other => return other,
     }
-    match statat(to, name, AtFlags::SYMLINK_NOFOLLOW) {
+    match statat(to, new_name, AtFlags::SYMLINK_NOFOLLOW) {
         Ok(_) => Err(Errno::EXIST),
-        Err(Errno::NOENT) => renameat(from, name, to, name),
+        Err(Errno::NOENT) => renameat(from, name, to, new_name),
         Err(errno) => Err(errno),
     }
 }

@@ -10,10 +10,11 @@ use sandbank_folder::{STAGING_PREFIX, open_folder, open_own_folder, remove_own_t
 
 use super::create::{Creator, USUAL_FOLDER_MODE, set_mode, set_modified, set_owner, set_xattrs};
 use super::folders::{FolderId, Folders};
+use super::journal;
 use crate::member::Attributes;
 use crate::tar_format::Owner;
 
-const TREE: &[u8] = b"tree";
+pub const TREE: &[u8] = b"tree";
 
 pub struct Staging<'a> {
     parent: BorrowedFd<'a>,
@@ -28,9 +29,13 @@ pub struct Staging<'a> {
 }
 
 impl<'a> Staging<'a> {
-    pub fn create(parent: BorrowedFd<'a>, rules: ImportRules) -> Result<Self> {
+    pub fn create(
+        parent: BorrowedFd<'a>,
+        name: Option<String>,
+        rules: ImportRules,
+    ) -> Result<Self> {
         const STEP: &str = "cannot write in the target folder";
-        let name = format!("{STAGING_PREFIX}{}", random_hex(8));
+        let name = name.unwrap_or_else(|| format!("{STAGING_PREFIX}{}", random_hex(8)));
         let parent_modified = modified(parent).during(STEP)?;
         rustix::fs::mkdirat(parent, &name, Mode::RWXU).during(STEP)?;
         let modified_by_us = modified(parent).ok();
@@ -139,7 +144,10 @@ impl<'a> Staging<'a> {
     }
 
     fn remove(&self) -> Result<()> {
-        match remove_own_tree(self.parent, self.name.as_bytes()) {
+        // The journal goes first: replayed over half a folder, it would undo the wrong things.
+        let removed = journal::remove(self.scratch())
+            .and_then(|()| remove_own_tree(self.parent, self.name.as_bytes()));
+        match removed {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             other => other.during(format_args!("cannot remove the temporary folder {}", self.name)),
         }

@@ -135,7 +135,7 @@ impl Position<'_> {
     }
 }
 
-fn take_back(target: BorrowedFd, staged: BorrowedFd, name: &[u8]) -> io::Result<()> {
+pub fn take_back(target: BorrowedFd, staged: BorrowedFd, name: &[u8]) -> io::Result<()> {
     match renameat(target, name, staged, name) {
         // Moving a folder rewrites its `..`, which needs write permission on it.
         Err(Errno::ACCESS) => {

@@ -6,10 +6,12 @@ use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::stream::{iter, poll_fn};
 use sandbank_api::{Error, ExportTar, ImportTar, Result, TransferReport};
-use sandbank_guest::protocol::Request;
+use sandbank_guest::protocol::{Import, Request};
 use tokio::sync::mpsc;
 
+use super::imports::forget_import;
 use super::ring::ArchiveStream;
+use crate::live::Live;
 use crate::{Cancel, Operation, Outflow, Sandbox, Source, unless_cancelled};
 
 impl Sandbox {
@@ -60,12 +62,26 @@ impl Sandbox {
     pub async fn import_tar(
         self: &Arc<Self>,
         request: ImportTar,
-        mut source: impl Source,
+        source: impl Source,
         cancel: &Cancel,
     ) -> Result<TransferReport> {
         let live = self.live().await?;
-        let mut stream =
-            ArchiveStream::open(&live, Request::Import(self.anchored(request))).await?;
+        let (import, note) = self.note_import(self.anchored(request)).await?;
+        let outcome = Self::pump_import(&live, import, source, cancel).await;
+        // A guest that lives on has cleared up by itself.
+        if outcome.is_ok() || !live.ending.is_cancelled() {
+            forget_import(note).await;
+        }
+        outcome
+    }
+
+    async fn pump_import(
+        live: &Live,
+        import: Import,
+        mut source: impl Source,
+        cancel: &Cancel,
+    ) -> Result<TransferReport> {
+        let mut stream = ArchiveStream::open(live, Request::Import(import)).await?;
         let mut pass = None;
         let pump = async {
             loop {

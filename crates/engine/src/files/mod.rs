@@ -2,6 +2,7 @@
 
 mod archive;
 mod checksum;
+mod imports;
 mod members;
 mod read;
 mod ring;

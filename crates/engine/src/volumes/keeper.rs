@@ -99,6 +99,7 @@ impl Sandbox {
             Ok(live)
         };
         let live = blocking(launch).await?;
+        self.undo_imports(&live, false).await;
         *self.live.lock() = Some(Arc::clone(&live));
         Ok(live)
     }

@@ -4,13 +4,16 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::fs::OFlags;
 use sandbank_api::{
-    Error, ErrorCode, ExportTar, FingerprintFolder, ImportTar, Result, TransferReport,
+    Error, ErrorCode, ExportTar, FingerprintFolder, RawPath, Result, TransferReport,
 };
-use sandbank_archive::{Form, PackOptions, Target, UnpackOptions, pack, unpack};
+use sandbank_archive::{
+    Form, PackOptions, Recovered, Target, UnpackOptions, pack, recover, unpack,
+};
 
 use super::scope::scoped;
-use super::walk::{Follow, Place, is_generated};
+use super::walk::{Follow, Place, is_generated, walk};
 use crate::identity::has_single_id;
+use crate::protocol::Import;
 use crate::stream::Stream;
 
 pub fn export(
@@ -50,7 +53,7 @@ fn open_to_pack(place: &Place) -> Result<OwnedFd> {
 }
 
 pub fn import(
-    request: &ImportTar,
+    Import { request, staging_name }: &Import,
     stream: Stream,
     ring: Option<OwnedFd>,
 ) -> Result<TransferReport> {
@@ -73,7 +76,36 @@ pub fn import(
             // There, as for a snapshot, every owner becomes the one user.
             keep_owners: request.keep_owners && !has_single_id(),
             rules: request.rules,
+            staging_name: Some(staging_name.clone()),
         };
         unpack(&mut stream.pieces(ring)?, target, &options, &|| stream.is_cancelled())
+    })
+}
+
+pub fn undo_import(import: &Import, machine_restarted: bool) -> Result<Option<String>> {
+    let Import { request, staging_name } = import;
+    scoped("clear up after an import into", request, |_| {
+        let path = request.path.absolute();
+        let real = walk(&path, Follow::Yes).map_or_else(|_| path.clone(), |place| place.real);
+        // The staging folder is in the deepest folder on the way that existed at the time.
+        let found = (0..=real.names().count()).rev().find_map(|depth| {
+            let folder =
+                real.names().take(depth).fold(RawPath::from("/"), |at, name| at.join(name));
+            let place = walk(&folder.join(staging_name), Follow::No).ok()?;
+            place.found.is_some().then_some((folder, place))
+        });
+        let Some((folder, place)) = found else { return Ok(None) };
+        let fate = match recover(place.folder.as_fd(), staging_name, machine_restarted)? {
+            Recovered::Cleared => "none of the archive is in place, or all of it".to_owned(),
+            Recovered::Undone => "it was undone".to_owned(),
+            Recovered::PartlyUndone => {
+                "the files that it replaced are back, but some that it added remain".to_owned()
+            }
+            Recovered::Kept(name) => format!(
+                "part of the archive may be in place, and files that it replaced may be in {}",
+                folder.join(name)
+            ),
+        };
+        Ok(Some(format!("an import into {path} was cut short: {fate}")))
     })
 }

@@ -17,7 +17,7 @@ mod top;
 mod walk;
 mod write;
 
-pub use archive::{export, fingerprint, import};
+pub use archive::{export, fingerprint, import, undo_import};
 pub use content::Content;
 pub use entries::{change_mode, change_owner, make_folder, make_symlink, remove, rename};
 pub use info::{real_path, stat, sync};
