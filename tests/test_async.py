@@ -34,7 +34,9 @@ async def ends_cancelled(task):
     assert task.cancelled()
 
 
-@pytest.mark.parametrize("name", ["Sandbox", "Files", "Command", "Store", "ReadableFiles", "Volume"])
+@pytest.mark.parametrize(
+    "name", ["Sandbox", "Files", "Command", "Store", "ReadableFiles", "Volume"]
+)
 def test_the_twins_have_the_same_members(name):
     def members(kind):
         public = (member for member in dir(kind) if not member.startswith("_"))

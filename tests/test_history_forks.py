@@ -104,7 +104,7 @@ def test_a_pause_holds_processes_until_the_resume(box):
 
 @pytest.mark.parametrize("paused", [False, True])
 def test_a_stopped_sandbox_has_files_and_no_process(start_server, paused):
-    server = start_server()
+    server = start_server(config="spare_sandboxes = 0")
     servers_own = descendants(server.pid)
     with server.create() as box:
         box.files.write("file", "old")
@@ -149,7 +149,7 @@ def test_paused_and_stopped_sandboxes_are_stopped_after_a_restart(start_server, 
 
 
 def test_a_paused_sandbox_can_be_deleted(start_server):
-    server = start_server()
+    server = start_server(config="spare_sandboxes = 0")
     servers_own = descendants(server.pid)
     with server.create() as box:
         box.start("sleep 1000")

@@ -13,7 +13,9 @@ from support.host import assert_nothing_is_left, descendants
 
 def figure(server, name):
     headers = {"Authorization": f"Bearer {server.key}"}
-    with urllib.request.urlopen(urllib.request.Request(f"{server.url}/metrics", None, headers)) as reply:
+    with urllib.request.urlopen(
+        urllib.request.Request(f"{server.url}/metrics", None, headers)
+    ) as reply:
         return int(re.search(rf"^sandbank_{name} (\d+)$", reply.read().decode(), re.M)[1])
 
 
@@ -45,7 +47,7 @@ def test_a_spare_becomes_what_was_asked_for_and_survives_a_kill(warm, start_serv
     with pytest.raises(errors.AlreadyExists):
         warm.create(name="first")
     before = box.info()
-    assert (before.name, before.metadata) == ("first", {"job": "7"}) and before.expires_at
+    assert (before.name, before.metadata) == ("first", {"job": "7"}) and before.expires
     await_spares(warm)
     assert len(folders(warm)) == 3
 

@@ -86,7 +86,7 @@ def test_a_volume_takes_every_file_call(server, volume, tmp_path):
     files.upload(tmp_path, "f", roots=["f"])
     files.remove("e", recursive=True)
     assert [files.read(info.path) for info in files.list("f")] == ["1", "2", "3"]
-    with pytest.raises(errors.SizeMismatch, match="write /f/a"):
+    with pytest.raises(errors.SizeMismatch, match="size was given"):
         files.write("f/a", iter([noise(MIB)]), size=2 * MIB)
     files.write("f/a", "root's", user="root", overwrite="replace")
     assert files.read("f/a") == "root's"

@@ -38,6 +38,9 @@ pub struct SnapshotInfo {
     /// When its retention ends, in milliseconds since the Unix epoch.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub expires_at_ms: Option<u64>,
+    /// Whose it is. Absent for the server's own key.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tenant: Option<String>,
 }
 
 impl SnapshotInfo {
@@ -60,6 +63,9 @@ pub struct TakeSnapshot {
     /// Delete the snapshot after this many seconds. The default is never.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub retention: Option<f64>,
+    /// Make it an automatic one: unlisted, and removed in time. It then takes no other option.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub automatic: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, IntoParams)]
@@ -126,6 +132,9 @@ pub struct Compare {
     /// `/workspace`, and the patch's paths start there.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub root: Option<RawPath>,
+    /// Only these paths, with all that is below them. A diff takes either this or `root`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub paths: Vec<RawPath>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]

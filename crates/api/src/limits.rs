@@ -63,6 +63,12 @@ pub const MAX_VOLUME_MOUNTS: usize = 100;
 /// The largest size limit of a volume.
 pub const MAX_VOLUME_BYTES: u64 = 4 << 40;
 
+/// Tenants on a server, and their keys.
+pub const MAX_TENANTS: usize = 1000;
+pub const MAX_KEYS: usize = 2000;
+/// Calls on snapshots that one tenant has under way.
+pub const MAX_TENANT_SNAPSHOT_CALLS: usize = 128;
+
 /// The finished operations whose outcome the server remembers.
 pub const MAX_FINISHED_OPERATIONS: usize = 50_000;
 

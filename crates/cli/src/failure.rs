@@ -54,6 +54,7 @@ fn advice(error: &Error) -> Option<&'static str> {
         }
         NotRunning => "`sandbank resume ID` makes a paused or stopped sandbox run again",
         AlreadyExists => "choose another name, or allow overwriting",
+        PermissionDenied if error.message.contains(" key may ") => return None,
         PermissionDenied => "check the owner and mode; in a sandbox, --user root may do more",
         ReadOnly => "write somewhere else, or grant or mount the folder with :rw",
         IsADirectory | NotAFile => "name a regular file; `sandbank cp --tar` streams a folder",

@@ -14,14 +14,15 @@ mod progress;
 mod signals;
 mod stdio;
 mod terminal;
+mod tools;
 
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use commands::{
-    completions, cp, create, diff, env, exec, export, fork, forward, image, import, log, ls,
-    metrics, mount, network, restore, rm, run, shell, snapshot, state, store, update, url, volume,
-    watch,
+    completions, cp, create, diff, env, exec, export, fork, forward, image, import, key, log, ls,
+    mcp, metrics, mount, network, restore, rm, run, shell, snapshot, state, store, tenant, ui,
+    update, url, volume, watch,
 };
 use sandbank_api::{Result, local};
 use sandbank_client::{Client, ClientOptions, Sandbox};
@@ -106,6 +107,16 @@ enum Action {
     Verify(store::Arguments),
     /// Print the variables that point E2B's SDKs here: eval "$(sandbank env)"
     Env(env::Arguments),
+    /// Open the web console
+    Ui(ui::Arguments),
+    /// Serve a sandbox to an agent, as an MCP server on standard input and output
+    Mcp(mcp::Arguments),
+    /// Make, list or revoke the keys of tenants
+    #[command(subcommand)]
+    Key(key::Action),
+    /// List or delete tenants, or set their quotas
+    #[command(subcommand)]
+    Tenant(tenant::Action),
     /// Check whether this machine can run sandboxes
     #[cfg(target_os = "linux")]
     Doctor(commands::doctor::Arguments),
@@ -132,6 +143,10 @@ fn main() -> ExitCode {
         Action::Update(arguments) => update::main(arguments),
         Action::Metrics(arguments) => metrics::main(arguments),
         Action::Env(arguments) => env::main(arguments),
+        Action::Ui(arguments) => ui::main(arguments),
+        Action::Mcp(arguments) => mcp::main(arguments),
+        Action::Key(action) => key::main(action),
+        Action::Tenant(action) => tenant::main(action),
         Action::Rm(arguments) => rm::main(arguments),
         Action::Exec(arguments) => exec::main(arguments),
         Action::Shell(arguments) => shell::main(arguments),

@@ -32,6 +32,7 @@ mod operation;
 mod private_server;
 mod retry;
 mod sandbox;
+mod tenants;
 mod volumes;
 
 pub use client::{Client, ClientOptions};

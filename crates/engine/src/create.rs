@@ -24,8 +24,9 @@ use crate::settings::{
     with_defaults,
 };
 use crate::state::Record;
+use crate::tenant::{Viewer, check_count};
 use crate::volumes::VolumeMounts;
-use crate::{Cancel, Engine, Notes, Sandbox, blocking};
+use crate::{Cancel, Engine, Notes, Owner, Sandbox, blocking};
 
 impl Sandbox {
     /// The snapshot that forks start from: `chosen`, or else one of the files as they are now.
@@ -119,9 +120,10 @@ impl Engine {
         let (shared, timeout) = (Arc::clone(&self.shared), check_timeout(request.timeout)?);
         let timeout = timeout.or(shared.settings.default_timeout);
         let mounts = std::mem::take(&mut request.mounts);
-        let stop = cancel.clone();
+        let (stop, owner) = (cancel.clone(), self.viewer.owner());
         let (mut record, ground) =
-            blocking(move || new_record(&shared, request, notes, &|| stop.is_cancelled())).await?;
+            blocking(move || new_record(&shared, owner, request, notes, &|| stop.is_cancelled()))
+                .await?;
         record.mounts = self.check_mounts(mounts, &record, cancel).await?;
         record.clock.run_ms = timeout.map(|one| one.as_millis() as u64);
         let has_mounts = !record.mounts.is_empty();
@@ -173,13 +175,7 @@ impl Engine {
         let mut settled = Vec::new();
         for mount in mounts {
             let failure = cannot_mount(&mount);
-            settled.push(
-                self.shared
-                    .settings
-                    .buckets
-                    .settle(mount, record, settled.iter())
-                    .map_err(failure)?,
-            );
+            settled.push(self.shared.settle_mount(mount, record, settled.iter()).map_err(failure)?);
         }
         try_join_all(
             settled.into_iter().map(|mount| StoredMount::checked(&self.shared, mount, cancel)),
@@ -194,8 +190,12 @@ impl Engine {
                 format!("the server has its {most} sandboxes; delete some, or raise max_sandboxes");
             return Err(Error::new(ErrorCode::LimitExceeded, message));
         }
+        let own = || sandboxes.values().filter(|other| other.tenant == sandbox.tenant);
+        if let Some(most) = self.shared.quota(&sandbox.tenant).sandboxes {
+            check_count("sandboxes", own().count(), Some(most))?;
+        }
         if let Some(name) = &sandbox.name
-            && sandboxes.values().any(|other| other.name == sandbox.name && !other.has_expired())
+            && own().any(|other| other.name == sandbox.name && !other.has_expired())
         {
             let message = format!("there is already a sandbox named {name:?}");
             return Err(Error::new(ErrorCode::AlreadyExists, message));
@@ -207,6 +207,7 @@ impl Engine {
 
 pub fn new_record(
     shared: &Shared,
+    tenant: Owner,
     request: CreateSandbox,
     notes: Notes,
     stop: Stop,
@@ -223,11 +224,19 @@ pub fn new_record(
     check_environment(&request.env)?;
     check_limits(&request.limits)?;
     let network = StoredNetwork::new(request.network)?;
+    if !request.grants.is_empty() {
+        shared.require_host_access(&tenant, "grants")?;
+    }
+    let viewer = Viewer::Of(tenant.clone());
     let granted = request.grants.iter().map(|grant| grant.path.absolute()).collect();
-    let volumes = VolumeMounts::settle(&shared.volumes, request.volumes, granted)?;
-    let limits = with_defaults(request.limits, shared.default_limits());
-    let (ground, base) =
-        shared.starting_point(request.image.as_deref(), request.snapshot.as_deref(), stop)?;
+    let volumes = VolumeMounts::settle(&shared.volumes, &viewer, request.volumes, granted)?;
+    let limits = shared.limits_for(&tenant, request.limits, shared.default_limits())?;
+    let (ground, base) = shared.starting_point(
+        &viewer,
+        request.image.as_deref(),
+        request.snapshot.as_deref(),
+        stop,
+    )?;
     let image = base.as_ref().map(|base| base.info.image.clone()).or(request.image);
     let (mut env, mut image_path, mut warnings) = (BTreeMap::new(), None, Vec::new());
     if let Ground::Oci(image) = &ground {
@@ -247,6 +256,7 @@ pub fn new_record(
     let record = Record {
         id: notes.badge().into_id(),
         name: request.name,
+        tenant,
         state: SandboxState::Running,
         image: image.unwrap_or_else(|| HOST_IMAGE.into()),
         image_layer: ground.layer().into(),

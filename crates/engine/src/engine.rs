@@ -1,6 +1,7 @@
 //! The sandboxes of one data folder.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::fs::File;
 use std::path::Path;
 use std::sync::atomic::Ordering;
@@ -9,10 +10,11 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use parking_lot::RwLock;
-use sandbank_api::{Context, Result, SandboxInfo, SandboxState, is_sandbox_id, now_ms};
+use sandbank_api::{Context, Quota, Result, SandboxInfo, SandboxState, is_sandbox_id, now_ms};
 use sandbank_image::{Images, Owners};
 use sandbank_jail::{FIRST_HOST_ID, IMAGES, Jail, Privilege};
 use sandbank_network::Host;
+use tokio::sync::Semaphore;
 
 use crate::history::History;
 use crate::lifecycle::Lifecycle;
@@ -20,6 +22,7 @@ use crate::pool::{self, Pool};
 use crate::sandbox::{Sandbox, gone};
 use crate::settings::check_limits;
 use crate::state::{Record, State};
+use crate::tenant::Viewer;
 use crate::volumes::{Keepers, Volumes};
 use crate::{Cancel, Operations, Settings, blocking};
 
@@ -32,12 +35,16 @@ const REPRIEVE: Duration = Duration::from_secs(600);
 /// How long after a timeout's pause or stop has failed it is tried again.
 const RETRY_REST: Duration = Duration::from_secs(5);
 
+/// A handle on the engine. [`Engine::of`] gives one for a single tenant.
 pub struct Engine {
     pub operations: Operations,
+    pub(crate) viewer: Viewer,
+    /// Each takes a thread while it streams, and one tenant must not take them all.
+    pub(crate) snapshot_calls: Arc<Semaphore>,
     pub(crate) shared: Arc<Shared>,
-    pub(crate) sandboxes: RwLock<HashMap<String, Arc<Sandbox>>>,
-    pub(crate) keepers: Keepers,
-    pub(crate) pool: Pool,
+    pub(crate) sandboxes: Arc<RwLock<HashMap<String, Arc<Sandbox>>>>,
+    pub(crate) keepers: Arc<Keepers>,
+    pub(crate) pool: Arc<Pool>,
 }
 
 /// What every sandbox uses.
@@ -48,6 +55,7 @@ pub(crate) struct Shared {
     pub images: Images,
     pub history: History,
     pub volumes: Volumes,
+    pub quotas: RwLock<HashMap<String, Quota>>,
     pub network: Arc<Host>,
     pub stopping: Cancel,
 }
@@ -95,6 +103,7 @@ impl Engine {
                 images,
                 history,
                 volumes: Volumes::default(),
+                quotas: RwLock::default(),
                 network,
                 stopping: Cancel::new(),
             });
@@ -103,6 +112,13 @@ impl Engine {
                 // Its frozen processes ended with the last server.
                 if record.state == SandboxState::Paused {
                     record.enter(SandboxState::Stopped);
+                }
+                if !shared.history.layers.has_all(&record.layers) {
+                    tracing::warn!(
+                        sandbox = record.id,
+                        "its layers are in doubt, and will be rebuilt"
+                    );
+                    record.layers.clear();
                 }
                 let mut lifecycle = Lifecycle::default();
                 lifecycle.stack = Some(shared.history.layers.pin(record.layers.clone()));
@@ -123,10 +139,12 @@ impl Engine {
         .await?;
         let engine = Arc::new(Self {
             operations: Operations::new(),
+            viewer: Viewer::Anyone,
+            snapshot_calls: Arc::new(Semaphore::new(Semaphore::MAX_PERMITS)),
             shared,
-            sandboxes: RwLock::default(),
-            keepers: Keepers::default(),
-            pool: Pool::default(),
+            sandboxes: Arc::default(),
+            keepers: Arc::default(),
+            pool: Arc::default(),
         });
         for (sandbox, deleted) in found {
             if deleted {
@@ -152,10 +170,12 @@ impl Engine {
         let sandboxes = self.sandboxes.read();
         let is_current = |sandbox: &&Arc<Sandbox>| !sandbox.has_expired();
         let found = match is_sandbox_id(id) {
-            true => sandboxes.get(id).filter(is_current),
-            false => {
-                sandboxes.values().filter(|one| one.name.as_deref() == Some(id)).find(is_current)
+            true => {
+                sandboxes.get(id).filter(|one| self.viewer.sees(&one.tenant)).filter(is_current)
             }
+            false => (sandboxes.values())
+                .filter(|one| one.name.as_deref() == Some(id) && self.viewer.is(&one.tenant))
+                .find(is_current),
         };
         found.cloned().ok_or_else(|| gone(id))
     }
@@ -163,7 +183,7 @@ impl Engine {
     /// Oldest first.
     pub fn sandboxes(&self) -> Vec<Arc<Sandbox>> {
         let mut current = self.all();
-        current.retain(|sandbox| !sandbox.has_expired());
+        current.retain(|sandbox| self.viewer.sees(&sandbox.tenant) && !sandbox.has_expired());
         current.sort_by_cached_key(|one| (one.record.lock().created_at_ms, one.id.clone()));
         current
     }
@@ -176,7 +196,10 @@ impl Engine {
     /// Returns once the sandbox's changes are in its buckets, and its processes and files are gone.
     pub async fn delete(&self, id: &str, cancel: &Cancel) -> Result<()> {
         let key = self.sandbox(id).map_or(id.to_owned(), |sandbox| sandbox.id.clone());
-        let sandbox = self.sandboxes.write().remove(&key).ok_or_else(|| gone(id))?;
+        let sandbox = match self.sandboxes.write().entry(key) {
+            Entry::Occupied(found) if self.viewer.sees(&found.get().tenant) => found.remove(),
+            _ => return Err(gone(id)),
+        };
         self.delete_unlisted(&sandbox, cancel).await
     }
 
@@ -261,6 +284,7 @@ impl Engine {
         let closed = blocking(move || {
             shared.jail.close();
             let has_volumes = shared.volumes.close();
+            shared.history.layers.flush()?;
             if all.is_empty() && !has_volumes {
                 return Ok(());
             }

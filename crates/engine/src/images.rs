@@ -15,6 +15,7 @@ use tokio::sync::mpsc;
 use crate::engine::Shared;
 use crate::outlet::{Inlet, on_own_thread};
 use crate::state::Record;
+use crate::tenant::Viewer;
 use crate::{Cancel, Engine, Operation, Outflow, Source};
 
 pub const HOST_IMAGE: &str = "host";
@@ -85,6 +86,7 @@ impl Shared {
     /// What a new sandbox starts on, and from. An image's name may be that of a snapshot.
     pub(crate) fn starting_point(
         &self,
+        viewer: &Viewer,
         image: Option<&str>,
         snapshot: Option<&str>,
         stop: Stop,
@@ -94,11 +96,11 @@ impl Shared {
             name => Ok(self.images.find(name).map(Ground::Oci)),
         };
         let base = match (image, snapshot) {
-            (_, Some(snapshot)) => self.history.find(snapshot)?,
+            (_, Some(snapshot)) => self.history.find(viewer, snapshot)?,
             (None, None) => return Ok((self.host_ground()?, None)),
             (Some(name), None) => match local(name)? {
                 Some(ground) => return Ok((ground, None)),
-                None => match self.template(name)? {
+                None => match self.template(viewer, name)? {
                     Some(template) => template,
                     None => {
                         let mut request = PullImage::default();
@@ -119,8 +121,8 @@ impl Shared {
         Ok((self.ground_under(&base.info, stop)?, Some(base)))
     }
 
-    fn template(&self, name: &str) -> Result<Option<Snapshot>> {
-        match self.history.find(name) {
+    fn template(&self, viewer: &Viewer, name: &str) -> Result<Option<Snapshot>> {
+        match self.history.find(viewer, name) {
             Err(error) if error.code == ErrorCode::NotFound => Ok(None),
             found => found.map(Some),
         }
@@ -128,6 +130,7 @@ impl Shared {
 
     fn pull(
         &self,
+        viewer: &Viewer,
         request: &PullImage,
         progress: &(dyn Fn(PullEvent) + Sync),
         stop: Stop,
@@ -139,7 +142,7 @@ impl Shared {
                 return Err(Error::invalid("the image \"host\" is the server's own machine"));
             }
             Some(image) => image,
-            None if request.if_missing && self.template(&request.name)?.is_some() => {
+            None if request.if_missing && self.template(viewer, &request.name)?.is_some() => {
                 return Ok(None);
             }
             None => self.images.pull(request, progress, stop)?,
@@ -164,11 +167,17 @@ impl Engine {
         request: PullImage,
         operation: Operation,
     ) -> Result<Outflow<PullEvent>> {
+        // Every tenant can use every image, so none may bring in a private one.
+        if request.username.is_some() || request.password.is_some() {
+            self.require_main_key("pull an image with credentials")?;
+        }
+        let viewer = self.viewer.clone();
         let ((sender, mut events), shared) =
             (mpsc::channel(QUEUED_EVENTS), Arc::clone(&self.shared));
         let outcome = on_own_thread(move || {
             let stop = || operation.cancel.is_cancelled() || sender.is_closed();
-            let pulled = shared.pull(&request, &|event| drop(sender.try_send(event)), &stop);
+            let pulled =
+                shared.pull(&viewer, &request, &|event| drop(sender.try_send(event)), &stop);
             operation.finish(pulled.as_ref());
             pulled
         })?;
@@ -186,6 +195,7 @@ impl Engine {
         source: impl Source + 'static,
         cancel: Cancel,
     ) -> Result<Vec<ImageInfo>> {
+        self.require_main_key("import an image")?;
         let shared = Arc::clone(&self.shared);
         on_own_thread(move || {
             let mut source = Inlet::new(source, cancel.clone());
@@ -195,6 +205,7 @@ impl Engine {
     }
 
     pub async fn remove_image(&self, request: RemoveImage) -> Result<()> {
+        self.require_main_key("remove an image")?;
         self.with_shared(move |shared| {
             shared.images.remove(&request.name, &|image| {
                 let snapshots =

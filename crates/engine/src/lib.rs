@@ -28,6 +28,7 @@ mod sandbox;
 mod settings;
 mod state;
 mod stream;
+mod tenant;
 mod update;
 mod volumes;
 mod watches;
@@ -58,6 +59,7 @@ pub use sandbank_network::HostSettings;
 pub use sandbank_store::is_snapshot_id;
 pub use sandbox::Sandbox;
 pub use settings::{Secrets, Settings};
+pub use tenant::{Owner, check_quota};
 pub use tokio_util::sync::CancellationToken as Cancel;
 pub use watches::Listener;
 

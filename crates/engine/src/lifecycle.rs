@@ -217,8 +217,7 @@ impl Sandbox {
         lifecycle.deleted = true;
         self.end_guest(gone(&self.id)).await;
         join_all(self.mounted().iter().map(|mounted| mounted.close())).await;
-        let (shared, id, has_base) =
-            (Arc::clone(&self.shared), self.id.clone(), self.record.lock().base.is_some());
+        let (shared, record) = (Arc::clone(&self.shared), self.record.lock().clone());
         let held = (
             lifecycle.root.take(),
             lifecycle.stack.take(),
@@ -228,14 +227,15 @@ impl Sandbox {
         let folder = shared.settings.data_dir.join(self.folder());
         let removed = blocking(move || {
             // On a full disk the mark may fail, and deleting is then how the user makes room.
-            let _ = shared.state.mark_deleted(&id);
+            let (_, id) = (shared.state.save_as_deleted(&record), &record.id);
             drop(held);
             remove_path(&folder)?;
             tracing::info!(sandbox = id, "deleted a sandbox");
-            let released = if has_base { shared.history.store.release(&id) } else { Ok(()) };
+            let released =
+                if record.base.is_some() { shared.history.store.release(id) } else { Ok(()) };
             // The marked row stays if the store is away, and the next start tries again.
             let cleared =
-                released.and_then(|()| shared.state.forget(&id)).and(shared.history.layers.trim());
+                released.and_then(|()| shared.state.forget(id)).and(shared.history.layers.trim());
             if let Err(error) = cleared {
                 tracing::warn!(sandbox = id, %error, "cannot clear up after a sandbox");
             }

@@ -27,6 +27,8 @@ enum Progress {
 
 #[derive(Clone)]
 pub struct Operations {
+    /// Before each id, so that no tenant meets another's.
+    prefix: Arc<str>,
     registry: Arc<Mutex<Registry>>,
     stopping: Cancel,
     running: TaskTracker,
@@ -58,10 +60,19 @@ impl Operations {
             complete_since: Instant::now(),
         };
         Self {
+            prefix: "".into(),
             registry: Arc::new(Mutex::new(registry)),
             stopping: Cancel::new(),
             running: TaskTracker::new(),
         }
+    }
+
+    pub(crate) fn under(&self, tenant: &str) -> Self {
+        Self { prefix: format!("{tenant}/").into(), ..self.clone() }
+    }
+
+    fn key_of(&self, id: &str) -> Result<String> {
+        check_id(id).map(|()| format!("{}{id}", self.prefix))
     }
 
     /// Runs `work` to its end on a task of its own, even if the caller goes away.
@@ -86,12 +97,13 @@ impl Operations {
             return Err(Error::new(ErrorCode::Unavailable, "the server is stopping"));
         }
         let cancel = self.stopping.child_token();
+        let id = id.map(|id| self.key_of(&id)).transpose()?;
         if let Some(id) = &id {
-            check_id(id)?;
             let mut registry = self.registry.lock();
             match registry.by_id.get(id).map(|progress| progress.borrow().clone()) {
                 Some(Progress::Fenced) => return Err(Error::cancelled()),
                 Some(_) => {
+                    let id = &id[self.prefix.len()..];
                     return Err(Error::invalid(format!("the operation id {id} was used before")));
                 }
                 None => {}
@@ -104,7 +116,7 @@ impl Operations {
     }
 
     pub async fn status(&self, id: &str, wait: bool) -> Result<OperationStatus> {
-        check_id(id)?;
+        let id = &self.key_of(id)?;
         let mut progress = {
             let registry = self.registry.lock();
             match registry.by_id.get(id) {
@@ -129,13 +141,13 @@ impl Operations {
 
     /// Returns once the operation has stopped, or is sure never to start.
     pub async fn cancel(&self, id: &str) -> Result<OperationStatus> {
-        check_id(id)?;
+        let key = self.key_of(id)?;
         {
             let mut registry = self.registry.lock();
-            match registry.by_id.get(id).map(|progress| progress.borrow().clone()) {
+            match registry.by_id.get(&key).map(|progress| progress.borrow().clone()) {
                 Some(Progress::Running(cancel)) => cancel.cancel(),
                 Some(_) => {}
-                None => registry.end(id.to_owned(), Progress::Fenced),
+                None => registry.end(key, Progress::Fenced),
             }
         }
         self.status(id, true).await

@@ -61,6 +61,7 @@ impl Engine {
                 let is_current = spare.record.get_mut().image_layer == wanted.image_layer;
                 if is_current {
                     spare.name.clone_from(&wanted.name);
+                    spare.tenant.clone_from(&wanted.tenant);
                     *spare.record.get_mut() = Record { id: spare.id.clone(), ..wanted.clone() };
                 }
                 is_current
@@ -84,7 +85,9 @@ impl Engine {
         let (record, ground) = self
             .with_shared(|shared| {
                 let made =
-                    new_record(shared, CreateSandbox::default(), Notes::default(), &|| false)?;
+                    new_record(shared, None, CreateSandbox::default(), Notes::default(), &|| {
+                        false
+                    })?;
                 shared.state.save_as_deleted(&made.0).map(|()| made)
             })
             .await?;

@@ -20,11 +20,12 @@ use crate::live::Live;
 use crate::metrics::Samples;
 use crate::state::Record;
 use crate::watches::Watches;
-use crate::{Cancel, blocking};
+use crate::{Cancel, Owner, blocking};
 
 pub struct Sandbox {
     pub id: String,
     pub name: Option<String>,
+    pub(crate) tenant: Owner,
     pub(crate) shared: Arc<Shared>,
     pub(crate) record: Mutex<Record>,
     pub(crate) commands: Commands,
@@ -67,6 +68,7 @@ impl Sandbox {
             gateway: Gateway::new(Arc::clone(&shared.network), &record.id, &rules)?,
             id: record.id.clone(),
             name: record.name.clone(),
+            tenant: record.tenant.clone(),
             is_timing_out: AtomicBool::new(false),
             shared,
             record: Mutex::new(record),

@@ -37,6 +37,7 @@ impl Sandbox {
 
     async fn impose(&self, limits: Limits) -> Result<LimitChange> {
         check_limits(&limits)?;
+        self.shared.limits_for(&self.tenant, limits, Limits::default())?;
         if limits.disk.is_some() && limits.disk != self.record.lock().limits.disk {
             let message = "a sandbox's disk limit cannot change; start another from its snapshot";
             return Err(Error::new(ErrorCode::Unsupported, message));

@@ -15,14 +15,12 @@ use parking_lot::{Condvar, Mutex};
 use sandbank_api::{Context, ErrorCode, Result, now_ms, random_hex};
 use sandbank_folder::remove_tree;
 use sandbank_store::Snapshot;
-use serde::{Deserialize, Serialize};
 
 use crate::apply::{Plan, Purpose, build};
 use crate::capture::ROOT_NAME;
+use crate::layer_record::{Layer, RECORD_FILE, RECORD_VERSION, Unflushed};
 use crate::{Scope, Stop, View, check_stop};
 
-const RECORD_FILE: &str = "layer.json";
-const RECORD_VERSION: u32 = 1;
 /// Each layer slows the look-up of a missing name, so a stack is flattened past this.
 const MAX_DEPTH: usize = 24;
 /// How far back a snapshot's parents are searched for one that has a layer.
@@ -33,26 +31,16 @@ pub struct Layers {
     folder: PathBuf,
     max_bytes: u64,
     state: Mutex<State>,
+    unflushed: Unflushed,
     built: Condvar,
 }
 
 #[derive(Default)]
 struct State {
     layers: HashMap<String, Layer>,
-    /// How many stacks hold each layer. It need not be in `layers`, if its record was lost.
+    /// How many stacks hold each layer.
     pins: HashMap<String, usize>,
     building: HashSet<String>,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-struct Layer {
-    version: u32,
-    below: Option<String>,
-    image: String,
-    snapshot: String,
-    sandbox: Option<String>,
-    bytes: u64,
-    used_at_ms: u64,
 }
 
 /// Layers that stay for as long as this does.
@@ -66,20 +54,48 @@ impl Layers {
     /// Layers that are not in use are removed, oldest first, while all together pass `max_bytes`.
     pub fn open(folder: &Path, max_bytes: u64) -> Result<Arc<Self>> {
         let mut state = State::default();
+        let unflushed = Unflushed::beside(folder)?;
+        let is_doubtful = unflushed.outlived_a_crash();
         for entry in fs::read_dir(folder)? {
             let entry = entry?;
-            let record = fs::read(entry.path().join(RECORD_FILE)).unwrap_or_default();
-            let layer = serde_json::from_slice::<Layer>(&record)
-                .ok()
-                .filter(|layer| layer.version == RECORD_VERSION);
-            state.layers.extend(entry.file_name().into_string().ok().zip(layer));
+            if is_doubtful {
+                Layer::disown(&entry.path())?;
+            }
+            state
+                .layers
+                .extend(entry.file_name().into_string().ok().zip(Layer::read(&entry.path())?));
+        }
+        let is_grounded = |layers: &HashMap<String, Layer>, layer: &Layer| {
+            layer.below.as_ref().is_none_or(|below| layers.contains_key(below))
+        };
+        for _ in 0..MAX_DEPTH {
+            let known = state.layers.clone();
+            state.layers.retain(|_, layer| is_grounded(&known, layer));
+            if state.layers.len() == known.len() {
+                break;
+            }
+        }
+        if is_doubtful {
+            unflushed.flush()?;
         }
         Ok(Arc::new(Self {
             folder: folder.to_owned(),
             max_bytes,
+            unflushed,
             state: Mutex::new(state),
             built: Condvar::new(),
         }))
+    }
+
+    /// Whether all of these layers can be trusted. If not, the stack is to be built again.
+    pub fn has_all(&self, names: &[String]) -> bool {
+        let state = self.state.lock();
+        names.iter().all(|name| state.layers.contains_key(name))
+    }
+
+    /// Puts the layers on the disk. Call it when no more are being built.
+    pub fn flush(&self) -> Result<()> {
+        self.unflushed.flush()
     }
 
     pub fn pin(self: &Arc<Self>, names: Vec<String>) -> Stack {
@@ -204,6 +220,7 @@ impl Layers {
         let old = bare.with_root(footing.map(|(_, shown)| shown.root.clone()));
         let new = bare.with_root(Some(snapshot.root.clone()));
         let plan = Plan::new(&old, &new, Scope::default(), stop)?;
+        self.unflushed.mark()?;
         let unfinished = format!("new-{}", random_hex(8));
         let folder = self.folder.join(&unfinished);
         let fill = || {
@@ -218,10 +235,7 @@ impl Layers {
                 bytes: build(&plan, &new, File::open(root)?.into(), Purpose::Layer, stop)?,
                 used_at_ms: now_ms(),
             };
-            fs::write(
-                folder.join(RECORD_FILE),
-                serde_json::to_vec(&layer).map_err(std::io::Error::from)?,
-            )?;
+            layer.write(&folder)?;
             fs::rename(&folder, self.folder.join(name))?;
             Ok(layer)
         };

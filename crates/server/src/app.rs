@@ -1,26 +1,118 @@
 //! Joins the front doors.
 
+use std::collections::HashMap;
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Instant;
 
 use axum::extract::{MatchedPath, Request, State};
-use axum::http::{Method, StatusCode, Uri};
+use axum::http::header::CONTENT_DISPOSITION;
+use axum::http::{HeaderValue, Method, StatusCode, Uri};
 use axum::middleware::{Next, from_fn, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Extension, Json, Router};
+use hyper::service::Service;
+use hyper_util::service::TowerToHyperService;
+use parking_lot::Mutex;
 use sandbank_api::{Error, ErrorCode, Health, VERSION};
-use sandbank_engine::Engine;
+use sandbank_engine::{Engine, Owner};
 
-use crate::inbound::PortUrls;
+use crate::connection::Peer;
+use crate::inbound::{self, Address, PortUrls};
+use crate::keys::Caller;
 use crate::metrics::Metrics;
 use crate::native::{self, Failure};
-use crate::{e2b, keys, vercel};
+use crate::tenants::Tenants;
+use crate::{console, e2b, keys, links, vercel};
 
-pub fn doors(engine: &Arc<Engine>, port_urls: Arc<PortUrls>) -> Doors {
-    let metrics = Arc::new(Metrics::new(Arc::clone(engine)));
-    let native = native::router()
-        .route("/metrics", get(Metrics::render).with_state(Arc::clone(&metrics)))
+/// Each tenant has doors of its own, behind which the engine shows nothing of the others. So no
+/// route has to ask whose a sandbox is.
+pub struct App {
+    pub tenants: Arc<Tenants>,
+    engine: Arc<Engine>,
+    port_urls: Arc<PortUrls>,
+    metrics: Arc<Metrics>,
+    /// Made when they are first used.
+    doors: Mutex<HashMap<Door, Router>>,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Door {
+    Keyed(Owner),
+    /// Only the routes that take a token, or need nothing, answer here.
+    Keyless,
+    /// What E2B serves from inside a sandbox. Its paths overlap the API's.
+    Envd,
+}
+
+impl App {
+    pub fn new(engine: &Arc<Engine>, port_urls: Arc<PortUrls>, tenants: Arc<Tenants>) -> Self {
+        let (engine, metrics) = (Arc::clone(engine), Arc::new(Metrics::new(Arc::clone(engine))));
+        Self { tenants, engine, port_urls, metrics, doors: Mutex::default() }
+    }
+
+    /// Gives the request its [`Caller`], if it has one. Says whether that came from a link.
+    pub fn identify(&self, peer: &Peer, request: &mut Request) -> bool {
+        let Some(keys) = &peer.keys else { return false };
+        let book = self.tenants.book();
+        let by_link = links::redeem(request, keys, &book);
+        let is_link = by_link.is_some();
+        if let Some(caller) = by_link.or_else(|| Caller::of(request.headers(), keys, &book)) {
+            request.extensions_mut().insert(caller);
+        }
+        is_link
+    }
+
+    /// For a request that has been through [`Self::identify`].
+    pub async fn serve(&self, peer: Arc<Peer>, mut request: Request) -> Response {
+        if let Some(address) = e2b::traffic::route(&mut request) {
+            return e2b::traffic::serve(&self.engine, &peer, address, request).await;
+        }
+        let door = if e2b::envd::is_meant(&request) {
+            Door::Envd
+        } else if let Some(address) = Address::of(&request) {
+            return inbound::serve(&self.engine, &peer, address, request).await;
+        } else if peer.keys.is_none() {
+            let message =
+                "only sandboxes' ports are served here, by the host PORT-SANDBOX.localhost";
+            return Failure(Error::new(ErrorCode::NotFound, message)).into_response();
+        } else {
+            let caller = request.extensions().get::<Caller>();
+            caller.map_or(Door::Keyless, |caller| Door::Keyed(caller.owner.clone()))
+        };
+        request.extensions_mut().insert(peer);
+        let router =
+            self.doors.lock().entry(door).or_insert_with_key(|door| self.build(door)).clone();
+        TowerToHyperService::new(router)
+            .call(request)
+            .await
+            .unwrap_or_else(|never: Infallible| match never {})
+    }
+
+    fn build(&self, door: &Door) -> Router {
+        let (routes, engine) = match door {
+            Door::Keyed(owner) => (api(), self.engine.of(owner.clone())),
+            Door::Keyless => (api(), Arc::clone(&self.engine)),
+            Door::Envd => (e2b::envd::router(), Arc::clone(&self.engine)),
+        };
+        routes
+            .layer(Extension(Arc::clone(&self.port_urls)))
+            .layer(Extension(Arc::clone(&self.tenants)))
+            .layer(Extension(Arc::clone(&self.metrics)))
+            .layer(from_fn_with_state(Arc::clone(&self.metrics), record))
+            .with_state(engine)
+    }
+}
+
+/// What a link leads to is saved, and never shown.
+pub fn as_download(response: &mut Response) {
+    response.headers_mut().insert(CONTENT_DISPOSITION, HeaderValue::from_static("attachment"));
+}
+
+fn api() -> Router<Arc<Engine>> {
+    (native::ROUTER.clone())
+        .route("/metrics", get(Metrics::render))
         .fallback(async |uri: Uri| {
             let message = format!("there is no route {}; see /api/v1/openapi.json", uri.path());
             Failure(Error::new(ErrorCode::NotFound, message))
@@ -29,31 +121,16 @@ pub fn doors(engine: &Arc<Engine>, port_urls: Arc<PortUrls>) -> Doors {
             let error = Error::invalid(format!("this route does not take {method}"));
             (StatusCode::METHOD_NOT_ALLOWED, Json(error))
         })
-        .layer(from_fn(require_key));
-    let finish = |routes: Router<Arc<Engine>>| {
-        routes
-            .layer(Extension(Arc::clone(&port_urls)))
-            .layer(from_fn_with_state(Arc::clone(&metrics), record))
-            .with_state(Arc::clone(engine))
-    };
-    let api = native
+        .layer(from_fn(require_key))
         .route("/health", get(async || Json(Health { version: VERSION.into() })))
+        .merge(console::router())
         .merge(e2b::control::router())
         .merge(e2b::volumes::router())
-        .nest("/vercel", vercel::router());
-    Doors { api: finish(api), envd: finish(e2b::envd::router()) }
-}
-
-/// Each door checks its own credentials.
-#[derive(Clone)]
-pub struct Doors {
-    pub api: Router,
-    /// What E2B serves from inside a sandbox. Its paths overlap the API's.
-    pub envd: Router,
+        .nest("/vercel", vercel::router())
 }
 
 async fn require_key(request: Request, next: Next) -> Response {
-    match keys::check(&request, keys::bearer(request.headers())) {
+    match keys::check(&request) {
         Ok(()) => next.run(request).await,
         Err(error) => Failure(error).into_response(),
     }

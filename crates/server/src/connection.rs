@@ -1,35 +1,32 @@
 //! Serves HTTP on accepted connections.
 
-use std::convert::Infallible;
 use std::net::{IpAddr, Ipv4Addr};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use axum::body::Body;
+use axum::body::{Body, HttpBody};
 use axum::http::Request;
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
-use hyper::service::{Service, service_fn};
+use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::service::TowerToHyperService;
 use parking_lot::Mutex;
+use sandbank_api::Result;
 use sandbank_api::limits::IDLE_CONNECTION;
-use sandbank_api::{Error, ErrorCode};
-use sandbank_engine::{Cancel, Engine};
+use sandbank_engine::Cancel;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, UnixStream};
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::task::TaskTracker;
 
-use crate::app::Doors;
-use crate::e2b;
-use crate::inbound::{self, Address, Upstream};
-use crate::keys::Keys;
-use crate::native::Failure;
+use crate::app::{App, as_download};
+use crate::crowd::{Crowd, Seat};
+use crate::inbound::Upstream;
+use crate::keys::{Caller, Keys};
 
 /// Bounds a request's head, and is the most of a body that is read at once.
 const BUFFER_BYTES: usize = 512 * 1024;
@@ -37,9 +34,9 @@ const BUFFER_BYTES: usize = 512 * 1024;
 const LINGER: Duration = Duration::from_secs(2);
 
 pub struct Connections {
-    engine: Arc<Engine>,
-    doors: Doors,
+    app: Arc<App>,
     keys: Keys,
+    crowd: Arc<Crowd>,
     open: TaskTracker,
     accepted: AtomicU64,
     closing: Cancel,
@@ -52,14 +49,18 @@ pub struct Peer {
     /// The keys that hold on this connection. With none, it does not reach the API.
     pub keys: Option<Keys>,
     pub upstream: Mutex<Option<Upstream>>,
+    /// The hash of the key of its latest request, if that was a tenant's.
+    tenant_key: Mutex<Option<blake3::Hash>>,
+    seat: Option<Seat>,
+    app: Arc<App>,
     open: TaskTracker,
     closing: Cancel,
 }
 
 impl Connections {
-    pub fn new(engine: Arc<Engine>, doors: Doors, keys: Keys) -> Self {
+    pub fn new(app: Arc<App>, keys: Keys, most: usize) -> Self {
         let (open, closing) = (TaskTracker::new(), Cancel::new());
-        Self { engine, doors, keys, open, accepted: 0.into(), closing }
+        Self { app, keys, crowd: Crowd::new(most), open, accepted: 0.into(), closing }
     }
 
     pub fn open(&self) -> usize {
@@ -76,7 +77,8 @@ impl Connections {
     }
 
     pub fn serve_remote(&self, stream: TcpStream, address: IpAddr, tls: Option<TlsAcceptor>) {
-        let peer = self.peer(address, Some(self.keys.remote()));
+        let Some(seat) = self.crowd.seat() else { return turn_away(stream, tls.is_some()) };
+        let peer = Peer { seat: Some(seat), ..self.peer(address, Some(self.keys.remote())) };
         match tls {
             None => self.spawn(async { Some(stream) }, peer),
             Some(tls) => {
@@ -97,6 +99,9 @@ impl Connections {
             is_secure: false,
             keys,
             upstream: Mutex::default(),
+            tenant_key: Mutex::default(),
+            seat: None,
+            app: Arc::clone(&self.app),
             open: self.open.clone(),
             closing: self.closing.clone(),
         }
@@ -107,13 +112,10 @@ impl Connections {
         S: AsyncRead + AsyncWrite + Send + Unpin + 'static,
     {
         self.accepted.fetch_add(1, Ordering::Relaxed);
-        let (engine, doors) = (Arc::clone(&self.engine), self.doors.clone());
         let (peer, closing) = (Arc::new(peer), self.closing.clone());
-        self.open.spawn(async move {
+        self.open.spawn(Arc::clone(&peer).unless_cut(async move {
             let Some(stream) = connecting.await else { return };
-            let service = service_fn(move |request: Request<Incoming>| {
-                answer(Arc::clone(&engine), doors.clone(), Arc::clone(&peer), request)
-            });
+            let service = service_fn(move |request| answer(Arc::clone(&peer), request));
             let mut connection = http1::Builder::new()
                 .timer(TokioTimer::new())
                 .header_read_timeout(IDLE_CONNECTION)
@@ -129,7 +131,7 @@ impl Connections {
             if let (Ok(()), Some(mut stream)) = (outcome, stream) {
                 let _ = timeout(LINGER, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await;
             }
-        });
+        }));
     }
 
     /// Each connection closes after the request that it is serving.
@@ -146,32 +148,50 @@ impl Connections {
 
 impl Peer {
     /// Runs what follows an upgrade. It counts as an open connection, and ends with the server.
-    pub fn carry_on(&self, work: impl Future<Output = ()> + Send + 'static) {
+    pub fn carry_on(self: &Arc<Self>, work: impl Future<Output = ()> + Send + 'static) {
+        let work = Arc::clone(self).unless_cut(work);
         self.open.spawn(self.closing.clone().run_until_cancelled_owned(work));
+    }
+
+    async fn unless_cut(self: Arc<Self>, work: impl Future<Output = ()>) {
+        let mut books = self.app.tenants.changes();
+        let revoked = books
+            .wait_for(|book| self.tenant_key.lock().is_some_and(|hash| book.key(&hash).is_none()));
+        let evicted = self.seat.as_ref().map(|seat| seat.evicted.clone()).unwrap_or_default();
+        tokio::select! {
+            biased;
+            () = work => {}
+            () = async { drop(revoked.await) } => {}
+            () = evicted.cancelled() => {}
+        }
     }
 }
 
-async fn answer(
-    engine: Arc<Engine>,
-    doors: Doors,
-    peer: Arc<Peer>,
-    request: Request<Incoming>,
-) -> Result<Response, Infallible> {
-    let mut request = request.map(Body::new);
-    if let Some(address) = e2b::traffic::route(&mut request) {
-        return Ok(e2b::traffic::serve(&engine, &peer, address, request).await);
+fn turn_away(stream: TcpStream, is_secure: bool) {
+    const BODY: &str = r#"{"code":"unavailable","message":"the server has its max_connections"}"#;
+    if !is_secure {
+        let head = "HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\ncontent-type: application/json";
+        let reply = format!("{head}\r\ncontent-length: {}\r\n\r\n{BODY}", BODY.len());
+        // A new socket has room for it.
+        let _ = rustix::io::write(&stream, reply.as_bytes());
     }
-    if e2b::envd::is_meant(&request) {
-        request.extensions_mut().insert(peer);
-        return TowerToHyperService::new(doors.envd).call(request).await;
+}
+
+/// An error breaks the connection, with no reply.
+async fn answer(peer: Arc<Peer>, request: Request<Incoming>) -> Result<Response> {
+    let (mut request, app) = (request.map(Body::new), &peer.app);
+    let is_link = app.identify(&peer, &mut request);
+    let caller = request.extensions().get::<Caller>().cloned();
+    let of_tenant = caller.as_ref().filter(|caller| caller.owner.is_some());
+    *peer.tenant_key.lock() = of_tenant.map(|caller| caller.key.into());
+    peer.seat.iter().for_each(|seat| seat.set_stranger(false));
+
+    let mut response = app.serve(Arc::clone(&peer), request).await;
+    if is_link {
+        as_download(&mut response);
     }
-    if let Some(address) = Address::of(&request) {
-        return Ok(inbound::serve(&engine, &peer, address, request).await);
-    }
-    if peer.keys.is_none() {
-        let message = "only sandboxes' ports are served here, by the host PORT-SANDBOX.localhost";
-        return Ok(Failure(Error::new(ErrorCode::NotFound, message)).into_response());
-    }
-    request.extensions_mut().insert(peer);
-    TowerToHyperService::new(doors.api).call(request).await
+    let is_over =
+        response.body().size_hint().exact().is_some() && !response.status().is_informational();
+    peer.seat.iter().for_each(|seat| seat.set_stranger(caller.is_none() && is_over));
+    Ok(response)
 }

@@ -4,15 +4,16 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
-use std::sync::Arc;
 
 use axum::extract::Request;
 use axum::http::HeaderMap;
 use axum::http::header::AUTHORIZATION;
 use sandbank_api::local::{KEY_FILE, KEY_VARIABLE, variable};
 use sandbank_api::{Context, Error, ErrorCode, Result, random_hex};
+use sandbank_engine::Owner;
+use serde::{Deserialize, Serialize};
 
-use crate::connection::Peer;
+use crate::tenants::Book;
 
 /// Hashes of keys. Comparing two `blake3::Hash` values takes constant time, and hashing first hides
 /// the keys' lengths too.
@@ -45,9 +46,8 @@ impl Keys {
         Self { kept: self.main, ..self }
     }
 
-    pub fn accepts(&self, key: &str) -> bool {
-        let given = blake3::hash(key.as_bytes());
-        (given == self.main) | (given == self.kept)
+    pub fn hashes(&self) -> [blake3::Hash; 2] {
+        [self.main, self.kept]
     }
 }
 
@@ -57,14 +57,45 @@ pub fn bearer(headers: &HeaderMap) -> Option<&str> {
     scheme.eq_ignore_ascii_case("bearer").then_some(key.trim())
 }
 
-/// Whether `key` holds on the connection that `request` came by.
-pub fn check(request: &Request, key: Option<&str>) -> Result<()> {
-    let keys = request.extensions().get::<Arc<Peer>>().and_then(|peer| peer.keys);
-    if key.zip(keys).is_some_and(|(key, keys)| keys.accepts(key)) {
+/// Whoever a request is from, as its extension. A request with no valid key has none.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Caller {
+    pub owner: Owner,
+    /// The hash of the key.
+    pub key: [u8; 32],
+}
+
+impl Caller {
+    pub fn with_hash(hash: blake3::Hash, keys: &Keys, book: &Book) -> Option<Self> {
+        let is_main = (hash == keys.main) | (hash == keys.kept);
+        let owner = if is_main { None } else { Some(book.key(&hash)?.tenant.clone()) };
+        Some(Self { owner, key: hash.into() })
+    }
+
+    /// E2B's SDKs send the key in a header of their own.
+    pub fn of(headers: &HeaderMap, keys: &Keys, book: &Book) -> Option<Self> {
+        let given = [bearer(headers), headers.get("x-api-key").and_then(|key| key.to_str().ok())];
+        let mut hashes = given.into_iter().flatten().map(|key| blake3::hash(key.as_bytes()));
+        hashes.find_map(|hash| Self::with_hash(hash, keys, book))
+    }
+}
+
+pub fn check(request: &Request) -> Result<()> {
+    if request.extensions().get::<Caller>().is_some() {
         return Ok(());
     }
     let message = "the API key is missing or wrong; set SANDBANK_API_KEY to the server's key";
     Err(Error::new(ErrorCode::Unauthorized, message))
+}
+
+/// It takes constant time, since hashes compare so.
+pub fn is_same_secret(one: impl AsRef<[u8]>, other: impl AsRef<[u8]>) -> bool {
+    blake3::hash(one.as_ref()) == blake3::hash(other.as_ref())
+}
+
+/// E2B's SDKs demand this form, so one key can serve every client.
+pub fn new_key() -> String {
+    format!("e2b_{}", random_hex(20))
 }
 
 fn kept_key(path: &Path) -> Result<String> {
@@ -72,8 +103,7 @@ fn kept_key(path: &Path) -> Result<String> {
     if !found.trim().is_empty() {
         return Ok(found.trim().to_owned());
     }
-    // E2B's SDKs demand this form, so one key can serve every client.
-    let key = format!("e2b_{}", random_hex(20));
+    let key = new_key();
     let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(path);
     let written = file.and_then(|mut file| writeln!(file, "{key}").and_then(|()| file.sync_all()));
     written.during(format_args!("cannot write {}", path.display()))?;

@@ -4,13 +4,17 @@ mod app;
 mod body;
 mod config;
 mod connection;
+mod console;
+mod crowd;
 mod data_dir;
 mod e2b;
 mod inbound;
 mod keys;
+mod links;
 mod listen;
 mod metrics;
 mod native;
+mod tenants;
 mod tls;
 mod vercel;
 
@@ -25,6 +29,7 @@ use sandbank_engine::Engine;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
 
+use app::App;
 use config::Config;
 use connection::Connections;
 use data_dir::DataDir;
@@ -32,6 +37,7 @@ use inbound::PortUrls;
 use keys::Keys;
 use listen::Listeners;
 pub use sandbank_engine::run_as_helper;
+use tenants::{Keeper, Tenants};
 
 /// How long a stop lets calls that are under way run before it cancels them.
 const STOP_GRACE: Duration = Duration::from_secs(10);
@@ -64,15 +70,20 @@ pub fn serve(options: ServeOptions) -> Result<()> {
         let keys = Keys::load(&data_dir.path, config.api_key.as_deref())?;
         let engine = Engine::open(config.settings(&data_dir.path)).await?;
         let address = (!options.private).then(|| config.listen());
-        let listeners = match Listeners::bind(&data_dir.path, address, tls, urls).await {
-            Ok(listeners) => listeners,
+        let opened = async {
+            let tenants =
+                Tenants::open(Arc::clone(&engine), Keeper::Folder(data_dir.path.clone()))?;
+            Ok((tenants, Listeners::bind(&data_dir.path, address, tls, urls).await?))
+        };
+        let (tenants, listeners) = match opened.await {
+            Ok(opened) => opened,
             Err(error) => {
                 engine.stop().await;
                 return Err(error);
             }
         };
-        let doors = app::doors(&engine, Arc::clone(&listeners.port_urls));
-        let connections = Connections::new(Arc::clone(&engine), doors, keys);
+        let app = Arc::new(App::new(&engine, Arc::clone(&listeners.port_urls), tenants));
+        let connections = Connections::new(app, keys, config.max_connections());
         let idle_exit = options.private.then(|| config.idle_exit());
         let served = listen_until_stopped(listeners, &connections, &engine, idle_exit).await;
         connections.close_when_idle();

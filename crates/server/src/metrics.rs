@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::extract::State;
+use axum::Extension;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use prometheus_client::encoding::text::encode;
@@ -13,6 +13,8 @@ use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 use sandbank_engine::Engine;
+
+use crate::native::Admin;
 
 const MEDIA_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -40,7 +42,7 @@ impl Metrics {
         self.latency.get_or_create(&[route]).observe(elapsed.as_secs_f64());
     }
 
-    pub async fn render(State(metrics): State<Arc<Self>>) -> impl IntoResponse {
+    pub async fn render(_: Admin, Extension(metrics): Extension<Arc<Self>>) -> impl IntoResponse {
         let mut registry = Registry::with_prefix("sandbank");
         registry.register("requests", "Requests answered", metrics.requests.clone());
         registry.register("request_seconds", "Time until a reply begins", metrics.latency.clone());

@@ -26,6 +26,7 @@ mod writer;
 use sandbank_api::{Error, ErrorCode, Result};
 
 pub use reader::{ContentReader, Extractor};
+pub use records::no_such_snapshot;
 pub use store::Store;
 pub use types::*;
 pub use writer::Writer;

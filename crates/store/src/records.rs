@@ -12,12 +12,12 @@ use crate::{
     Snapshot, Stop, Store, check_stop, corrupt, is_snapshot_id, lease, parallel, unless_corrupt,
 };
 
-fn not_found(id: &str) -> Error {
+pub fn no_such_snapshot(id: &str) -> Error {
     Error::new(ErrorCode::NotFound, format!("there is no snapshot {:?}", RawPath::from(id)))
 }
 
 fn snapshot_key(id: &str) -> Result<String> {
-    is_snapshot_id(id).then(|| key(SNAPSHOTS, id)).ok_or_else(|| not_found(id))
+    is_snapshot_id(id).then(|| key(SNAPSHOTS, id)).ok_or_else(|| no_such_snapshot(id))
 }
 
 fn is_holder(name: &str) -> bool {
@@ -105,7 +105,7 @@ impl Store {
 
     /// Always asks the backend, so it knows what other servers did.
     pub fn snapshot(&self, id: &str) -> Result<Snapshot> {
-        Ok(self.read_record(&snapshot_key(id)?)?.ok_or_else(|| not_found(id))?.0)
+        Ok(self.read_record(&snapshot_key(id)?)?.ok_or_else(|| no_such_snapshot(id))?.0)
     }
 
     /// Oldest first. One whose record is damaged is left out; [`Self::verify`] names it.
@@ -129,7 +129,7 @@ impl Store {
     /// Removes a snapshot, even a damaged one. Its data stays until [`Self::gc`].
     pub fn remove_snapshot(&self, id: &str) -> Result<()> {
         let (backend, key) = (self.backend(), snapshot_key(id)?);
-        backend.size(&key)?.ok_or_else(|| not_found(id))?;
+        backend.size(&key)?.ok_or_else(|| no_such_snapshot(id))?;
         // Holds are made in a hurry, and matter only from now on.
         backend.sync(HOLDS)?;
         backend.delete(&key)?;
@@ -144,7 +144,7 @@ impl Store {
         let (backend, key) = (self.backend(), hold_key(holder)?);
         let lease = lease::to_write(backend, &|| false)?;
         let (original, bytes) =
-            self.find_record(snapshot)?.ok_or_else(|| not_found(&snapshot.info.id))?;
+            self.find_record(snapshot)?.ok_or_else(|| no_such_snapshot(&snapshot.info.id))?;
         backend.put_copy(&key, bytes.into(), &original)?;
         if snapshot_of(&original).is_none() {
             backend.sync(HOLDS)?;

@@ -34,7 +34,7 @@ pub struct Arguments {
 
 pub fn main(Arguments { vercel, unset, json }: Arguments) -> Result<u8> {
     let (client, control) = (crate::client()?, signals::control());
-    let is_local = client.url().to_ascii_lowercase().starts_with("unix:");
+    let is_local = is_local(&client);
     if unset {
         let others = VERCEL.into_iter().filter(|_| vercel);
         let names: Vec<_> =
@@ -43,7 +43,7 @@ pub fn main(Arguments { vercel, unset, json }: Arguments) -> Result<u8> {
         return if is_local { client.close_port(&control) } else { Ok(()) }.map(|()| 0);
     }
     let address = client.open_port(&control)?;
-    let url = if is_local { &address.url } else { client.url().trim_end_matches('/') };
+    let url = url_for(&client, &address);
     let key = key_for(&client, &address, is_local)?;
     advise(&address, url);
 
@@ -68,8 +68,16 @@ pub fn main(Arguments { vercel, unset, json }: Arguments) -> Result<u8> {
     if json { print_json(&variables) } else { print_line(lines()) }.map(|()| 0)
 }
 
+pub fn is_local(client: &Client) -> bool {
+    client.url().to_ascii_lowercase().starts_with("unix:")
+}
+
+pub fn url_for<'a>(client: &'a Client, address: &'a ServerAddress) -> &'a str {
+    if is_local(client) { &address.url } else { client.url().trim_end_matches('/') }
+}
+
 /// The key that is kept in the data folder may hold on the Unix socket alone.
-fn key_for(client: &Client, address: &ServerAddress, is_local: bool) -> Result<String> {
+pub fn key_for(client: &Client, address: &ServerAddress, is_local: bool) -> Result<String> {
     let key =
         if address.takes_key || !is_local { client.api_key()? } else { variable(KEY_VARIABLE) };
     key.ok_or_else(|| {

@@ -90,11 +90,22 @@ impl Files {
     }
 
     pub fn list(&self, request: &ListFolder, control: &Control) -> Result<Vec<FileInfo>> {
+        self.list_first(request, usize::MAX, control)
+    }
+
+    /// As [`Self::list`], but stops after `most` entries.
+    pub fn list_first(
+        &self,
+        request: &ListFolder,
+        most: usize,
+        control: &Control,
+    ) -> Result<Vec<FileInfo>> {
         let call = Call::new(control);
         self.client.fetch_with(&call, Request::get(self.file_route("list", request)?), |reply| {
             let (mut lines, mut entries) = (reply.records(), Vec::new());
             loop {
                 match lines.line(&call)? {
+                    ListLine::Entry(_) if entries.len() == most => return Ok(entries),
                     ListLine::Entry(entry) => entries.push(entry),
                     ListLine::Error(error) => return Err(Fault::Final(error)),
                     ListLine::End {} => break,

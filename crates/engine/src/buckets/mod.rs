@@ -13,8 +13,24 @@ pub use mounted::{Attachment, Mounted, StoredMount, cannot_mount};
 pub use profile::Profile;
 pub use settings::BucketSettings;
 
+use crate::engine::Shared;
 use crate::live::Live;
+use crate::state::Record;
 use crate::{Cancel, Sandbox, blocking, unless_cancelled};
+
+impl Shared {
+    pub(crate) fn settle_mount<'a>(
+        &self,
+        mount: Mount,
+        record: &Record,
+        others: impl ExactSizeIterator<Item = &'a Mount>,
+    ) -> Result<Mount> {
+        if mount.profile.is_some() {
+            self.require_host_access(&record.tenant, "the server's bucket profiles")?;
+        }
+        self.settings.buckets.settle(mount, record, others)
+    }
+}
 
 impl Sandbox {
     pub fn list_mounts(&self) -> Vec<MountInfo> {
@@ -44,7 +60,7 @@ impl Sandbox {
     fn settle(&self, mount: Mount) -> Result<Mount> {
         let (failure, record) = (cannot_mount(&mount), self.record.lock());
         let others = record.mounts.iter().map(|stored| &stored.mount);
-        self.shared.settings.buckets.settle(mount, &record, others).map_err(failure)
+        self.shared.settle_mount(mount, &record, others).map_err(failure)
     }
 
     pub async fn mount_bucket(

@@ -151,9 +151,9 @@ impl Sandbox {
         let spawn = Spawn { program, user, cwd, env, image_path, stdin, pty, placement };
         let (on_exit, exited) = oneshot::channel();
         let borrowed: Vec<_> = descriptors.iter().map(AsFd::as_fd).collect();
-        let pending = live.link.send(Request::Spawn(spawn), &[], &borrowed, Some(on_exit)).await?;
-        // Read while the guest forks: it is one small file of the kernel's.
+        // It is one small file of the kernel's.
         let memory_kills = live.group.memory_kills();
+        let pending = live.link.send(Request::Spawn(spawn), &[], &borrowed, Some(on_exit)).await?;
         let started = pending
             .reply::<Spawned>()
             .await

@@ -47,7 +47,8 @@ impl Sandbox {
             while let Some(bytes) = stream.next_piece().await? {
                 sender.send(Ok(bytes)).await.map_err(|_| Error::cancelled())?;
             }
-            Ok(())
+            // The guest may have finished well, with the end of its data never read.
+            if live.ending.is_cancelled() { Err(live.link.interruption()) } else { Ok(()) }
         };
         let pumped = tokio::select! {
             biased;

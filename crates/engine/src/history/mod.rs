@@ -16,7 +16,7 @@ use sandbank_history::{Files, Image, Journals, Layers, Overlay, Owners, Plain, V
 use sandbank_jail::{
     FIRST_HOST_ID, Jail, LAYERS, Privilege, RootFolders, RootFs, make_private_folder,
 };
-use sandbank_store::{Snapshot, Store, is_snapshot_id};
+use sandbank_store::{Snapshot, Store, is_snapshot_id, no_such_snapshot};
 
 pub use journal::{Scans, try_journal};
 pub use session::{Memory, Occasion, Stillness};
@@ -24,6 +24,7 @@ pub use start::{fill, stack_under};
 
 use crate::Settings;
 use crate::images::Ground;
+use crate::tenant::Viewer;
 
 const MAX_NAME_BYTES: usize = 255;
 
@@ -91,17 +92,21 @@ impl History {
     }
 
     /// The snapshot with this id, or the newest with this name.
-    pub fn find(&self, id_or_name: &str) -> Result<Snapshot> {
+    pub fn find(&self, viewer: &Viewer, id_or_name: &str) -> Result<Snapshot> {
         if is_snapshot_id(id_or_name) {
             let snapshot = self.store.snapshot(id_or_name)?;
-            if snapshot.info.has_expired() {
+            if !viewer.sees(&snapshot.info.tenant) {
+                return Err(no_such_snapshot(id_or_name));
+            } else if snapshot.info.has_expired() {
                 let message = format!("the snapshot {id_or_name} has expired");
                 return Err(Error::new(ErrorCode::NotFound, message));
             }
             return Ok(snapshot);
         }
         let named = |Snapshot { info, .. }: &Snapshot| {
-            info.name.as_deref() == Some(id_or_name) && !info.has_expired()
+            info.name.as_deref() == Some(id_or_name)
+                && viewer.is(&info.tenant)
+                && !info.has_expired()
         };
         self.store.newest_snapshot(named)?.ok_or_else(|| {
             Error::new(

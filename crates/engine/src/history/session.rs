@@ -18,6 +18,7 @@ use super::{OpenImage, check_name, files_of};
 use crate::live::Live;
 use crate::settings::check_timeout;
 use crate::state::Record;
+use crate::tenant::Viewer;
 use crate::{Cancel, Sandbox, blocking, unless_cancelled};
 
 /// An automatic snapshot serves again while nothing changes, but not so long that it might expire.
@@ -83,8 +84,16 @@ impl Sandbox {
     ) -> Result<SnapshotInfo> {
         check_name(request.name.as_deref())?;
         check_timeout(request.retention).during("retention")?;
+        let is_plain = request.name.is_none()
+            && request.retention.is_none()
+            && (request.exclude.is_empty() && request.metadata.is_empty());
+        let occasion = match (request.automatic, is_plain) {
+            (false, _) => Occasion::Asked,
+            (true, true) => Occasion::Tracking,
+            (true, false) => return Err(Error::invalid("automatic takes no other option")),
+        };
         self.flush_mounts(false, cancel).await.during("cannot take a snapshot")?;
-        Ok(self.take_snapshot(request, Occasion::Asked, cancel).await?.info)
+        Ok(self.take_snapshot(request, occasion, cancel).await?.info)
     }
 
     pub(crate) async fn take_snapshot(
@@ -94,6 +103,8 @@ impl Sandbox {
         cancel: &Cancel,
     ) -> Result<Snapshot> {
         let taken = self.in_session(cancel, move |session| {
+            let Sandbox { shared, tenant, .. } = &*session.sandbox;
+            shared.require_snapshot_room(tenant, occasion != Occasion::Asked)?;
             let exclusions = Exclusions::new(&[&request.exclude], session.mounts())?;
             let writer = session.writer()?;
             // The sandbox runs on while the store makes the snapshot durable.
@@ -216,7 +227,8 @@ impl Session {
     fn capture(&mut self, exclusions: &Exclusions, writer: &Writer) -> Result<Captured> {
         let base = self.image.bare.with_root(self.base().map(|base| base.root));
         let (history, stop) = (&self.sandbox.shared.history, self.stop());
-        let has_processes = self.sandbox.has_processes();
+        // Through a shared folder, another sandbox may have been handed one of its open files.
+        let has_processes = self.sandbox.has_processes() || !self.mounts().is_empty();
         let subject = Subject { files: &self.files, base: &base, exclusions, has_processes };
         let captured =
             capture(subject, &mut self.memory.files, history.journals.as_ref(), writer, &stop)?;
@@ -247,6 +259,7 @@ impl Session {
             skipped_count: report.skipped_count,
             stored_bytes: 0,
             metadata: request.metadata,
+            tenant: self.record.tenant.clone(),
             expires_at_ms: (request.retention)
                 .map(|seconds| created_at_ms + (seconds * 1000.0).round() as u64),
         };
@@ -282,7 +295,11 @@ impl Session {
     }
 
     fn restore(&mut self, request: RestoreSnapshot) -> Result<RestoreReport> {
-        let wanted = self.sandbox.shared.history.find(&request.snapshot)?;
+        let wanted = self
+            .sandbox
+            .shared
+            .history
+            .find(&Viewer::Of(self.record.tenant.clone()), &request.snapshot)?;
         self.sandbox.shared.ground_of(&self.record)?.require_carries(&wanted.info)?;
         let request_by_id = {
             let mut by_id = request.clone();

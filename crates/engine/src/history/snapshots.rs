@@ -1,29 +1,52 @@
 //! What can be done with snapshots while no sandbox runs.
 
 use std::io::Read;
+use std::ops::Deref;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
+use sandbank_api::limits::MAX_TENANT_SNAPSHOT_CALLS;
 use sandbank_api::{
     Change, Compare, Error, ErrorCode, ExportSnapshot, FileInfo, ImportSnapshot, ListFolder,
-    ListSnapshots, NameSnapshot, ReadFile, Result, SnapshotInfo, StatFile, TakeSnapshot, WORKSPACE,
-    now_ms,
+    ListSnapshots, NameSnapshot, RawPath, ReadFile, Result, SnapshotInfo, StatFile, TakeSnapshot,
+    WORKSPACE, now_ms,
 };
 use sandbank_history::browse::Opened;
-use sandbank_history::{Diff, Exclusions, Scope, View, archive, browse, write_patch};
+use sandbank_history::{Diff, Exclusions, Scope, View, archive, browse, write_patch_in};
 use sandbank_store::{Snapshot, new_snapshot_id};
+use tokio::sync::OwnedSemaphorePermit;
 
 use super::session::plain_path;
 use super::{Occasion, OpenImage, check_name};
 use crate::engine::Shared;
 use crate::images::{Ground, HOST_IMAGE};
 use crate::outlet::{Inlet, PIECE_BYTES, on_own_thread, outflow};
+use crate::tenant::Viewer;
 use crate::{Cancel, Engine, FileContent, Operation, Outflow, Source, blocking};
 
-impl Shared {
+/// The snapshots as one caller sees them.
+pub(crate) struct Shelf {
+    shared: Arc<Shared>,
+    pub viewer: Viewer,
+    _counted: OwnedSemaphorePermit,
+}
+
+impl Deref for Shelf {
+    type Target = Shared;
+
+    fn deref(&self) -> &Shared {
+        &self.shared
+    }
+}
+
+impl Shelf {
+    fn find(&self, id_or_name: &str) -> Result<Snapshot> {
+        self.history.find(&self.viewer, id_or_name)
+    }
+
     fn view_with_ground(&self, id_or_name: &str) -> Result<(Snapshot, View, Ground)> {
-        let snapshot = self.history.find(id_or_name)?;
+        let snapshot = self.find(id_or_name)?;
         let ground = self.ground_under(&snapshot.info, &|| self.stopping.is_cancelled())?;
         let view = self.history.image(&self.jail, &ground)?.under(&snapshot);
         Ok((snapshot, view, ground))
@@ -36,12 +59,17 @@ impl Shared {
     /// Both sides of a comparison whose `to` is set, and what neither may be asked about.
     fn sides(&self, request: &Compare) -> Result<(View, View, Exclusions)> {
         let (from, old, ground) = self.view_with_ground(&request.from)?;
-        let to = self.history.find(request.to.as_deref().unwrap_or_default())?;
+        let to = self.find(request.to.as_deref().unwrap_or_default())?;
         ground.require_carries(&to.info)?;
         let exclusions = Exclusions::new(&[&from.info.exclude, &to.info.exclude], Vec::new())?;
         let new = old.with_root(Some(to.root));
         Ok((old, new, exclusions))
     }
+}
+
+fn chosen_paths(request: &Compare) -> Result<Option<Vec<RawPath>>> {
+    let paths = request.paths.iter().map(plain_path).collect::<Result<Vec<_>>>()?;
+    Ok(Some(paths).filter(|paths| !paths.is_empty()))
 }
 
 impl Engine {
@@ -53,13 +81,31 @@ impl Engine {
         blocking(move || work(&shared)).await
     }
 
+    fn shelf(&self) -> Result<Shelf> {
+        let _counted = Arc::clone(&self.snapshot_calls).try_acquire_owned().map_err(|_| {
+            let message =
+                format!("this key has {MAX_TENANT_SNAPSHOT_CALLS} calls on snapshots under way");
+            Error::new(ErrorCode::LimitExceeded, message)
+        })?;
+        Ok(Shelf { shared: Arc::clone(&self.shared), viewer: self.viewer.clone(), _counted })
+    }
+
+    pub(crate) async fn with_shelf<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Shelf) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let shelf = self.shelf()?;
+        blocking(move || work(&shelf)).await
+    }
+
     /// Oldest first.
     pub async fn list_snapshots(&self, mut request: ListSnapshots) -> Result<Vec<SnapshotInfo>> {
         request.sandbox =
             request.sandbox.map(|name| self.sandbox(&name).map_or(name, |found| found.id.clone()));
-        let all = self.with_shared(|shared| shared.history.store.snapshots()).await?;
+        let all = self.with_shelf(|shelf| shelf.history.store.snapshots()).await?;
         let is_wanted = |info: &SnapshotInfo| {
             (request.all || !info.automatic)
+                && self.viewer.sees(&info.tenant)
                 && !info.has_expired()
                 && (request.sandbox.is_none() || info.sandbox == request.sandbox)
         };
@@ -67,7 +113,7 @@ impl Engine {
     }
 
     pub async fn snapshot_info(&self, snapshot: String) -> Result<SnapshotInfo> {
-        self.with_shared(move |shared| Ok(shared.history.find(&snapshot)?.info)).await
+        self.with_shelf(move |shelf| Ok(shelf.find(&snapshot)?.info)).await
     }
 
     /// Keeps a snapshot's files under a name. Snapshots never change, so this makes a new one.
@@ -78,9 +124,10 @@ impl Engine {
         cancel: Cancel,
     ) -> Result<SnapshotInfo> {
         check_name(Some(&request.name))?;
-        self.with_shared(move |shared| {
-            let writer = shared.history.store.writer(&|| cancel.is_cancelled())?;
-            let original = shared.history.find(&snapshot)?;
+        self.with_shelf(move |shelf| {
+            shelf.require_snapshot_room(&shelf.viewer.owner(), false)?;
+            let writer = shelf.history.store.writer(&|| cancel.is_cancelled())?;
+            let original = shelf.find(&snapshot)?;
             if !writer.vouches_for(&original)? {
                 let message = format!("the store has lost data of {}", original.info.id);
                 return Err(Error::new(ErrorCode::Corrupt, message));
@@ -102,9 +149,9 @@ impl Engine {
 
     /// Its data goes at the next collection of garbage, unless a sandbox stands on it.
     pub async fn delete_snapshot(&self, snapshot: String) -> Result<()> {
-        self.with_shared(move |shared| {
-            shared.history.store.remove_snapshot(&shared.history.find(&snapshot)?.info.id)?;
-            shared.note_garbage();
+        self.with_shelf(move |shelf| {
+            shelf.history.store.remove_snapshot(&shelf.find(&snapshot)?.info.id)?;
+            shelf.note_garbage();
             Ok(())
         })
         .await
@@ -130,11 +177,15 @@ impl Engine {
 
     /// The changes, in batches. `request.to` must come from [`Self::newer_side`].
     pub async fn diff(&self, request: Compare) -> Result<Outflow<Vec<Change>>> {
-        let shared = Arc::clone(&self.shared);
-        outflow(shared.stopping.clone(), move |outlet| {
-            let (old, new, exclusions) = shared.sides(&request)?;
-            let paths = request.root.map(|root| browse::real_paths([&old, &new], &root));
-            let scope = Scope::new(paths.transpose()?, exclusions);
+        let shelf = self.shelf()?;
+        outflow(shelf.stopping.clone(), move |outlet| {
+            let (old, new, exclusions) = shelf.sides(&request)?;
+            let paths = match (&request.root, chosen_paths(&request)?) {
+                (Some(_), Some(_)) => return Err(Error::invalid("give either root or paths")),
+                (Some(root), None) => Some(browse::real_paths([&old, &new], root)?),
+                (None, paths) => paths,
+            };
+            let scope = Scope::new(paths, exclusions);
             outlet.batches(|emit| {
                 Diff::new(&old, &new, &scope, &|| outlet.is_stopped())
                     .try_for_each(|difference| difference?.change().map_or(Ok(()), &mut *emit))
@@ -145,19 +196,20 @@ impl Engine {
 
     /// As [`Self::diff`], as a patch.
     pub async fn patch(&self, request: Compare) -> Result<Outflow<Bytes>> {
-        let shared = Arc::clone(&self.shared);
-        outflow(shared.stopping.clone(), move |outlet| {
-            let (old, new, exclusions) = shared.sides(&request)?;
+        let shelf = self.shelf()?;
+        outflow(shelf.stopping.clone(), move |outlet| {
+            let (old, new, exclusions) = shelf.sides(&request)?;
+            let scope = Scope::new(chosen_paths(&request)?, exclusions);
             let root = request.root.map_or(WORKSPACE.into(), |root| root.absolute());
             outlet.bytes(|into| {
-                write_patch(&old, &new, &root, exclusions, into, &|| outlet.is_stopped())
+                write_patch_in(scope, (&old, &new), &root, into, &|| outlet.is_stopped())
             })
         })
         .await
     }
 
     pub async fn stat_in_snapshot(&self, snapshot: String, request: StatFile) -> Result<FileInfo> {
-        self.with_shared(move |shared| browse::stat(&shared.view(&snapshot)?.1, &request)).await
+        self.with_shelf(move |shelf| browse::stat(&shelf.view(&snapshot)?.1, &request)).await
     }
 
     pub async fn list_in_snapshot(
@@ -165,9 +217,9 @@ impl Engine {
         snapshot: String,
         request: ListFolder,
     ) -> Result<Outflow<Vec<FileInfo>>> {
-        let shared = Arc::clone(&self.shared);
-        outflow(shared.stopping.clone(), move |outlet| {
-            outlet.batches(|emit| browse::list(&shared.view(&snapshot)?.1, &request, emit))
+        let shelf = self.shelf()?;
+        outflow(shelf.stopping.clone(), move |outlet| {
+            outlet.batches(|emit| browse::list(&shelf.view(&snapshot)?.1, &request, emit))
         })
         .await
     }
@@ -177,8 +229,8 @@ impl Engine {
         snapshot: String,
         request: ReadFile,
     ) -> Result<FileContent> {
-        let opened = self.with_shared(move |shared| {
-            let mut opened = browse::open(&shared.view(&snapshot)?.1, &request)?;
+        let opened = self.with_shelf(move |shelf| {
+            let mut opened = browse::open(&shelf.view(&snapshot)?.1, &request)?;
             // Most files are small, and not worth a thread.
             let mut whole = Vec::new();
             if opened.range.limit() <= PIECE_BYTES as u64 {
@@ -206,9 +258,9 @@ impl Engine {
         request: ExportSnapshot,
         operation: Operation,
     ) -> Result<Outflow<Bytes>> {
-        let shared = Arc::clone(&self.shared);
+        let shelf = self.shelf()?;
         outflow(operation.cancel.clone(), move |outlet| {
-            let report = shared.view(&snapshot).and_then(|(snapshot, view)| {
+            let report = shelf.view(&snapshot).and_then(|(snapshot, view)| {
                 outlet.bytes(|into| {
                     archive::export(&snapshot, &view, &request, into, &|| outlet.is_stopped())
                 })
@@ -226,16 +278,19 @@ impl Engine {
         cancel: Cancel,
     ) -> Result<SnapshotInfo> {
         check_name(request.name.as_deref())?;
-        let shared = Arc::clone(&self.shared);
+        let shelf = self.shelf()?;
         on_own_thread(move || {
+            let tenant = shelf.viewer.owner();
+            shelf.require_snapshot_room(&tenant, false)?;
             let OpenImage { bare, fingerprint } =
-                shared.history.image(&shared.jail, &shared.host_ground()?)?;
+                shelf.history.image(&shelf.jail, &shelf.host_ground()?)?;
             let info = SnapshotInfo {
                 id: new_snapshot_id(),
                 name: request.name,
                 image: HOST_IMAGE.into(),
                 image_fingerprint: fingerprint,
                 created_at_ms: now_ms(),
+                tenant,
                 ..SnapshotInfo::default()
             };
             let mut source = Inlet::new(source, cancel.clone());

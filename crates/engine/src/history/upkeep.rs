@@ -19,6 +19,7 @@ impl Engine {
     /// Removes the snapshots that are past their retention, then all data that no
     /// snapshot or sandbox needs.
     pub async fn collect_garbage(&self, cancel: Cancel) -> Result<GcReport> {
+        self.require_main_key("collect garbage")?;
         self.with_shared(move |shared| {
             let snapshots_removed = shared.apply_retention()?;
             shared.history.layers.trim()?;
@@ -37,6 +38,7 @@ impl Engine {
 
     /// Reads the whole store.
     pub async fn verify(&self, cancel: Cancel) -> Result<VerifyReport> {
+        self.require_main_key("verify the store")?;
         self.with_shared(move |shared| shared.history.store.verify(&|| cancel.is_cancelled())).await
     }
 
@@ -64,7 +66,7 @@ impl Engine {
 
 impl Shared {
     /// If this fails, the data only waits for a later collection.
-    pub(super) fn note_garbage(&self) {
+    pub(crate) fn note_garbage(&self) {
         let _ = fs::write(self.settings.data_dir.join(GARBAGE_FILE), "");
     }
 

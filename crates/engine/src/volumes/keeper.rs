@@ -16,6 +16,7 @@ use crate::lifecycle::{Lifecycle, stopping};
 use crate::live::Live;
 use crate::network::StoredNetwork;
 use crate::state::Record;
+use crate::tenant::Viewer;
 use crate::{Engine, Sandbox, blocking};
 
 /// By the volume's id.
@@ -39,7 +40,7 @@ impl Engine {
     /// What takes a volume's file calls. Make no other call on it.
     pub fn volume_files(&self, id_or_name: &str) -> Result<Arc<Sandbox>> {
         let mut keepers = self.keepers.0.lock();
-        let id = &self.shared.volumes.find(id_or_name)?.record.id;
+        let id = &self.shared.volumes.find(&self.viewer, id_or_name)?.record.id;
         if let Some(keeper) = keepers.get(id) {
             return Ok(Arc::clone(keeper));
         }
@@ -53,6 +54,7 @@ fn record(id: &str) -> Result<Record> {
     Ok(Record {
         id: id.to_owned(),
         name: None,
+        tenant: None,
         state: SandboxState::Stopped,
         image: String::new(),
         image_layer: String::new(),
@@ -91,7 +93,8 @@ impl Sandbox {
         self.end_guest(Error::cancelled()).await;
         let keeper = Arc::clone(self);
         let launch = move || {
-            let (shared, volume) = (&keeper.shared, keeper.shared.volumes.find(&keeper.id)?);
+            let (shared, volume) =
+                (&keeper.shared, keeper.shared.volumes.find(&Viewer::Anyone, &keeper.id)?);
             let _pass = volume.pass(&shared.stopping)?;
             let folder = volume.folder(shared)?;
             let live = keeper.new_live(shared.jail.launch_on_volume(&keeper.id, &folder)?)?;

@@ -24,6 +24,7 @@ pub use volume::VolumeRecord;
 use volume::{Phase, Volume};
 
 use crate::engine::Shared;
+use crate::tenant::{Viewer, bounded, check_count};
 use crate::{Cancel, Engine, blocking};
 
 /// By id. One that is being made holds its name, and is found by no other look-up.
@@ -48,11 +49,13 @@ impl Volumes {
         Ok(())
     }
 
-    fn find(&self, id_or_name: &str) -> Result<Arc<Volume>> {
+    fn find(&self, viewer: &Viewer, id_or_name: &str) -> Result<Arc<Volume>> {
         let volumes = self.0.read();
         let found = match is_volume_id(id_or_name) {
-            true => volumes.get(id_or_name),
-            false => volumes.values().find(|volume| volume.record.name == id_or_name),
+            true => volumes.get(id_or_name).filter(|one| viewer.sees(&one.record.tenant)),
+            false => volumes
+                .values()
+                .find(|one| one.record.name == id_or_name && viewer.is(&one.record.tenant)),
         };
         found.filter(|volume| volume.is_whole()).cloned().ok_or_else(|| missing(id_or_name))
     }
@@ -66,16 +69,21 @@ impl Volumes {
     }
 
     /// Waits for the outcome if another of the same name is being made.
-    async fn admit(&self, volume: &Arc<Volume>, cancel: &Cancel) -> Result<()> {
-        while let Some(rival) = self.admit_or_find_rival(volume)? {
+    async fn admit(&self, volume: &Arc<Volume>, quota: Option<u64>, cancel: &Cancel) -> Result<()> {
+        while let Some(rival) = self.admit_or_find_rival(volume, quota)? {
             drop(rival.hold(cancel).await?);
         }
         Ok(())
     }
 
-    fn admit_or_find_rival(&self, volume: &Arc<Volume>) -> Result<Option<Arc<Volume>>> {
+    fn admit_or_find_rival(
+        &self,
+        volume: &Arc<Volume>,
+        quota: Option<u64>,
+    ) -> Result<Option<Arc<Volume>>> {
         let (mut volumes, name) = (self.0.write(), &volume.record.name);
-        match volumes.values().find(|other| other.record.name == *name) {
+        let own = || volumes.values().filter(|other| other.record.tenant == volume.record.tenant);
+        match own().find(|other| other.record.name == *name) {
             Some(other) if other.is_whole() => {
                 let message = format!("there is already a volume named {name:?}");
                 Err(Error::new(ErrorCode::AlreadyExists, message))
@@ -86,6 +94,7 @@ impl Volumes {
                 Err(Error::new(ErrorCode::LimitExceeded, message))
             }
             None => {
+                check_count("volumes", own().count(), quota)?;
                 volumes.insert(volume.record.id.clone(), Arc::clone(volume));
                 Ok(None)
             }
@@ -109,21 +118,24 @@ impl Engine {
     ) -> Result<VolumeInfo> {
         check_request(&request)?;
         let volumes = &self.shared.volumes;
-        let source = request.copy_of.map(|source| volumes.find(&source)).transpose()?;
+        let source =
+            request.copy_of.map(|source| volumes.find(&self.viewer, &source)).transpose()?;
+        let quota = self.shared.quota(&self.viewer.owner());
+        let size_limit =
+            request.size_limit.or(source.as_ref().and_then(|one| one.record.size_limit));
         let record = VolumeRecord {
             id: format!("vo{}", random_hex(8)),
             name: request.name,
             metadata: request.metadata,
-            size_limit: request
-                .size_limit
-                .or(source.as_ref().and_then(|one| one.record.size_limit)),
+            size_limit: bounded("a volume's size", (size_limit, None), quota.limits.disk)?,
+            tenant: self.viewer.owner(),
             copy_of: source.as_ref().map(|source| source.record.id.clone()),
             created_at_ms: now_ms(),
             token: random_hex(32).into(),
         };
         let volume = Arc::new(Volume::new(record, Phase::Unfinished));
         let _rivals_wait = volume.hold(cancel).await?;
-        volumes.admit(&volume, cancel).await?;
+        volumes.admit(&volume, quota.volumes, cancel).await?;
         let (shared, new, cancel) = (Arc::clone(&self.shared), Arc::clone(&volume), cancel.clone());
         if let Err(error) = blocking(move || new.make(&shared, source.as_deref(), &cancel)).await {
             volumes.0.write().remove(&volume.record.id);
@@ -134,7 +146,7 @@ impl Engine {
     }
 
     pub fn volume(&self, id_or_name: &str) -> Result<VolumeInfo> {
-        let record = &self.shared.volumes.find(id_or_name)?.record;
+        let record = &self.shared.volumes.find(&self.viewer, id_or_name)?.record;
         Ok(record.info(self.mounters().remove(&record.id).unwrap_or_default()))
     }
 
@@ -144,12 +156,14 @@ impl Engine {
         let describe = |Volume { record, .. }: &Volume| {
             record.info(mounters.remove(&record.id).unwrap_or_default())
         };
-        self.shared.volumes.all().iter().map(Arc::as_ref).map(describe).collect()
+        let all = self.shared.volumes.all();
+        let own = all.iter().filter(|volume| self.viewer.sees(&volume.record.tenant));
+        own.map(Arc::as_ref).map(describe).collect()
     }
 
     /// A secret of this volume's alone, which never changes.
     pub fn volume_token(&self, id_or_name: &str) -> Result<Secret> {
-        Ok(self.shared.volumes.find(id_or_name)?.record.token.clone())
+        Ok(self.shared.volumes.find(&self.viewer, id_or_name)?.record.token.clone())
     }
 
     /// The ids of the sandboxes that mount each volume.
@@ -174,7 +188,7 @@ impl Engine {
     }
 
     async fn remove_volume(&self, id_or_name: &str, force: bool, cancel: &Cancel) -> Result<()> {
-        let volume = self.shared.volumes.find(id_or_name)?;
+        let volume = self.shared.volumes.find(&self.viewer, id_or_name)?;
         let VolumeRecord { id, name, .. } = &volume.record;
         let held = volume.hold(cancel).await?;
         volume.require_whole()?;

@@ -13,6 +13,7 @@ use tokio::sync::OwnedRwLockReadGuard;
 use super::{Volume, Volumes};
 use crate::live::Live;
 use crate::settings::check_no_overlap;
+use crate::tenant::Viewer;
 use crate::{Cancel, Sandbox, blocking};
 
 /// As a sandbox's record keeps them.
@@ -34,6 +35,7 @@ impl VolumeMounts {
     /// `taken` has the paths of the sandbox's grants and buckets.
     pub fn settle(
         volumes: &Volumes,
+        viewer: &Viewer,
         mounts: Vec<VolumeMount>,
         mut taken: Vec<RawPath>,
     ) -> Result<Self> {
@@ -42,7 +44,8 @@ impl VolumeMounts {
             return Err(Error::new(ErrorCode::LimitExceeded, message));
         }
         let mut settle = |mount: &VolumeMount| {
-            let (volume, path) = (volumes.find(&mount.volume)?, mountable_path(&mount.path)?);
+            let (volume, path) =
+                (volumes.find(viewer, &mount.volume)?, mountable_path(&mount.path)?);
             check_no_overlap(&path, taken.iter())?;
             taken.push(path.clone());
             let (name, frozen) = (volume.record.name.clone(), mount.frozen);
@@ -123,7 +126,12 @@ impl Sandbox {
         let record = self.record.lock().clone();
         let buckets = record.mounts.iter().map(|stored| stored.mount.path.clone());
         let taken = record.grants.iter().map(|grant| grant.path.absolute()).chain(buckets);
-        let settled = VolumeMounts::settle(&self.shared.volumes, mounts, taken.collect())?;
+        let settled = VolumeMounts::settle(
+            &self.shared.volumes,
+            &Viewer::Of(record.tenant.clone()),
+            mounts,
+            taken.collect(),
+        )?;
         let is_stopped = record.state == SandboxState::Stopped;
         let change = self.store_change(&lifecycle, |record| match is_stopped {
             true => record.volumes = settled,
@@ -179,8 +187,10 @@ impl Sandbox {
         let (shared, path) = (&self.shared, self.frozen_copies().join(id));
         let copy = shared.jail.open_volume(&path, None)?;
         if !copy.is_filled()? {
-            let copied =
-                shared.volumes.find(id).and_then(|one| one.copy_into(shared, &copy, cancel));
+            let copied = shared
+                .volumes
+                .find(&Viewer::Anyone, id)
+                .and_then(|one| one.copy_into(shared, &copy, cancel));
             copied.inspect_err(|_| drop(remove_path(&shared.settings.data_dir.join(path))))?;
         }
         copy.mount_at(mount.path.clone(), true)
@@ -192,7 +202,7 @@ impl Sandbox {
         arrival: &mut Arrival,
         cancel: &Cancel,
     ) -> Result<OpenGrant> {
-        let volume = self.shared.volumes.find(id)?;
+        let volume = self.shared.volumes.find(&Viewer::Anyone, id)?;
         // A second pass would wait behind a copy that waits for the first.
         if arrival.passes.last().is_none_or(|(last, _)| last.record.id != *id) {
             arrival.passes.push((Arc::clone(&volume), volume.pass(cancel)?));

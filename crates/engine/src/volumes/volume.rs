@@ -26,6 +26,8 @@ use crate::{Cancel, Sandbox, unless_cancelled};
 pub struct VolumeRecord {
     pub id: String,
     pub name: String,
+    #[serde(default)]
+    pub tenant: crate::Owner,
     pub metadata: BTreeMap<String, String>,
     pub size_limit: Option<u64>,
     pub copy_of: Option<String>,
@@ -125,7 +127,7 @@ impl Volume {
             if cancel.is_cancelled() {
                 return Err(Error::cancelled());
             }
-            shared.state.mark_volume(&self.record.id, true)
+            shared.state.mark_volume(&self.record, true)
         };
         fill().map(|()| self.enter(Phase::Whole)).inspect_err(|_| {
             if let Err(error) = self.erase(shared) {
@@ -171,7 +173,7 @@ impl Volume {
     /// Removes its files, and then its row.
     pub fn erase(&self, shared: &Shared) -> Result<()> {
         // On a full disk the mark may fail, and deleting is then how the user makes room.
-        let _ = shared.state.mark_volume(&self.record.id, false);
+        let _ = shared.state.mark_volume(&self.record, false);
         let folder = self.folder.lock().take();
         if let Some(folder) = folder {
             // If they will not hold still, the removal races with them.

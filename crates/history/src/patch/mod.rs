@@ -31,17 +31,29 @@ pub fn write_patch(
     into: &mut dyn Write,
     stop: Stop,
 ) -> Result<()> {
+    write_patch_in(Scope::new(None, exclusions), (old, new), root, into, stop)
+}
+
+/// As [`write_patch`], for a part of the tree.
+pub fn write_patch_in(
+    scope: Scope,
+    (old, new): (&View, &View),
+    root: &RawPath,
+    into: &mut dyn Write,
+    stop: Stop,
+) -> Result<()> {
     root.check()?;
     let root = real_folder(old, new, root)
         .during(format_args!("cannot make a patch of {}", root.absolute()))?;
     let out = BufWriter::new(Counted { into, bytes: 0 });
     let mut patch =
         Patch { old, new, stop, out, waiting: None, blocked_below: None, former_link: None };
-    let (scope, start, mut outside) = (Scope::new(None, exclusions), root.join(""), 0u64);
+    let (start, mut outside) = (root.join(""), 0u64);
     for difference in Diff::new(old, new, &scope, stop) {
         let difference = difference?;
         patch.leave_folders(difference.depth)?;
         match difference.path.as_bytes().strip_prefix(start.as_bytes()) {
+            _ if difference.standing == Standing::OnTheWay => {}
             _ if difference.path == root => patch.add(b".", &difference)?,
             Some(path) => patch.add(path, &difference)?,
             None => outside += u64::from(patch.is_change(&difference)?),

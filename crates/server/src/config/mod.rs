@@ -5,6 +5,7 @@ mod reader;
 mod values;
 
 use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -20,6 +21,7 @@ use values::{Cgroups, Scalar, Size, Span};
 /// In the data folder; read when no other file is named.
 const DEFAULT_FILE: &str = "config.toml";
 const DEFAULT_LISTEN: &str = "127.0.0.1:7263";
+const DEFAULT_MAX_CONNECTIONS: usize = 10_000;
 const DEFAULT_IDLE_EXIT: Duration = Duration::from_secs(20);
 
 #[derive(Default, Deserialize)]
@@ -34,6 +36,7 @@ pub struct Config {
     upload_expiry: Option<Span>,
     idle_exit: Option<Span>,
     max_sandboxes: Option<usize>,
+    max_connections: Option<NonZeroUsize>,
     spare_sandboxes: Option<u8>,
     cgroups: Option<Cgroups>,
     store: Option<String>,
@@ -136,6 +139,10 @@ impl Config {
     /// Sandboxes' ports are reached by names below it.
     pub fn port_domain(&self) -> Option<&str> {
         self.network.domain.as_deref().map(str::trim)
+    }
+
+    pub fn max_connections(&self) -> usize {
+        self.max_connections.map_or(DEFAULT_MAX_CONNECTIONS, usize::from)
     }
 
     pub fn idle_exit(&self) -> Duration {

@@ -79,8 +79,7 @@ impl IntoResponse for Failure {
 }
 
 pub async fn require_key(request: Request, next: Next) -> Response {
-    let key = request.headers().get("x-api-key").and_then(|key| key.to_str().ok());
-    if keys::check(&request, key.or(keys::bearer(request.headers()))).is_ok() {
+    if keys::check(&request).is_ok() {
         return next.run(request).await;
     }
     let message = "Invalid API key; set E2B_API_KEY to the server's key, as `sandbank env` does";

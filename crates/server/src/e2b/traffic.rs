@@ -1,7 +1,9 @@
 //! Requests for the ports of E2B's sandboxes, answered as E2B's proxy would.
 
+use std::sync::Arc;
+
 use axum::extract::Request;
-use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE, USER_AGENT};
+use axum::http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, USER_AGENT};
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 use sandbank_api::{Error, ErrorCode};
@@ -11,6 +13,7 @@ use serde_json::json;
 use super::note::Remembered;
 use crate::connection::Peer;
 use crate::inbound::{self, Address, Manner, host_of};
+use crate::keys::is_same_secret;
 
 pub const ENVD_PORT: u16 = 49983;
 pub const ID_HEADER: &str = "e2b-sandbox-id";
@@ -40,7 +43,7 @@ pub fn route(request: &mut Request) -> Option<Address> {
 
 pub async fn serve(
     engine: &Engine,
-    peer: &Peer,
+    peer: &Arc<Peer>,
     address: Address,
     mut request: Request,
 ) -> Response {
@@ -49,18 +52,23 @@ pub async fn serve(
     let given = request.headers_mut().remove(TOKEN_HEADER);
     if let (Ok(sandbox), Some(port)) = (engine.sandbox(&address.sandbox), address.port) {
         let note = Remembered::of(&sandbox);
-        // Hashes compare in constant time.
-        let is_vouched_for =
-            note.traffic_token(&sandbox).zip(given.as_ref()).is_some_and(|(token, given)| {
-                blake3::hash(token.as_bytes()) == blake3::hash(given.as_bytes())
-            });
+        let tokens = note.traffic_token(&sandbox).zip(given.as_ref());
+        let is_vouched_for = tokens.is_some_and(|(token, given)| is_same_secret(token, given));
         let mask = note.mask_request_host.map(|mask| mask.replace("${PORT}", &port.to_string()));
         let host = mask.or_else(|| host_of(&request).map(str::to_owned));
         let is_secure = note.https_ports.contains(&port);
         request.extensions_mut().insert(Manner { is_vouched_for, host, is_secure });
     }
     let failure = |error| refusal(&error, &address, given.is_some(), is_browser);
-    inbound::serve_or(engine, peer, &address, request, failure).await
+    let is_on_own_host = Address::of(&request).is_some();
+    let mut response = inbound::serve_or(engine, peer, &address, request, failure).await;
+    if !is_on_own_host {
+        // A browser must never take it for what the console has at the same URL.
+        let headers = response.headers_mut();
+        headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+        headers.append(CONTENT_SECURITY_POLICY, HeaderValue::from_static("sandbox"));
+    }
+    response
 }
 
 fn refusal(error: &Error, address: &Address, had_token: bool, is_browser: bool) -> Response {

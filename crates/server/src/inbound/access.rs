@@ -8,6 +8,7 @@ use sandbank_engine::Engine;
 
 use super::headers::host_of;
 use super::{Manner, Target};
+use crate::keys::is_same_secret;
 
 /// The first label of a port's host name: `PORT-SANDBOX`.
 pub struct Address {
@@ -49,9 +50,8 @@ pub fn admit(
     let port = address.port.ok_or_else(|| Error::invalid("a port is from 1 to 65535"))?;
     let sandbox = engine.sandbox(&address.sandbox)?;
     let access = sandbox.port(port);
-    // Hashes compare in constant time.
-    let expected = blake3::hash(access.token.as_bytes());
-    let has_token = |given: Vec<Vec<u8>>| given.iter().any(|one| blake3::hash(one) == expected);
+    let has_token =
+        |given: Vec<Vec<u8>>| given.iter().any(|one| is_same_secret(one, &access.token));
 
     let in_query = has_token(take_from_uri(request.uri_mut())?);
     let in_headers = has_token(take_from_headers(request.headers_mut()));

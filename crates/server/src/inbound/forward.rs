@@ -23,7 +23,7 @@ pub struct Upstream {
     sender: SendRequest<Body>,
 }
 
-pub async fn forward(target: &Target, peer: &Peer, mut request: Request) -> Result<Response> {
+pub async fn forward(target: &Target, peer: &Arc<Peer>, mut request: Request) -> Result<Response> {
     if request.method() == Method::CONNECT {
         return Err(Error::invalid("a port does not take CONNECT; use `sandbank forward`"));
     }
@@ -45,7 +45,11 @@ pub async fn forward(target: &Target, peer: &Peer, mut request: Request) -> Resu
 }
 
 /// A kept connection may close just as it is used, so only a request that can be sent again tries it.
-async fn exchange(target: &Target, peer: &Peer, request: Request) -> Result<Response<Incoming>> {
+async fn exchange(
+    target: &Target,
+    peer: &Arc<Peer>,
+    request: Request,
+) -> Result<Response<Incoming>> {
     let can_repeat = request.method().is_safe() && request.body().is_end_stream();
     let kept = peer.upstream.lock().take().filter(|kept| can_repeat && kept.leads_to(target));
     if let Some(kept) = kept {
@@ -86,7 +90,11 @@ impl Upstream {
             && target.sandbox.info().state == SandboxState::Running
     }
 
-    async fn send(mut self, peer: &Peer, request: Request) -> hyper::Result<Response<Incoming>> {
+    async fn send(
+        mut self,
+        peer: &Arc<Peer>,
+        request: Request,
+    ) -> hyper::Result<Response<Incoming>> {
         let response = self.sender.send_request(request).await?;
         *peer.upstream.lock() = Some(self);
         Ok(response)

@@ -41,14 +41,19 @@ pub struct Manner {
     pub is_secure: bool,
 }
 
-pub async fn serve(engine: &Engine, peer: &Peer, address: Address, request: Request) -> Response {
+pub async fn serve(
+    engine: &Engine,
+    peer: &Arc<Peer>,
+    address: Address,
+    request: Request,
+) -> Response {
     serve_or(engine, peer, &address, request, failure).await
 }
 
 /// `failure` words the reply when there is none from the sandbox.
 pub async fn serve_or(
     engine: &Engine,
-    peer: &Peer,
+    peer: &Arc<Peer>,
     address: &Address,
     mut request: Request,
     failure: impl FnOnce(Error) -> Response,

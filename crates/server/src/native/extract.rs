@@ -15,6 +15,7 @@ use serde::de::DeserializeOwned;
 
 use super::reply::{Failure, Reply};
 use crate::body;
+use crate::tenants::Tenants;
 
 /// The last variable part of the route.
 pub struct Id(pub String);
@@ -24,6 +25,9 @@ pub struct InSandbox(pub Arc<Sandbox>);
 
 /// The command that the route names.
 pub struct OnCommand(pub Arc<Command>);
+
+/// The caller has the server's own key.
+pub struct Admin(pub Arc<Tenants>);
 
 pub struct Query<T>(pub T);
 
@@ -49,6 +53,16 @@ impl FromRequestParts<Arc<Engine>> for Id {
 
     async fn from_request_parts(parts: &mut Parts, _: &Arc<Engine>) -> Result<Self, Failure> {
         Ok(Self(route_parts(parts).await?.iter().last().unwrap_or_default().1.to_owned()))
+    }
+}
+
+impl FromRequestParts<Arc<Engine>> for Admin {
+    type Rejection = Failure;
+
+    async fn from_request_parts(parts: &mut Parts, engine: &Arc<Engine>) -> Result<Self, Failure> {
+        engine.require_main_key("make this call")?;
+        let tenants = parts.extensions.get().cloned();
+        Ok(Self(tenants.ok_or_else(|| Error::internal("the door is not set up"))?))
     }
 }
 

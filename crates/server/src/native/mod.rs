@@ -12,34 +12,41 @@ mod openapi;
 mod operations;
 mod reply;
 mod sandboxes;
+mod screen;
 mod server;
 mod snapshots;
+mod tenants;
 mod transfers;
 mod uploads;
 mod volumes;
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use axum::routing::get;
 use axum::{Json, Router};
 use sandbank_engine::Engine;
 use utoipa_axum::router::OpenApiRouter;
 
+pub use extract::Admin;
 pub use reply::{BYTES, Failure, LINES, file, json_lines, streamed};
 
 type Routes = OpenApiRouter<Arc<Engine>>;
 
-pub fn router() -> Router<Arc<Engine>> {
+/// Built once, since its description is large.
+pub static ROUTER: LazyLock<Router<Arc<Engine>>> = LazyLock::new(router);
+
+fn router() -> Router<Arc<Engine>> {
     let file_calls = || files::routes().merge(transfers::routes()).merge(uploads::routes());
     let in_sandbox =
         file_calls().merge(mounts::routes()).merge(network::routes()).merge(commands::routes());
-    let in_sandbox = in_sandbox.merge(accounts::routes());
+    let in_sandbox = in_sandbox.merge(accounts::routes()).merge(screen::routes());
     let routes = sandboxes::routes()
         .merge(operations::routes())
         .merge(history::routes())
         .merge(snapshots::routes())
         .merge(images::routes())
         .merge(server::routes())
+        .merge(tenants::routes())
         .merge(volumes::routes())
         .nest("/volumes/{volume}", file_calls())
         .nest("/sandboxes/{sandbox}", in_sandbox);

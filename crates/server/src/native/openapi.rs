@@ -1,12 +1,12 @@
 //! What the OpenAPI description says of every route, added in one place.
 
-use sandbank_api::{CommandEvent, Compression, Error, Overwrite, VERSION, header};
+use sandbank_api::{CommandEvent, Compression, Error, ImportRules, Overwrite, VERSION, header};
 use serde_json::{Value, json};
 use utoipa::OpenApi;
 
 /// Types that appear only in queries, streams and errors.
 #[derive(OpenApi)]
-#[openapi(components(schemas(Error, CommandEvent, Compression, Overwrite)))]
+#[openapi(components(schemas(Error, CommandEvent, Compression, ImportRules, Overwrite)))]
 struct OtherTypes;
 
 pub fn complete(mut routes: utoipa::openapi::OpenApi) -> Value {

@@ -8,11 +8,11 @@ use sandbank_api::ServerAddress;
 use utoipa_axum::routes;
 
 use super::Routes;
-use super::extract::Tracked;
+use super::extract::{Admin, Tracked};
 use super::reply::Reply;
 use crate::connection::Peer;
 use crate::inbound::{PortUrls, host_of};
-use crate::keys;
+use crate::keys::{Caller, Keys};
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(open_port, close_port))
@@ -24,13 +24,14 @@ pub fn routes() -> Routes {
 async fn open_port(
     Extension(urls): Extension<Arc<PortUrls>>,
     Extension(peer): Extension<Arc<Peer>>,
+    Extension(caller): Extension<Caller>,
     tracked: Tracked,
     request: Request,
 ) -> Reply<ServerAddress> {
     let host = host_of(&request).unwrap_or_default().to_owned();
-    let given = keys::bearer(request.headers()).zip(peer.keys);
     let is_private = urls.is_private();
-    let takes_key = is_private || given.is_some_and(|(key, keys)| keys.remote().accepts(key));
+    let is_remote_key = |keys: Keys| keys.remote().hashes().contains(&caller.key.into());
+    let takes_key = is_private || caller.owner.is_some() || peer.keys.is_some_and(is_remote_key);
     let open = async move {
         let url = urls.open_api().await?;
         Ok(ServerAddress { url, domain: urls.domain_for(&host).await?, takes_key, is_private })
@@ -40,7 +41,11 @@ async fn open_port(
 
 /// Takes the API off a private server's port, and lets the server end once idle.
 #[utoipa::path(delete, path = "/server/port", responses((status = OK)))]
-async fn close_port(Extension(urls): Extension<Arc<PortUrls>>, tracked: Tracked) -> Reply<()> {
+async fn close_port(
+    _: Admin,
+    Extension(urls): Extension<Arc<PortUrls>>,
+    tracked: Tracked,
+) -> Reply<()> {
     let close = async move {
         urls.close_api();
         Ok(())

@@ -26,6 +26,7 @@ use super::files::resolve;
 use super::sessions::Session;
 use crate::body;
 use crate::connection::Peer;
+use crate::keys::is_same_secret;
 
 const TICKET_MS: u64 = 60_000;
 /// A shell's status for a command that cannot be started.
@@ -83,10 +84,7 @@ pub async fn connect(
     upgrade: WebSocketUpgrade,
 ) -> Outcome<Response> {
     let expiry = token.split('.').next().and_then(|digits| digits.parse().ok()).unwrap_or(0);
-    // Hashes compare in constant time.
-    let admits = |session: &Session| {
-        blake3::hash(ticket(session, expiry).as_bytes()) == blake3::hash(token.as_bytes())
-    };
+    let admits = |session: &Session| is_same_secret(ticket(session, expiry), &token);
     let session = Session::find(&door, &id).ok().filter(|one| expiry > now_ms() && admits(one));
     let refusal = || Error::new(ErrorCode::Unauthorized, "the token is wrong or has expired");
     let session = session.ok_or_else(refusal)?;

@@ -93,7 +93,7 @@ pub fn router() -> Router<Arc<Engine>> {
 }
 
 async fn require_key(request: Request, next: Next) -> Response {
-    match keys::check(&request, keys::bearer(request.headers())) {
+    match keys::check(&request) {
         Ok(()) => next.run(request).await,
         Err(_) => {
             let message = "the token is missing or wrong; set VERCEL_TOKEN to the server's API key";

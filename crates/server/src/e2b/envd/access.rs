@@ -15,6 +15,7 @@ use super::{Code, Failure, Result};
 use crate::e2b::ACCESS_TOKEN;
 use crate::e2b::traffic::{ENVD_PORT, ID_HEADER};
 use crate::inbound::Address;
+use crate::keys::is_same_secret;
 
 const TOKEN_HEADER: &str = "x-access-token";
 
@@ -97,11 +98,6 @@ pub fn by_token_or_signature(
 
 fn holds_token(sandbox: &Sandbox, given: Option<&str>) -> bool {
     given.is_some_and(|given| is_same_secret(given, &sandbox.token(ACCESS_TOKEN)))
-}
-
-/// Hashes compare in constant time.
-fn is_same_secret(one: &str, other: &str) -> bool {
-    blake3::hash(one.as_bytes()) == blake3::hash(other.as_bytes())
 }
 
 impl FileQuery {

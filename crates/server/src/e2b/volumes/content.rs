@@ -79,10 +79,7 @@ impl FromRequestParts<Arc<Engine>> for Call {
         let refusal =
             || Error::new(ErrorCode::Unauthorized, "the volume's token is missing or wrong");
         let given = keys::bearer(&parts.headers).ok_or_else(refusal)?;
-        // Hashes are compared in constant time.
-        let [given, token] =
-            [given, engine.volume_token(&id)?.expose()].map(|text| blake3::hash(text.as_bytes()));
-        if given != token {
+        if !keys::is_same_secret(given, engine.volume_token(&id)?.expose()) {
             return Err(refusal().into());
         }
         let options: Options = body::query(&parts.uri)?;

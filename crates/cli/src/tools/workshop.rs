@@ -1,0 +1,160 @@
+//! The sandboxes that an agent may touch: the one that it was given, and its forks.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use sandbank_api::{
+    CreateSandbox, Error, ErrorCode, ForkSandbox, Result, SandboxState, TakeSnapshot, WORKSPACE,
+    is_sandbox_id,
+};
+use sandbank_client::{Client, Control, Sandbox, UploadOptions};
+use sandbank_manifest::Manifest;
+
+use crate::commands::create::warn;
+use crate::stdio::note;
+
+/// How the first sandbox is made, if there is none of the request's name.
+pub struct Plan {
+    pub request: CreateSandbox,
+    pub manifest: Manifest,
+    pub copy: Option<PathBuf>,
+}
+
+pub struct Workshop {
+    client: Client,
+    plan: Plan,
+    /// Empty until the first call, since hosts start servers that they never use.
+    places: Mutex<Vec<Arc<Place>>>,
+}
+
+pub struct Place {
+    pub sandbox: Sandbox,
+    /// The snapshot of how the agent found it.
+    pub start: String,
+    is_new: bool,
+    /// The snapshot before each change that has not been undone.
+    steps: Mutex<Vec<String>>,
+    turn: Mutex<()>,
+}
+
+/// One sandbox, for one call.
+pub struct Bench<'a> {
+    workshop: &'a Workshop,
+    place: Arc<Place>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn mark(sandbox: &Sandbox, control: &Control) -> Result<String> {
+    let mut request = TakeSnapshot::default();
+    request.automatic = true;
+    Ok(sandbox.snapshot(&request, control)?.id)
+}
+
+impl Place {
+    fn new(sandbox: Sandbox, is_new: bool, control: &Control) -> Result<Arc<Self>> {
+        let undo = |error| if is_new { sandbox.delete_after(error, control) } else { error };
+        let start = mark(&sandbox, control).map_err(undo)?;
+        Ok(Arc::new(Self {
+            sandbox,
+            start,
+            is_new,
+            steps: Mutex::default(),
+            turn: Mutex::default(),
+        }))
+    }
+}
+
+impl Workshop {
+    pub fn new(client: Client, plan: Plan) -> Self {
+        Self { client, plan, places: Mutex::default() }
+    }
+
+    pub fn bench(&self, id: Option<&str>, control: &Control) -> Result<Bench<'_>> {
+        let mut places = lock(&self.places);
+        if places.is_empty() {
+            places.push(self.first(control)?);
+        }
+        let place = places.iter().find(|place| id.is_none_or(|id| id == place.sandbox.id()));
+        let foreign = || Error::invalid("sandbox must be an id that fork has given");
+        Ok(Bench { workshop: self, place: Arc::clone(place.ok_or_else(foreign)?) })
+    }
+
+    fn first(&self, control: &Control) -> Result<Arc<Place>> {
+        let Plan { request, manifest, copy } = &self.plan;
+        if let Some(name) = &request.name {
+            match self.client.sandbox(name).info(control) {
+                Err(error) if error.code == ErrorCode::SandboxGone && !is_sandbox_id(name) => {}
+                found => {
+                    let found = found?;
+                    let sandbox = self.client.sandbox(&found.id);
+                    if found.state != SandboxState::Running {
+                        sandbox.resume(control)?;
+                    }
+                    return Place::new(sandbox, false, control);
+                }
+            }
+        }
+        let sandbox = manifest.create(&self.client, request.clone(), control)?;
+        warn(sandbox.warnings());
+        if let Some(folder) = copy {
+            let sent =
+                sandbox.upload(folder, &WORKSPACE.into(), &UploadOptions::default(), control);
+            sent.map_err(|error| sandbox.delete_after(error.during("--copy"), control))?;
+        }
+        note(format_args!("working in the sandbox {}", sandbox.id()));
+        Place::new(sandbox, true, control)
+    }
+
+    pub fn close(&self, delete: bool) -> Result<()> {
+        let places = lock(&self.places);
+        let made = places.iter().filter(|place| delete && place.is_new);
+        let outcomes: Vec<_> =
+            made.map(|place| place.sandbox.delete(&Control::default())).collect();
+        outcomes.into_iter().collect()
+    }
+}
+
+impl std::ops::Deref for Bench<'_> {
+    type Target = Place;
+
+    fn deref(&self) -> &Place {
+        &self.place
+    }
+}
+
+impl Bench<'_> {
+    pub fn take_turn(&self) -> MutexGuard<'_, ()> {
+        lock(&self.turn)
+    }
+
+    pub fn steps(&self) -> MutexGuard<'_, Vec<String>> {
+        lock(&self.steps)
+    }
+
+    /// Makes a change that `undo` can take back.
+    pub fn undoably<T>(&self, control: &Control, change: impl FnOnce() -> Result<T>) -> Result<T> {
+        let before = mark(&self.sandbox, control)?;
+        change().inspect(|_| self.steps().push(before))
+    }
+
+    pub fn fork(&self, request: &ForkSandbox, control: &Control) -> Result<String> {
+        let place = Place::new(self.sandbox.fork(request, control)?, true, control)?;
+        lock(&self.workshop.places).push(Arc::clone(&place));
+        Ok(place.sandbox.id().into())
+    }
+
+    /// The id of a snapshot, if it is of one of the agent's sandboxes.
+    pub fn own_snapshot(&self, id_or_name: &str, control: &Control) -> Result<String> {
+        let info = self.workshop.client.snapshot(id_or_name).info(control)?;
+        let is_of = |place: &Arc<Place>| info.sandbox.as_deref() == Some(place.sandbox.id());
+        match lock(&self.workshop.places).iter().any(is_of) {
+            true => Ok(info.id),
+            false => {
+                Err(Error::invalid(format!("{id_or_name:?} is a snapshot of another sandbox")))
+            }
+        }
+    }
+}

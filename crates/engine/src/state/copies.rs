@@ -1,0 +1,145 @@
+//! The database, and a spare copy of its records from which it is rebuilt when it is damaged.
+//!
+//! The spare is written second. One that misses a write is removed, so it never holds a state older
+//! than the last that was acknowledged.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use rusqlite::Connection;
+use sandbank_api::{ErrorCode, Result};
+
+use super::database::{FILE, Row, Table, checked_rows, connect, execute, failure};
+
+const SPARE: &str = "state-spare.db";
+const DAMAGED: &str = "state-damaged.db";
+const PARTS: [&str; 3] = ["", "-wal", "-shm"];
+
+pub struct Copies {
+    folder: PathBuf,
+    main: Connection,
+    spare: Option<Connection>,
+}
+
+fn remove(folder: &Path, name: &str) {
+    for part in PARTS {
+        let _ = fs::remove_file(folder.join(format!("{name}{part}")));
+    }
+}
+
+fn rename(folder: &Path, from: &str, to: &str) -> Result<()> {
+    remove(folder, to);
+    for part in PARTS.into_iter().rev() {
+        let source = folder.join(format!("{from}{part}"));
+        if source.exists() {
+            fs::rename(source, folder.join(format!("{to}{part}")))?;
+        }
+    }
+    Ok(())
+}
+
+/// Makes a closed database at `name`, which appears only once it is whole.
+fn write_out(folder: &Path, name: &str, rows: &[Vec<Row>; 2]) -> Result<()> {
+    const NEXT: &str = "state-next.db";
+    remove(folder, NEXT);
+    let mut connection = connect(&folder.join(NEXT))?;
+    let transaction = connection.transaction().map_err(failure)?;
+    for (table, rows) in Table::ALL.into_iter().zip(rows) {
+        rows.iter().try_for_each(|row| table.put(&transaction, row))?;
+    }
+    transaction.commit().map_err(failure)?;
+    connection.close().map_err(|(_, error)| failure(error))?;
+    rename(folder, NEXT, name)
+}
+
+fn open_checked(path: &Path) -> Result<(Connection, [Vec<Row>; 2])> {
+    let connection = connect(path)?;
+    checked_rows(&connection).map(|rows| (connection, rows))
+}
+
+/// Takes over as much of the logs as can still be read.
+fn salvage_logs(folder: &Path, into: &Connection) -> rusqlite::Result<()> {
+    let old = Connection::open(folder.join(DAMAGED))?;
+    let (mut query, transaction) =
+        (old.prepare("SELECT * FROM log")?, into.unchecked_transaction()?);
+    let entries = query.query_map([], |row| <(String, i64, String, String)>::try_from(row))?;
+    for entry in entries.map_while(Result::ok) {
+        let _ = execute(&transaction, "INSERT INTO log VALUES (?1, ?2, ?3, ?4)", entry);
+    }
+    transaction.commit()
+}
+
+impl Copies {
+    pub fn open(folder: &Path) -> Result<Self> {
+        let (path, spare_path) = (folder.join(FILE), folder.join(SPARE));
+        let spare = spare_path.exists().then(|| open_checked(&spare_path).ok()).flatten();
+        let found = (path.exists() || spare.is_none()).then(|| open_checked(&path));
+        let is_damage = |code| matches!(code, ErrorCode::Corrupt | ErrorCode::Internal);
+        let (main, spare) = match (found, spare) {
+            (Some(Ok((main, rows))), Some((spare, same))) if rows == same => (main, Some(spare)),
+            (Some(Ok((main, _))), stale) => {
+                drop(stale);
+                remove(folder, SPARE);
+                (main, None)
+            }
+            (Some(Err(error)), spare) if spare.is_none() || !is_damage(error.code) => {
+                return Err(error);
+            }
+            (found, spare) => {
+                let cause = found
+                    .and_then(Result::err)
+                    .map_or("it is missing".into(), |error| error.message);
+                tracing::error!(
+                    cause,
+                    "rebuilding {FILE} from its spare; the old one is {DAMAGED}"
+                );
+                let (spare, rows) = spare.unzip();
+                rename(folder, FILE, DAMAGED)?;
+                write_out(folder, FILE, &rows.unwrap_or_default())?;
+                let main = connect(&path)?;
+                let _ = salvage_logs(folder, &main);
+                (main, spare)
+            }
+        };
+        let mut copies = Self { folder: folder.to_owned(), main, spare };
+        copies.replace_missing_spare();
+        Ok(copies)
+    }
+
+    fn replace_missing_spare(&mut self) {
+        let make = || {
+            let rows = [Table::Sandboxes.rows(&self.main)?, Table::Volumes.rows(&self.main)?];
+            write_out(&self.folder, SPARE, &rows)?;
+            connect(&self.folder.join(SPARE))
+        };
+        if self.spare.is_none() {
+            self.spare = make().inspect_err(|_| remove(&self.folder, SPARE)).ok();
+        }
+    }
+
+    /// If that meets damage, the database is rebuilt and `work` is tried again.
+    pub fn on_main<T>(&mut self, work: impl Fn(&Connection) -> Result<T>) -> Result<T> {
+        match work(&self.main) {
+            Err(error) if error.code == ErrorCode::Corrupt && self.spare.is_some() => {
+                // The files are closed first. Meanwhile every statement fails, for want of tables.
+                (self.main, self.spare) = (Connection::open_in_memory().map_err(failure)?, None);
+                *self = Self::open(&self.folder)?;
+                work(&self.main)
+            }
+            Err(_) if self.main.path().is_none_or(str::is_empty) => {
+                *self = Self::open(&self.folder)?;
+                work(&self.main)
+            }
+            outcome => outcome,
+        }
+    }
+
+    pub fn on_both(&mut self, change: impl Fn(&Connection) -> Result<()>) -> Result<()> {
+        self.on_main(&change)?;
+        if self.spare.take_if(|spare| change(spare).is_err()).is_some() {
+            remove(&self.folder, SPARE);
+        }
+        self.replace_missing_spare();
+        Ok(())
+    }
+}

@@ -1,0 +1,80 @@
+//! A sandbox as it is stored.
+
+use std::collections::BTreeMap;
+
+use sandbank_api::{Grant, Limits, RestoreSnapshot, SandboxState, SnapshotInfo};
+use sandbank_store::{Id, Meta, Root, Snapshot};
+use serde::{Deserialize, Serialize};
+
+use crate::buckets::StoredMount;
+use crate::lifetime::Clock;
+use crate::network::StoredNetwork;
+use crate::notes::Notes;
+use crate::volumes::VolumeMounts;
+
+/// A field added later needs a default.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Record {
+    pub id: String,
+    #[serde(default)]
+    pub name: Option<String>,
+    #[serde(default)]
+    pub tenant: crate::Owner,
+    pub state: SandboxState,
+    pub image: String,
+    /// The image's folder, on which the sandbox's overlay stands.
+    pub image_layer: String,
+    /// The snapshot that it started from, and the layers that show it, top first.
+    pub base: Option<Base>,
+    pub layers: Vec<String>,
+    /// The parent of its next snapshot.
+    pub head: Option<String>,
+    /// A restore that has begun to change its files and not yet finished.
+    pub restoring: Option<RestoreSnapshot>,
+    pub warnings: Vec<String>,
+    pub env: BTreeMap<String, String>,
+    /// The image's `PATH`. It is kept out of `env`, where a `PATH` is taken as it stands.
+    #[serde(default)]
+    pub image_path: Option<String>,
+    pub metadata: BTreeMap<String, String>,
+    pub grants: Vec<Grant>,
+    pub mounts: Vec<StoredMount>,
+    #[serde(default)]
+    pub volumes: VolumeMounts,
+    pub network: StoredNetwork,
+    pub limits: Limits,
+    pub created_at_ms: u64,
+    pub expires_at_ms: Option<u64>,
+    #[serde(default)]
+    pub clock: Clock,
+    #[serde(default)]
+    pub notes: Notes,
+}
+
+/// A snapshot in full, since its own record may be deleted while the sandbox lives.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Base {
+    pub info: SnapshotInfo,
+    tree: [u8; 32],
+    links: [u8; 32],
+    mode: u32,
+    uid: u32,
+    gid: u32,
+    modified_ns: i64,
+    xattrs: Vec<(Vec<u8>, Vec<u8>)>,
+}
+
+impl From<Snapshot> for Base {
+    fn from(Snapshot { info, root: Root { meta, tree, links } }: Snapshot) -> Self {
+        let Meta { mode, uid, gid, modified_ns, xattrs } = meta;
+        Self { info, tree: tree.0, links: links.0, mode, uid, gid, modified_ns, xattrs }
+    }
+}
+
+impl From<&Base> for Snapshot {
+    fn from(base: &Base) -> Self {
+        let Base { info, tree, links, mode, uid, gid, modified_ns, xattrs } = base.clone();
+        let meta = Meta { mode, uid, gid, modified_ns, xattrs };
+        Self { info, root: Root { meta, tree: Id(tree), links: Id(links) } }
+    }
+}

@@ -1,0 +1,170 @@
+// The file browser. Only the rows in view exist, so a folder's size costs little.
+
+import { download, get, lines, pause, route } from "./api.js";
+import { button, empty, fill, h, hint, later, problem, reconcile } from "./dom.js";
+import { baseName, counted, join, shown, size, when } from "./format.js";
+import { preview } from "./preview.js";
+import { uploader } from "./uploads.js";
+
+const ROW_PIXELS = 32;
+/** Browsers cannot scroll much further. */
+const MOST_ENTRIES = 500_000;
+/** For more changes than this at once, listing again is quicker than asking about each. */
+const FEW = 20;
+
+/** Keeps `entries` equal to the folder, and calls `changed` with any error. */
+async function mirror(owner, path, entries, changed, signal) {
+  async function list() {
+    const found = new Map();
+    for await (const batch of lines(`${owner}/files/list`, { query: { path }, signal })) {
+      for (const { entry } of batch) if (entry) found.set(entry.name, entry);
+      if (found.size >= MOST_ENTRIES) break;
+    }
+    entries.clear();
+    found.forEach((entry, name) => entries.set(name, entry));
+  }
+
+  async function look(file) {
+    try {
+      entries.set(
+        baseName(file),
+        await get(`${owner}/files/stat`, { query: { path: file }, signal }),
+      );
+    } catch (error) {
+      if (error.code !== "not_found") throw error;
+      entries.delete(baseName(file));
+    }
+  }
+
+  async function watch() {
+    for await (const batch of lines(`${owner}/files/watch`, {
+      query: { path, recursive: false },
+      signal,
+    })) {
+      const events = batch.flatMap((line) => line.event ?? []);
+      const files = new Set(events.flatMap((event) => [event.path, event.old_path ?? []].flat()));
+      // An overflow names the folder itself.
+      if (batch.some((line) => line.armed) || files.has(path) || files.size > FEW) await list();
+      else if (files.size) await Promise.all([...files].map(look));
+      else continue;
+      changed();
+      await pause(100 + entries.size / 100, signal);
+    }
+  }
+
+  for (; !signal.aborted; await pause(2000, signal)) {
+    // Where a folder cannot be watched, it is listed again and again.
+    await watch().catch(() => {});
+    await list().then(
+      () => changed(),
+      (error) => signal.aborted || changed(error),
+    );
+  }
+}
+
+export function filesTab(id, signal, query) {
+  const names = (query.get("path") ?? "/workspace").split("/").filter(Boolean);
+  const [owner, path] = [route("sandboxes", id), `/${names.join("/")}`];
+  const link = (to) => `#/${id}/files?${new URLSearchParams({ path: to })}`;
+  const entries = new Map();
+  const [rows, status, banner, note] = [h(".rows"), hint("Loading…"), h(""), h("")];
+  const track = h("", rows);
+  const viewport = h(".viewport", { tabIndex: 0, ariaLabel: "Files" }, track, note);
+  const pane = h(".card.pane", empty("No file chosen", hint("Choose one to see it here.")));
+  const filter = h("input", { type: "search", placeholder: "Filter", ariaLabel: "Filter" });
+  let [sorted, chosen] = [[], undefined];
+
+  function show(entry) {
+    chosen = entry;
+    const save = () => download(`${owner}/files/content`, { path: entry.path }, shown(entry.name));
+    const facts = hint(`${size(entry.size)} · ${shown(entry.owner)} · ${entry.mode.toString(8)}`);
+    const top = h(".bar", h("", h("h2", shown(entry.name)), facts), button("Download", save));
+    fill(
+      pane,
+      top,
+      later(() => preview(owner, entry.path)),
+    );
+  }
+
+  async function choose(entry) {
+    const query = { path: entry.path, follow_symlinks: true };
+    const end = entry.symlink_target
+      ? await get(`${owner}/files/stat`, { query }).catch(() => entry)
+      : entry;
+    if (end.kind === "directory") return location.assign(link(entry.path));
+    show(entry);
+    paint();
+  }
+
+  function row(entry) {
+    const isFolder = entry.kind === "directory";
+    const name = h(
+      "span.name",
+      shown(entry.name),
+      entry.symlink_target && h("span.hint", ` → ${shown(entry.symlink_target)}`),
+    );
+    const properties = {
+      onclick: () => choose(entry),
+      ariaCurrent: entry.name === chosen?.name ? "true" : null,
+    };
+    const cells = [
+      name,
+      h("span.hint", !isFolder && size(entry.size)),
+      h("span.hint", when(entry.modified_ns / 1e6)),
+    ];
+    return h(isFolder ? "button.row.folder" : "button.row", properties, cells);
+  }
+
+  function paint() {
+    const first = Math.max(0, Math.floor(viewport.scrollTop / ROW_PIXELS) - 10);
+    const inView = sorted.slice(first, first + Math.ceil(innerHeight / ROW_PIXELS) + 20);
+    rows.style.translate = `0 ${first * ROW_PIXELS}px`;
+    reconcile(
+      rows,
+      inView,
+      ({ name, version }) => `${version}/${name}/${name === chosen?.name}`,
+      row,
+    );
+  }
+
+  function update(error) {
+    fill(banner, error && problem(error));
+    const wanted = filter.value.toLowerCase();
+    const rank = (entry) => (entry.kind === "directory" ? 0 : 1);
+    sorted = [...entries.values()].filter((entry) => entry.name.toLowerCase().includes(wanted));
+    sorted.sort((one, other) => rank(one) - rank(other) || (one.name < other.name ? -1 : 1));
+    track.style.height = `${sorted.length * ROW_PIXELS}px`;
+    fill(
+      status,
+      entries.size >= MOST_ENTRIES && "The first ",
+      counted(entries.size, "entry", "entries"),
+    );
+    const nothing = entries.size
+      ? empty("Nothing matches the filter")
+      : empty("This folder is empty", hint("Drop files or folders here."));
+    fill(note, !sorted.length && !error && nothing);
+    const current = entries.get(chosen?.name);
+    if (current && current.version !== chosen.version) show(current);
+    paint();
+  }
+
+  viewport.onscroll = paint;
+  filter.oninput = () => update();
+  mirror(owner, path, entries, update, signal);
+
+  const crumbs = h("nav.crumbs", { ariaLabel: "Folder" }, h("a", { href: link("/") }, "/"));
+  names.reduce((above, name) => {
+    crumbs.append(h("a", { href: link(join(above, name)) }, shown(name)));
+    return join(above, name);
+  }, "/");
+  const listing = h(".card.listing", viewport, status);
+  const { pick, progress } = uploader(owner, path, listing);
+  const save = () =>
+    download(
+      `${owner}/files/tar`,
+      { path, compression: "gzip" },
+      `${shown(names.at(-1) ?? "root")}.tar.gz`,
+    );
+  const bar = h(".toolbar", crumbs, filter, pick, button("Download folder", save));
+  return [bar, banner, progress, h(".browser", listing, pane)];
+}

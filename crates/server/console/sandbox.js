@@ -1,0 +1,60 @@
+// One sandbox: its heading, and its tabs.
+
+import { get, route } from "./api.js";
+import { fill, follow, h, reconcile, sentence } from "./dom.js";
+import { filesTab } from "./files.js";
+import { age, nameOf, shown } from "./format.js";
+import { mountsTab } from "./mounts.js";
+import { actions, badge, usage } from "./sandboxes.js";
+import { terminalTab } from "./terminal.js";
+import { timelineTab } from "./timeline.js";
+
+const TABS = { timeline: timelineTab, files: filesTab, mounts: mountsTab, terminal: terminalTab };
+
+export function sandboxPage(id, tab, query, signal) {
+  if (!Object.hasOwn(TABS, tab)) tab = "timeline";
+  const [heading, facts, warnings, content] = [h(""), h("p.hint.facts"), h(""), h("")];
+
+  async function load() {
+    const sandbox = await get(route("sandboxes", id), { signal });
+    return { sandbox, used: await usage(sandbox, signal), age: age(sandbox.created_at_ms) };
+  }
+
+  function bar(sandbox) {
+    const leave = () => (location.hash = "#/");
+    return h(
+      ".bar",
+      h("h1", nameOf(sandbox), " ", badge(sandbox.state)),
+      actions(sandbox, refresh, leave),
+    );
+  }
+
+  function show({ sandbox, used, age }) {
+    document.title = `${nameOf(sandbox)} · Sandbank`;
+    reconcile(heading, [sandbox], (one) => one.state, bar);
+    const { name, image, node } = sandbox;
+    const parts = [
+      name && sandbox.id,
+      shown(image),
+      node,
+      `created ${age}`,
+      used?.map((one) => one.text),
+    ];
+    fill(facts, parts.flat().filter(Boolean).join(" · "));
+    fill(
+      warnings,
+      sandbox.warnings.map((text) => h("p.warning", sentence(shown(text)))),
+    );
+    if (content.firstChild) return;
+    const link = (name) =>
+      h(
+        "a",
+        { href: `#/${id}/${name}`, ariaCurrent: name === tab ? "page" : null },
+        sentence(name),
+      );
+    fill(content, h("nav.tabs", Object.keys(TABS).map(link)), TABS[tab](sandbox.id, signal, query));
+  }
+
+  const { banner, refresh } = follow(signal, load, show);
+  return [h("a.back", { href: "#/" }, "← Sandboxes"), heading, facts, banner, warnings, content];
+}

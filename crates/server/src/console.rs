@@ -1,0 +1,43 @@
+//! The web console's files. They are the same for everyone: the page asks for a key.
+
+use axum::Router;
+use axum::http::header::{
+    CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, REFERRER_POLICY, X_CONTENT_TYPE_OPTIONS,
+};
+use axum::routing::get;
+
+/// Only its own scripts run, no text can become markup, and no other site can frame it.
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; \
+    img-src 'self' data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
+    require-trusted-types-for 'script'";
+
+macro_rules! files {
+    ($($name:literal)*) => {
+        [$((concat!("/console/", $name), include_str!(concat!("../console/", $name)))),*]
+    };
+}
+
+pub fn router<S: Clone + Send + Sync + 'static>() -> Router<S> {
+    let files = files!(
+        "api.js" "changes.js" "dom.js" "files.js" "format.js" "icon.svg" "keyboard.js" "main.js"
+        "mounts.js" "preview.js" "sandbox.js" "sandboxes.js" "style.css" "terminal.js"
+        "timeline.js" "uploads.js"
+    );
+    let all = files.into_iter().chain([("/", include_str!("../console/index.html"))]);
+    all.fold(Router::new(), |router, (path, text)| {
+        let media_type = match path.rsplit('.').next() {
+            Some("js") => "text/javascript; charset=utf-8",
+            Some("css") => "text/css; charset=utf-8",
+            Some("svg") => "image/svg+xml",
+            _ => "text/html; charset=utf-8",
+        };
+        let headers = [
+            (CONTENT_TYPE, media_type),
+            (CONTENT_SECURITY_POLICY, POLICY),
+            (X_CONTENT_TYPE_OPTIONS, "nosniff"),
+            (REFERRER_POLICY, "no-referrer"),
+            (CACHE_CONTROL, "no-cache"),
+        ];
+        router.route(path, get(async move || (headers, text)))
+    })
+}

@@ -1,0 +1,48 @@
+//! Signed URLs for downloads. A browser cannot add a key to one that it streams to disk.
+
+use axum::extract::Request;
+use axum::http::{Method, Uri};
+use sandbank_api::{Error, Result, now_ms};
+
+use crate::keys::{Caller, Keys, is_same_secret};
+use crate::tenants::Book;
+
+const MARK: &str = "&sandbank-link=";
+const VALID_MS: u64 = 60_000;
+/// In place of the id of a tenant's key.
+const MAIN: &str = "main";
+
+fn signature(key: &[u8; 32], route: &str, expiry: u64) -> String {
+    let key = blake3::derive_key("sandbank link", key);
+    blake3::keyed_hash(&key, format!("{expiry} {route}").as_bytes()).to_string()
+}
+
+pub fn sign(route: &str, caller: &Caller, book: &Book) -> Result<String> {
+    let is_download = |uri: Uri| {
+        let path = uri.path();
+        uri.query().is_some()
+            && route.starts_with("/api/v1/")
+            && (path.ends_with("/files/content") || path.ends_with("/tar"))
+    };
+    if route.contains('#') || !route.parse().is_ok_and(is_download) {
+        return Err(Error::invalid(
+            "route must start with /api/v1/, read a file's content or a tar, and have a query",
+        ));
+    }
+    let (expiry, key) = (now_ms() + VALID_MS, book.key(&caller.key.into()));
+    let id = key.map_or(MAIN, |key| &key.id);
+    Ok(format!("{route}{MARK}{id}.{expiry}.{}", signature(&caller.key, route, expiry)))
+}
+
+/// Who signed the request's URL, if that holds. The signature is then taken off it.
+pub fn redeem(request: &mut Request, keys: &Keys, book: &Book) -> Option<Caller> {
+    let whole = request.uri().path_and_query().filter(|_| request.method() == Method::GET)?;
+    let (route, ticket) = whole.as_str().rsplit_once(MARK)?;
+    let [id, expiry, given] = ticket.split('.').collect::<Vec<_>>()[..] else { return None };
+    let expiry = expiry.parse().ok().filter(|expiry| *expiry > now_ms())?;
+    let mut hashes = keys.hashes().into_iter().chain(book.hash_of(id));
+    let hash =
+        hashes.find(|hash| is_same_secret(signature(hash.as_bytes(), route, expiry), given))?;
+    *request.uri_mut() = route.parse().ok()?;
+    Caller::with_hash(hash, keys, book)
+}

@@ -1,0 +1,93 @@
+//! Tenants and their keys, and links that stand in for a key.
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::{Extension, Json};
+use sandbank_api::{CreateKey, CreateLink, KeyInfo, Link, NewKey, Quota, TenantInfo};
+use sandbank_engine::Engine;
+use utoipa_axum::routes;
+
+use super::Routes;
+use super::extract::{Admin, Document, Id, Tracked};
+use super::reply::Reply;
+use crate::keys::Caller;
+use crate::links;
+use crate::tenants::Tenants;
+
+pub fn routes() -> Routes {
+    Routes::new()
+        .routes(routes!(create_key, list_keys))
+        .routes(routes!(revoke_key))
+        .routes(routes!(list_tenants))
+        .routes(routes!(set_quota, delete_tenant))
+        .routes(routes!(create_link))
+}
+
+/// Makes a key for a tenant. This and the calls below need the server's own key.
+#[utoipa::path(post, path = "/keys", request_body = CreateKey, responses((status = OK, body = NewKey)))]
+async fn create_key(
+    Admin(tenants): Admin,
+    tracked: Tracked,
+    Document(request): Document<CreateKey>,
+) -> Reply<NewKey> {
+    tracked.run(|_| async move { tenants.create_key(request).await }).await
+}
+
+/// Lists the tenants' keys, oldest first.
+#[utoipa::path(get, path = "/keys", responses((status = OK, body = Vec<KeyInfo>)))]
+async fn list_keys(Admin(tenants): Admin) -> Json<Vec<KeyInfo>> {
+    Json(tenants.book().keys())
+}
+
+/// Revokes a key, and breaks off the calls that are using it. What its tenant has stays.
+#[utoipa::path(delete, path = "/keys/{key}", responses((status = OK)))]
+async fn revoke_key(Admin(tenants): Admin, Id(id): Id, tracked: Tracked) -> Reply<()> {
+    tracked.run(|_| async move { tenants.revoke_key(&id).await }).await
+}
+
+/// Lists the tenants, by name.
+#[utoipa::path(get, path = "/tenants", responses((status = OK, body = Vec<TenantInfo>)))]
+async fn list_tenants(Admin(tenants): Admin) -> Json<Vec<TenantInfo>> {
+    Json(tenants.book().tenants())
+}
+
+/// Replaces a tenant's quota, and makes the tenant if need be. What it has already stays.
+#[utoipa::path(put, path = "/tenants/{tenant}", request_body = Quota, responses((status = OK, body = TenantInfo)))]
+async fn set_quota(
+    Admin(tenants): Admin,
+    Id(name): Id,
+    tracked: Tracked,
+    Document(quota): Document<Quota>,
+) -> Reply<TenantInfo> {
+    tracked.run(|_| async move { tenants.set_quota(name, quota).await }).await
+}
+
+/// Deletes a tenant, with its keys, sandboxes, volumes and snapshots.
+#[utoipa::path(delete, path = "/tenants/{tenant}", responses((status = OK)))]
+async fn delete_tenant(
+    State(engine): State<Arc<Engine>>,
+    Admin(tenants): Admin,
+    Id(name): Id,
+    tracked: Tracked,
+) -> Reply<()> {
+    let delete = |cancel| async move {
+        tenants.revoke_keys_of(&name).await?;
+        let rest = async {
+            engine.clear_out(&name, &cancel).await?;
+            tenants.forget(&name).await
+        };
+        rest.await.map_err(|error| error.after_changing("its keys are revoked; delete it again"))
+    };
+    tracked.run(delete).await
+}
+
+/// Signs the route of a download, so that it can be fetched with no key.
+#[utoipa::path(post, path = "/links", request_body = CreateLink, responses((status = OK, body = Link)))]
+async fn create_link(
+    Extension(tenants): Extension<Arc<Tenants>>,
+    Extension(caller): Extension<Caller>,
+    Document(request): Document<CreateLink>,
+) -> Reply<Link> {
+    Ok(Json(Link { route: links::sign(&request.route, &caller, &tenants.book())? }))
+}
