@@ -18,7 +18,13 @@ DEBIAN_PACKAGES = {
     "nsenter": "util-linux",
     "unshare": "util-linux",
 }
-CONDA_PACKAGES = {"minio": "minio-server", "rclone": "rclone"}
+CONDA_PACKAGES = {
+    "etcd": "etcd",
+    "helm": "kubernetes-helm",
+    "kube-apiserver": "kubernetes-server",
+    "minio": "minio-server",
+    "rclone": "rclone",
+}
 TOOLS = WORK / "tools"
 PINS = REPOSITORY / "tests" / "requirements.txt"
 

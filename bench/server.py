@@ -52,19 +52,22 @@ class Server:
 
 
 @contextmanager
-def serve(folder: Path, store: Path | None = None, config: str = "") -> Iterator[Server]:
+def serve(
+    folder: Path, store: Path | None = None, config: str = "", env: dict[str, str] | None = None
+) -> Iterator[Server]:
     """Runs the command that was installed with this Python's package, with its data in `folder`."""
     program = Path(sysconfig.get_path("scripts")) / "sandbank"
     if not program.exists():
         raise BenchError(f"there is no {program}; install sandbank, or leave out --installed")
-    api_key, log_path = secrets.token_hex(24), folder / "server.log"
+    env = {"SANDBANK_API_KEY": secrets.token_hex(24), **(env or {})}
+    api_key, log_path = env["SANDBANK_API_KEY"], folder / "server.log"
     options = ["--data-dir", str(folder / "data"), *(["--store", store.as_uri()] if store else [])]
     (folder / "config.toml").write_text(config)
     options += ["--config", str(folder / "config.toml")]
     with log_path.open("wb") as log:
         process = subprocess.Popen(
             [program, "serve", "--listen", "127.0.0.1:0", *options],
-            env={**os.environ, "SANDBANK_API_KEY": api_key},
+            env={**os.environ, **env},
             stdout=subprocess.PIPE,
             stderr=log,
         )

@@ -48,6 +48,14 @@ install_minio() {
     micromamba create -qy -p "$tools" --override-channels -c conda-forge minio-server
 }
 
+# Installs the API server, etcd and Helm, which the tests of a cluster start.
+install_kubernetes() {
+    local folder=$CARGO_TARGET_DIR/tools/kube
+    [[ -x $folder/bin/kube-apiserver ]] ||
+        micromamba create -qy -p "$folder" --override-channels -c conda-forge \
+            kubernetes-server etcd kubernetes-helm
+}
+
 # Installs a package into the named folder.
 npm_install() {
     command -v npm >/dev/null || install_packages nodejs npm || return
@@ -71,6 +79,22 @@ install_e2b_sdks() {
     mkdir -p "$folder"
     .venv/bin/pip install -q --upgrade --target "$folder/python" "e2b==$python" &&
         npm_install "$folder" "e2b@$javascript" && touch "$folder/installed-$python-$javascript"
+}
+
+# Installs all that the tests run, but for Sandbank itself.
+install_test_tools() {
+    local browser=chromium
+    ! command -v chromium-browser >/dev/null || browser=
+    install_packages attr build-essential busybox-static curl e2fsprogs fuse3 git iproute2 \
+        libarchive-tools musl openssl procps python3 python3-pip python3-venv rsync sqlite3 \
+        uidmap zstd $browser
+    # Sandboxes see only the host's /usr.
+    [[ -x /usr/bin/npm || -x /usr/local/bin/npm ]] || install_packages nodejs npm
+    install_minio
+    install_kubernetes
+    install_azurite
+    install_registry
+    make_venv .venv
 }
 
 PATH=$PATH:$HOME/.cargo/bin

@@ -3,6 +3,7 @@ import contextlib
 import functools
 import inspect
 import os
+import random
 import shutil
 import tempfile
 from pathlib import Path
@@ -11,6 +12,7 @@ import pytest
 
 from sandbank import AsyncSandbox, Sandbox
 from support import Proxy, Server
+from support.bucket import Bucket
 from support.e2b import E2b
 from support.users import UID
 
@@ -33,6 +35,29 @@ WITHOUT_ROOT = {
     "test_watch": ["subordinate"],
     "test_writes": ["subordinate"],
 }
+
+
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="run the trials at their full size")
+    parser.addoption("--seed", type=int, default=0, help="for the trials")
+
+
+@pytest.fixture(scope="session")
+def size(request):
+    """`size(short, long)` gives the one that this run is for."""
+    return lambda short, long: long if request.config.getoption("--long") else short
+
+
+@pytest.fixture
+def chance(request):
+    return random.Random(f"{request.config.getoption('--seed')} {request.node.name}")
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    minio = Bucket(tmp_path_factory.mktemp("minio"))
+    yield minio
+    minio.close()
 
 
 def pytest_configure(config):

@@ -14,7 +14,7 @@ from e2b import (
 
 from support import wait_until
 from support.envd import Envd, frame, native, out
-from support.mounted import minio, stored  # noqa: F401
+from support.mounted import stored  # noqa: F401
 
 
 def seen(handle):

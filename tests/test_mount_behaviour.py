@@ -10,7 +10,7 @@ import pytest
 
 from sandbank import errors
 from support.data import MIB, noise, sh
-from support.mounted import DATA, gate, inside, minio, python, remount, stored  # noqa: F401
+from support.mounted import DATA, gate, inside, python, remount, stored  # noqa: F401
 
 TREE = """
 mkdir -p tree/empty tree/deep/er && cd tree

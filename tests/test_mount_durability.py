@@ -9,7 +9,7 @@ import pytest
 from sandbank import Sandbox, errors
 from support import wait_until
 from support.data import MIB, noise, sh
-from support.mounted import DATA, gate, inside, minio, stored  # noqa: F401
+from support.mounted import DATA, gate, inside, stored  # noqa: F401
 
 IN_PARTS = 80 * MIB
 

@@ -5,7 +5,7 @@
 import pytest
 
 from support.data import sh
-from support.mounted import DATA, minio, remount, stored  # noqa: F401
+from support.mounted import DATA, remount, stored  # noqa: F401
 
 # Plays one seeded round in a folder, and prints each call's result and then the whole tree.
 PLAYER = r"""

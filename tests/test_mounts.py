@@ -9,16 +9,8 @@ import pytest
 
 from sandbank import Grant, S3Mount, Sandbox, errors
 from support import Proxy, wait_until
-from support.bucket import Bucket
 
 DATA = "/mnt/data"
-
-
-@pytest.fixture(scope="module")
-def minio(tmp_path_factory):
-    minio = Bucket(tmp_path_factory.mktemp("minio"))
-    yield minio
-    minio.close()
 
 
 @pytest.fixture

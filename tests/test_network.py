@@ -316,7 +316,7 @@ def test_rules_outlast_a_stop_a_fork_and_a_restart(internet, start_server):
 
 
 def test_connections_are_limited_and_leave_nothing_behind(internet, start_server):
-    server = internet.start_sandbank(start_server)
+    server = internet.start_sandbank(start_server, config="spare_sandboxes = 0")
 
     def held():
         """Its pipes, and its sockets other than Unix ones, which clients keep open."""

@@ -19,7 +19,6 @@ import pytest
 
 from sandbank import Grant, Network, S3Mount, Sandbox, errors
 from support import PATIENCE, PROGRAM, clean_environment, wait_until
-from support.bucket import Bucket
 from support.cli import Cli
 from support.data import is_running, member, sh, tar_of
 from support.history import as_root, kinds, state
@@ -395,13 +394,6 @@ def test_a_grant_works_or_is_refused_by_name(start_server, home):
     else:
         with pytest.raises(errors.Unsupported, match="must be read-only"):
             server.create(grants=writable)
-
-
-@pytest.fixture(scope="module")
-def minio(tmp_path_factory):
-    minio = Bucket(tmp_path_factory.mktemp("minio"))
-    yield minio
-    minio.close()
 
 
 @either_user

@@ -1,7 +1,6 @@
 """Sandboxes that are started ahead of their create."""
 
 import re
-import urllib.request
 
 import pytest
 
@@ -12,11 +11,8 @@ from support.host import assert_nothing_is_left, descendants
 
 
 def figure(server, name):
-    headers = {"Authorization": f"Bearer {server.key}"}
-    with urllib.request.urlopen(
-        urllib.request.Request(f"{server.url}/metrics", None, headers)
-    ) as reply:
-        return int(re.search(rf"^sandbank_{name} (\d+)$", reply.read().decode(), re.M)[1])
+    text = server.call("GET", "/metrics").body.decode()
+    return int(re.search(rf"^sandbank_{name} (\d+)$", text, re.M)[1])
 
 
 def used(server):

@@ -5,6 +5,7 @@ from bench.groups import (
     bucket_large,
     buckets,
     changes,
+    cluster,
     e2b_sdk,
     folders,
     heartbeat,
@@ -13,6 +14,7 @@ from bench.groups import (
     large_file,
     neighbour,
     network,
+    scale,
     small_files,
     start,
     work,
@@ -34,4 +36,6 @@ GROUPS = {
     "buckets": buckets.GROUP,
     "agents": agents.GROUP,
     "e2b": e2b_sdk.GROUP,
+    "scale": scale.GROUP,
+    "cluster": cluster.GROUP,
 }

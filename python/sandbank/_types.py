@@ -231,6 +231,8 @@ class SandboxInfo:
     on_timeout: OnTimeout = OnTimeout.DELETE
     auto_resume: bool = False
     retention: float | None = None
+    node: str | None = None
+    """In a cluster: the node that has it."""
 
 
 def sandbox_info(reply: Reply) -> SandboxInfo:
@@ -259,6 +261,7 @@ def sandbox_info(reply: Reply) -> SandboxInfo:
         expires=None if expires is None else _time(expires),
         snapshot=reply["snapshot"],
         warnings=reply["warnings"],
+        node=reply.get("node"),
         name=reply["name"],
         on_timeout=OnTimeout(lifetime["on_timeout"]),
         auto_resume=lifetime["auto_resume"],

@@ -210,6 +210,12 @@ class NotRunning(SandbankError):
     code = "not_running"
 
 
+class RolledBack(SandbankError):
+    """The sandbox's node was lost, and it has resumed from the snapshot that the message names."""
+
+    code = "rolled_back"
+
+
 class InvalidArgument(SandbankError, ValueError):
     """An argument has a value that makes no sense."""
 

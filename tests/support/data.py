@@ -68,3 +68,13 @@ class GatedStream:
 
     def write(self, data):
         return self._pass(self.content.write, data)
+
+
+def contents(box, folder="."):
+    """Maps each file below a folder to its bytes, and each folder to None."""
+    archive = io.BytesIO()
+    box.files.export_tar(folder, archive)
+    archive.seek(0)
+    with tarfile.open(fileobj=archive) as tar:
+        found = {one.name: one.isfile() and tar.extractfile(one).read() for one in tar}
+    return {name: None if data is False else data for name, data in found.items() if name != "."}

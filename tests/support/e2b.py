@@ -11,10 +11,9 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
-from typing import NamedTuple
 from unittest import mock
 
-from support.server import PROGRAM, clean_environment
+from support.server import PROGRAM, Reply, clean_environment
 from support.waiting import PATIENCE
 
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", Path(__file__).parents[2] / "target"))
@@ -36,15 +35,6 @@ def evaluated(env, *options):
     assert done.returncode == 0, done.stderr
     pairs = (line.split("=", 1) for line in done.stdout.decode().split("\0") if line)
     return {name: value for name, value in pairs if "E2B_" in name or "VERCEL_" in name}
-
-
-class Reply(NamedTuple):
-    status: int
-    headers: http.client.HTTPMessage
-    body: bytes
-
-    def json(self):
-        return json.loads(self.body)
 
 
 class E2b:

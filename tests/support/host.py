@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 from pathlib import Path
 
 from support.waiting import wait_until
@@ -54,3 +55,18 @@ def is_served(data_dir):
         except OSError:
             continue
     return False
+
+
+def guests(server):
+    """The first process of each of its sandboxes."""
+    found = []
+    for pid in descendants(server.pid):
+        with contextlib.suppress(OSError):
+            if re.search(r"^NSpid:.*\d\s+1$", Path(f"/proc/{pid}/status").read_text(), re.M):
+                found.append(pid)
+    return found
+
+
+def status_of(pid, field):
+    """A number from the process's status; sizes are in KiB."""
+    return int(re.search(rf"^{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text(), re.M)[1])

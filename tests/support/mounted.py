@@ -2,18 +2,10 @@
 
 import pytest
 
-from support.bucket import Bucket
 from support.data import sh
 from support.s3 import Gate, Prefix
 
 DATA = "/mnt/data"
-
-
-@pytest.fixture(scope="module")
-def minio(tmp_path_factory):
-    minio = Bucket(tmp_path_factory.mktemp("minio"))
-    yield minio
-    minio.close()
 
 
 @pytest.fixture

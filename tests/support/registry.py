@@ -5,6 +5,7 @@ import contextlib
 import http.client
 import json
 import re
+import shutil
 import ssl
 import subprocess
 import threading
@@ -12,9 +13,11 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, urlsplit
 
+from support.bucket import TARGET
 from support.images import digest_of
 from support.waiting import PATIENCE, wait_until
 
+PROGRAM = shutil.which("docker-registry") or TARGET / "tools/registry/usr/bin/docker-registry"
 CREDENTIALS = {"username": "ann", "password": "open sesame"}
 HTPASSWD = "ann:$2y$04$abcdefghijklmnopqrstuu/LVz6MZlItEy42I2juLihZ66HnQx/cy\n"
 BASIC = "Basic " + base64.b64encode(b"ann:open sesame").decode()
@@ -50,7 +53,7 @@ class Registry:
         path, log = folder / "registry.yml", folder / "registry.log"
         path.write_text(json.dumps(config))
         with log.open("w") as output:
-            command = ["docker-registry", "serve", path]
+            command = [PROGRAM, "serve", path]
             self.process = subprocess.Popen(command, stdout=output, stderr=output)
         found = wait_until(lambda: re.search(r"listening on ([\d.:]+)", log.read_text()), log)
         self.host = found[1]

@@ -102,6 +102,7 @@ class Fault:
     """What happens to a request:
 
     error       500, and the store never sees it
+    throttle    503 with SlowDown, and the store never sees it
     error body  200 with an error's text
     lost reply  the store carries it out, and the connection closes
     cut         the reply stops halfway
@@ -109,7 +110,7 @@ class Fault:
     """
 
     def __init__(self, method, pattern, kind, times, after):
-        assert kind in ("error", "error body", "lost reply", "cut", "hold")
+        assert kind in ("error", "throttle", "error body", "lost reply", "cut", "hold")
         self.method, self.pattern, self.kind = method, pattern, kind
         self.left, self.spared = times, after
         self.sprung, self.ended = threading.Event(), threading.Event()
@@ -181,6 +182,9 @@ class _Relay(BaseHTTPRequestHandler):
         self.close_connection = fault is not None
         if kind == "hold":
             fault.ended.wait(4 * PATIENCE)
+        elif kind == "throttle":
+            slow = ERROR.replace(b"InternalError", b"SlowDown")
+            self.answer(503, [("content-length", len(slow)), ("connection", "close")], slow)
         elif kind in ("error", "error body"):
             headers = [("content-length", len(ERROR)), ("connection", "close")]
             self.answer(500 if kind == "error" else 200, headers, ERROR)

@@ -1,6 +1,9 @@
 """A real `sandbank serve`, on a free loopback port."""
 
 import contextlib
+import copy
+import http.client
+import json
 import os
 import re
 import secrets
@@ -8,6 +11,7 @@ import select
 import subprocess
 import sysconfig
 from pathlib import Path
+from typing import NamedTuple
 
 from sandbank import Sandbox
 from support.users import command_as
@@ -20,6 +24,15 @@ def clean_environment(**variables):
     """This process's environment, with `variables` as the only Sandbank settings."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith("SANDBANK_")}
     return kept | {name: str(value) for name, value in variables.items()}
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: http.client.HTTPMessage
+    body: bytes
+
+    def json(self):
+        return json.loads(self.body)
 
 
 class Server:
@@ -80,6 +93,28 @@ class Server:
 
     def create(self, **options):
         return Sandbox.create(**self.access, **options)
+
+    def call(self, method, path, body=None, headers=None):
+        """A plain request, with the key unless `headers` are given. `body` is bytes, or JSON."""
+        if headers is None:
+            headers = {"Authorization": f"Bearer {self.key}"}
+        if body is not None and not isinstance(body, bytes):
+            body = json.dumps(body)
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
+        with contextlib.closing(connection):
+            connection.request(method, path, body, headers)
+            reply = connection.getresponse()
+            return Reply(reply.status, reply.headers, reply.read())
+
+    def with_key(self, key):
+        """The same server, as the holder of another key uses it."""
+        other = copy.copy(self)
+        other.key = key
+        return other
+
+    def tenant(self, name, **quota):
+        assert self.call("PUT", f"/api/v1/tenants/{name}", quota).status == 200
+        return self.with_key(self.call("POST", "/api/v1/keys", {"tenant": name}).json()["key"])
 
     def staged_files(self):
         """How many unnamed files the server holds open: one for each write under way."""

@@ -47,6 +47,9 @@ pub enum ErrorCode {
     /// The sandbox is paused or stopped, and the call needs it running.
     NotRunning,
     InvalidArgument,
+    /// The sandbox's node was lost, and it has resumed from the snapshot that the message names.
+    /// This is said once, and the call did nothing.
+    RolledBack,
     /// This server or machine cannot do what was asked.
     Unsupported,
     /// The server cannot be reached, is stopping, or the connection to it broke.
@@ -67,7 +70,7 @@ impl ErrorCode {
             NotFound => 404,
             Timeout => 408,
             AlreadyExists | IsADirectory | NotADirectory | NotAFile | NotEmpty | CrossDevice
-            | Busy | NotRunning | Cancelled | OutcomeUnknown => 409,
+            | Busy | NotRunning | RolledBack | Cancelled | OutcomeUnknown => 409,
             SandboxGone => 410,
             VersionConflict => 412,
             LimitExceeded => 413,

@@ -174,6 +174,9 @@ pub struct SandboxInfo {
     pub lifetime: Lifetime,
     /// The snapshot that it started from.
     pub snapshot: Option<String>,
+    /// In a cluster: the node that has it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub node: Option<String>,
     /// What its user should know, such as that its snapshot was taken on a different image.
     pub warnings: Vec<String>,
 }

@@ -35,6 +35,7 @@ impl Sandbox {
         chosen: Option<String>,
         cancel: &Cancel,
     ) -> Result<String> {
+        self.tell_of_rollback().await?;
         // A fork sees the original's files in a bucket only once they are there.
         self.flush_mounts(false, cancel).await.during("cannot fork")?;
         if let Some(snapshot) = chosen {
@@ -140,6 +141,7 @@ impl Engine {
             return Err(refusal);
         }
         let started = async {
+            sandbox.claim(self.shared.quota(&sandbox.tenant).sandboxes).await?;
             sandbox.update(|_| {}).await?;
             if has_mounts {
                 let sandbox = Arc::clone(&sandbox);
@@ -159,6 +161,7 @@ impl Engine {
         let started = started.await;
         if started.is_err() {
             self.sandboxes.write().remove(&sandbox.id);
+            log_failure(&sandbox, sandbox.abandon_claim().await.map(drop));
             log_failure(&sandbox, sandbox.destroy().await);
         } else {
             tracing::info!(sandbox = sandbox.id, "created a sandbox");
@@ -185,6 +188,7 @@ impl Engine {
 
     fn admit(&self, sandbox: &Arc<Sandbox>) -> Result<()> {
         let (mut sandboxes, most) = (self.sandboxes.write(), self.shared.settings.max_sandboxes);
+        self.shared.require_open()?;
         if sandboxes.len() >= most {
             let message =
                 format!("the server has its {most} sandboxes; delete some, or raise max_sandboxes");
@@ -277,6 +281,8 @@ pub fn new_record(
         expires_at_ms: None,
         clock,
         notes,
+        moves: shared.cluster.as_ref().map(|_| 0),
+        untold: None,
     };
     Ok((record, ground))
 }

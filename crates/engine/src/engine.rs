@@ -10,12 +10,15 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use parking_lot::RwLock;
-use sandbank_api::{Context, Quota, Result, SandboxInfo, SandboxState, is_sandbox_id, now_ms};
+use sandbank_api::{
+    Context, Error, Quota, Result, SandboxInfo, SandboxState, is_sandbox_id, now_ms,
+};
 use sandbank_image::{Images, Owners};
 use sandbank_jail::{FIRST_HOST_ID, IMAGES, Jail, Privilege};
 use sandbank_network::Host;
 use tokio::sync::Semaphore;
 
+use crate::cluster::{Cluster, keep_saved};
 use crate::history::History;
 use crate::lifecycle::Lifecycle;
 use crate::pool::{self, Pool};
@@ -55,6 +58,7 @@ pub(crate) struct Shared {
     pub images: Images,
     pub history: History,
     pub volumes: Volumes,
+    pub cluster: Option<Cluster>,
     pub quotas: RwLock<HashMap<String, Quota>>,
     pub network: Arc<Host>,
     pub stopping: Cancel,
@@ -96,7 +100,15 @@ impl Engine {
             jail.prune_host_layers(
                 &records.iter().map(|(record, _)| &*record.image_layer).collect::<Vec<_>>(),
             )?;
+            if settings.node.is_none() && records.iter().any(|(one, gone)| one.moves.is_some() && !gone) {
+                return Err(Error::invalid(
+                    "the data folder has sandboxes of a cluster; start the server with its [cluster]",
+                ));
+            }
+            let ids = records.iter().map(|(record, _)| record.id.clone());
+            let cluster = settings.node.clone().map(|node| Cluster::open(node, &history.store, ids));
             let shared = Arc::new(Shared {
+                cluster: cluster.transpose()?,
                 settings,
                 state,
                 jail,
@@ -124,6 +136,7 @@ impl Engine {
                 lifecycle.stack = Some(shared.history.layers.pin(record.layers.clone()));
                 lifecycle.ground = shared.ground_of(&record).ok();
                 let sandbox = Sandbox::new(Arc::clone(&shared), record, lifecycle)?;
+                sandbox.is_touched.store(sandbox.has_files(), Ordering::Release);
                 if !deleted {
                     sandbox.open_mounts();
                 }
@@ -158,6 +171,9 @@ impl Engine {
         tokio::spawn(pool::keep_filled(Arc::downgrade(&engine)));
         tokio::spawn(retention(Arc::downgrade(&engine)));
         tokio::spawn(crate::metrics::sample_all(Arc::downgrade(&engine)));
+        if let Some(node) = &engine.settings().node {
+            tokio::spawn(keep_saved(Arc::downgrade(&engine), node.snapshot_interval));
+        }
         Ok(engine)
     }
 
@@ -204,9 +220,23 @@ impl Engine {
     }
 
     async fn delete_unlisted(&self, sandbox: &Arc<Sandbox>, cancel: &Cancel) -> Result<()> {
-        match sandbox.finish_uploads(cancel).await {
-            Ok(conflicts) => {
+        let ready = async {
+            let conflicts = sandbox.finish_uploads(cancel).await?;
+            match sandbox.abandon_claim().await {
+                Ok(was_ours) => Ok((conflicts, was_ours)),
+                Err(error) => {
+                    sandbox.lifecycle.lock().await.deleted = false;
+                    Err(error)
+                }
+            }
+        };
+        match ready.await {
+            Ok((conflicts, was_ours)) => {
+                let was_handed_on = !was_ours && sandbox.require_staying().is_err();
                 sandbox.destroy().await?;
+                if was_handed_on {
+                    return Err(crate::cluster::moved(&sandbox.id));
+                }
                 conflicts
                     .map_or(Ok(()), |error| Err(error.after_changing("the sandbox is deleted")))
             }
@@ -311,6 +341,9 @@ async fn upkeep(engine: Weak<Engine>) {
     loop {
         tokio::time::sleep(UPKEEP_INTERVAL).await;
         let Some(engine) = engine.upgrade() else { return };
+        if engine.is_cut_off() {
+            continue;
+        }
         for sandbox in [engine.all(), engine.keepers.all()].concat() {
             sandbox.uploads.expire(engine.shared.settings.upload_expiry);
             sandbox.end_spare_guest().await;

@@ -98,6 +98,14 @@ impl Shared {
         let base = match (image, snapshot) {
             (_, Some(snapshot)) => self.history.find(viewer, snapshot)?,
             (None, None) => return Ok((self.host_ground()?, None)),
+            // Another tenant may pull an image of any name.
+            (Some(name), None)
+                if viewer.owner().is_some()
+                    && name != HOST_IMAGE
+                    && let Some(template) = self.template(viewer, name)? =>
+            {
+                template
+            }
             (Some(name), None) => match local(name)? {
                 Some(ground) => return Ok((ground, None)),
                 None => match self.template(viewer, name)? {
@@ -164,20 +172,26 @@ impl Engine {
     /// The last event says how it ended, as does `operation`. Dropping the events cancels it.
     pub fn pull_image(
         &self,
-        request: PullImage,
+        mut request: PullImage,
         operation: Operation,
     ) -> Result<Outflow<PullEvent>> {
         // Every tenant can use every image, so none may bring in a private one.
         if request.username.is_some() || request.password.is_some() {
             self.require_main_key("pull an image with credentials")?;
+            if self.shared.cluster.is_some() {
+                let message =
+                    "any node may have to pull it again; put the credentials in the config";
+                return Err(Error::new(ErrorCode::PermissionDenied, message));
+            }
         }
-        let viewer = self.viewer.clone();
-        let ((sender, mut events), shared) =
-            (mpsc::channel(QUEUED_EVENTS), Arc::clone(&self.shared));
+        // Nor change what a name means to the others.
+        request.if_missing |= self.viewer.owner().is_some();
+        let shelf = self.shelf()?;
+        let (sender, mut events) = mpsc::channel(QUEUED_EVENTS);
         let outcome = on_own_thread(move || {
             let stop = || operation.cancel.is_cancelled() || sender.is_closed();
             let pulled =
-                shared.pull(&viewer, &request, &|event| drop(sender.try_send(event)), &stop);
+                shelf.pull(&shelf.viewer, &request, &|event| drop(sender.try_send(event)), &stop);
             operation.finish(pulled.as_ref());
             pulled
         })?;
@@ -196,6 +210,11 @@ impl Engine {
         cancel: Cancel,
     ) -> Result<Vec<ImageInfo>> {
         self.require_main_key("import an image")?;
+        if self.shared.cluster.is_some() {
+            let message =
+                "a cluster cannot import an image, as its nodes share none; use a registry";
+            return Err(Error::new(ErrorCode::Unsupported, message));
+        }
         let shared = Arc::clone(&self.shared);
         on_own_thread(move || {
             let mut source = Inlet::new(source, cancel.clone());

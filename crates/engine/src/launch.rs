@@ -41,6 +41,11 @@ impl Sandbox {
 
     pub(crate) fn new_live(&self, (guest, group): (Guest, SandboxGroup)) -> Result<Arc<Live>> {
         let spool = self.shared.settings.data_dir.clone();
-        Ok(Arc::new(Live::new(guest, group, Arc::clone(&self.gate), spool)?))
+        Ok(Arc::new(Live::new(
+            guest,
+            group,
+            (Arc::clone(&self.gate), Arc::clone(&self.is_touched)),
+            spool,
+        )?))
     }
 }

@@ -5,6 +5,7 @@
 //! stopped through its token, and returns only once its work has stopped.
 
 mod buckets;
+mod cluster;
 mod commands;
 mod create;
 mod engine;
@@ -44,6 +45,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 pub use buckets::{BucketSettings, Profile};
+pub use cluster::{Claimed, Node, Presence};
 pub use commands::{Command, Ending, Output, OutputItem, OutputReader};
 pub use engine::{Engine, Usage};
 pub use files::{Commit, FileContent, TarMember, TarMembers};

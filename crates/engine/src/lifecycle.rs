@@ -106,6 +106,12 @@ impl Sandbox {
 
     /// The guest, started first if there is none.
     pub(crate) async fn live(self: &Arc<Self>) -> Result<Arc<Live>> {
+        self.tell_of_rollback().await?;
+        self.live_for_a_visitor().await
+    }
+
+    /// As [`Self::live`], for a caller who is not the one to hear of a rollback.
+    pub(crate) async fn live_for_a_visitor(self: &Arc<Self>) -> Result<Arc<Live>> {
         if let Some(live) = self.current_guest() {
             return Ok(live);
         }
@@ -119,6 +125,7 @@ impl Sandbox {
             return self.start_keeper().await;
         }
         let mut lifecycle = self.lifecycle.lock().await;
+        self.require_staying()?;
         let root = self.mount(&mut lifecycle, cancel).await?;
         if let Some(live) = self.current_guest() {
             return Ok(live);
@@ -231,11 +238,14 @@ impl Sandbox {
             drop(held);
             remove_path(&folder)?;
             tracing::info!(sandbox = id, "deleted a sandbox");
-            let released =
-                if record.base.is_some() { shared.history.store.release(id) } else { Ok(()) };
+            // The second is from before its server joined a cluster.
+            let holders = [record.holder()].into_iter().chain(record.moves.map(|_| id.clone()));
+            let released = (holders.filter(|_| record.base.is_some()))
+                .try_for_each(|holder| shared.history.store.release(&holder));
             // The marked row stays if the store is away, and the next start tries again.
             let cleared =
                 released.and_then(|()| shared.state.forget(id)).and(shared.history.layers.trim());
+            shared.cluster.iter().for_each(|cluster| cluster.forget(id));
             if let Err(error) = cleared {
                 tracing::warn!(sandbox = id, %error, "cannot clear up after a sandbox");
             }

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 use rustix::fs::{AtFlags, FileType, StatxFlags, statx};
@@ -37,6 +38,7 @@ pub struct Live {
     pub spool: PathBuf,
     pub meter: Mutex<Meter>,
     gate: Arc<RwLock<()>>,
+    is_touched: Arc<AtomicBool>,
     process: AsyncFd<OwnedFd>,
     data_mounts: Vec<u64>,
 }
@@ -45,7 +47,7 @@ impl Live {
     pub fn new(
         guest: Guest,
         group: SandboxGroup,
-        gate: Arc<RwLock<()>>,
+        (gate, is_touched): (Arc<RwLock<()>>, Arc<AtomicBool>),
         spool: PathBuf,
     ) -> Result<Self> {
         let process = crate::register(guest.process, Interest::READABLE)?;
@@ -61,6 +63,7 @@ impl Live {
             spool,
             meter: Mutex::default(),
             gate,
+            is_touched,
             process,
             data_mounts: guest.data_mounts,
         })
@@ -75,7 +78,10 @@ impl Live {
     /// replied to the change.
     pub async fn pass_gate(&self, cancel: &Cancel) -> Result<RwLockReadGuard<'_, ()>> {
         let pass = self.ending.run_until_cancelled(self.gate.read());
-        unless_cancelled(cancel, async { pass.await.ok_or_else(|| self.link.interruption()) }).await
+        let pass = async { pass.await.ok_or_else(|| self.link.interruption()) };
+        unless_cancelled(cancel, pass)
+            .await
+            .inspect(|_| self.is_touched.store(true, Ordering::Release))
     }
 
     /// Accepts a descriptor only if it is a regular file among the sandbox's own. One from `/proc`

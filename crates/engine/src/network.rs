@@ -113,6 +113,6 @@ impl Sandbox {
 
     pub async fn connect_port(self: &Arc<Self>, port: u16) -> Result<TcpStream> {
         self.wake().await?;
-        sandbank_network::connect(self.live().await?.process(), port).await
+        sandbank_network::connect(self.live_for_a_visitor().await?.process(), port).await
     }
 }

@@ -81,7 +81,7 @@ impl Sandbox {
                 if current == SandboxState::Stopped {
                     self.drop_frozen_copies().await?;
                 }
-                let live = self.live().await?;
+                let live = self.live_for_a_visitor().await?;
                 self.update(|record| record.enter(wanted)).await?;
                 live.group.thaw();
             }

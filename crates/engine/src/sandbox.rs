@@ -11,6 +11,7 @@ use sandbank_network::Gateway;
 use tokio::sync::{Notify, RwLock};
 
 use crate::buckets::Mounted;
+use crate::cluster::Saving;
 use crate::commands::Commands;
 use crate::engine::Shared;
 use crate::files::Uploads;
@@ -48,6 +49,9 @@ pub struct Sandbox {
     pub(crate) latest_log_time: Mutex<u64>,
     pub(crate) samples: Mutex<Samples>,
     pub(crate) door_states: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
+    /// Its files may have changed since the last snapshot for its claim.
+    pub(crate) is_touched: Arc<AtomicBool>,
+    pub(crate) saving: Mutex<Saving>,
     record_changed: Notify,
 }
 
@@ -85,6 +89,8 @@ impl Sandbox {
             latest_log_time: Mutex::default(),
             samples: Mutex::default(),
             door_states: Mutex::default(),
+            is_touched: Arc::default(),
+            saving: Mutex::default(),
             record_changed: Notify::new(),
         }))
     }
@@ -105,6 +111,7 @@ impl Sandbox {
             created_at_ms: record.created_at_ms,
             expires_at_ms: record.expires_at_ms,
             snapshot: record.base.as_ref().map(|base| base.info.id.clone()),
+            node: self.shared.settings.node.as_ref().map(|node| node.name.clone()),
             warnings: [&record.warnings[..], &self.start_warnings.lock()].concat(),
         }
     }
@@ -143,10 +150,12 @@ impl Sandbox {
         if lifecycle.deleted {
             return Err(gone(&self.id));
         }
+        self.require_staying()?;
         let (shared, mut record) = (Arc::clone(&self.shared), self.record.lock().clone());
         change(&mut record);
         let saved = blocking(move || shared.state.save(&record).map(|()| record)).await?;
         *self.record.lock() = saved;
+        self.saving.lock().is_record_behind = true;
         self.record_changed.notify_waiters();
         Ok(())
     }

@@ -44,6 +44,8 @@ pub struct Settings {
     pub buckets: BucketSettings,
     pub network: HostSettings,
     pub registries: Vec<Registry>,
+    /// For a node of a cluster.
+    pub node: Option<crate::Node>,
 }
 
 /// Settings whose values are never shown.
@@ -76,6 +78,7 @@ impl Settings {
             buckets: BucketSettings::default(),
             network: HostSettings::default(),
             registries: Vec::new(),
+            node: None,
         }
     }
 }

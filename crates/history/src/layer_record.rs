@@ -22,6 +22,8 @@ pub struct Layer {
     pub sandbox: Option<String>,
     pub bytes: u64,
     pub used_at_ms: u64,
+    /// The [`Unflushed::cache`] into which it was written.
+    pub cache: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -72,7 +74,7 @@ impl Layer {
 pub struct Unflushed {
     path: PathBuf,
     /// While this stays the same, so does the kernel's cache of the folder.
-    cache: String,
+    pub cache: String,
     is_marked: Mutex<bool>,
 }
 
@@ -83,9 +85,9 @@ impl Unflushed {
         Ok(Self { is_marked: path.exists().into(), path, cache })
     }
 
-    pub fn outlived_a_crash(&self) -> bool {
-        *self.is_marked.lock()
-            && fs::read(&self.path).ok().is_none_or(|was| was != self.cache.as_bytes())
+    /// The cache that ended, with the machine, before its layers were flushed.
+    pub fn lost_cache(&self) -> Result<Option<String>> {
+        Ok(unless_missing(fs::read_to_string(&self.path))?.filter(|was| *was != self.cache))
     }
 
     fn folder(&self) -> io::Result<File> {
@@ -95,7 +97,9 @@ impl Unflushed {
     pub fn mark(&self) -> Result<()> {
         let mut is_marked = self.is_marked.lock();
         if !*is_marked {
-            File::create(&self.path)?.write_all(self.cache.as_bytes())?;
+            let mut file = File::create(&self.path)?;
+            file.write_all(self.cache.as_bytes())?;
+            file.sync_all()?;
             self.folder()?.sync_all()?;
             *is_marked = true;
         }

@@ -55,15 +55,14 @@ impl Layers {
     pub fn open(folder: &Path, max_bytes: u64) -> Result<Arc<Self>> {
         let mut state = State::default();
         let unflushed = Unflushed::beside(folder)?;
-        let is_doubtful = unflushed.outlived_a_crash();
+        let lost_cache = unflushed.lost_cache()?;
         for entry in fs::read_dir(folder)? {
             let entry = entry?;
-            if is_doubtful {
+            let mut layer = Layer::read(&entry.path())?;
+            if layer.take_if(|layer| lost_cache.is_some() && layer.cache == lost_cache).is_some() {
                 Layer::disown(&entry.path())?;
             }
-            state
-                .layers
-                .extend(entry.file_name().into_string().ok().zip(Layer::read(&entry.path())?));
+            state.layers.extend(entry.file_name().into_string().ok().zip(layer));
         }
         let is_grounded = |layers: &HashMap<String, Layer>, layer: &Layer| {
             layer.below.as_ref().is_none_or(|below| layers.contains_key(below))
@@ -75,7 +74,7 @@ impl Layers {
                 break;
             }
         }
-        if is_doubtful {
+        if lost_cache.is_some() {
             unflushed.flush()?;
         }
         Ok(Arc::new(Self {
@@ -87,10 +86,22 @@ impl Layers {
         }))
     }
 
+    /// The snapshots that have a layer, the last used first.
+    pub fn cached(&self, most: usize) -> Vec<String> {
+        let state = self.state.lock();
+        let mut layers: Vec<_> = state.layers.values().collect();
+        layers.sort_by_key(|layer| std::cmp::Reverse(layer.used_at_ms));
+        layers.into_iter().take(most).map(|layer| layer.snapshot.clone()).collect()
+    }
+
     /// Whether all of these layers can be trusted. If not, the stack is to be built again.
     pub fn has_all(&self, names: &[String]) -> bool {
         let state = self.state.lock();
-        names.iter().all(|name| state.layers.contains_key(name))
+        // A layer that was built again has its old name, and may lie over others.
+        let is_in_place = |(index, name): (usize, &String)| {
+            state.layers.get(name).is_some_and(|layer| layer.below.as_ref() == names.get(index + 1))
+        };
+        names.iter().enumerate().all(is_in_place)
     }
 
     /// Puts the layers on the disk. Call it when no more are being built.
@@ -234,6 +245,7 @@ impl Layers {
                 sandbox: snapshot.info.sandbox.clone(),
                 bytes: build(&plan, &new, File::open(root)?.into(), Purpose::Layer, stop)?,
                 used_at_ms: now_ms(),
+                cache: Some(self.unflushed.cache.clone()),
             };
             layer.write(&folder)?;
             fs::rename(&folder, self.folder.join(name))?;

@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use rustix::fs::{FallocateFlags, fallocate, fstatvfs};
+use rustix::fs::{CWD, FallocateFlags, FileType, Mode, fallocate, fstatvfs, makedev, mknodat};
 use rustix::mount::MountFlags;
 use sandbank_api::{Context, Error, ErrorCode, Result};
 
@@ -105,6 +105,9 @@ fn attach_loop_device(file: &File) -> io::Result<(String, File)> {
             break;
         }
         let path = format!("/dev/loop{number}");
+        if !Path::new(&path).exists() {
+            make_device_node(&path, number)?;
+        }
         let device = File::options().read(true).write(true).open(&path)?;
         // SAFETY: `config` has the size and layout that this request reads.
         if unsafe { libc::ioctl(device.as_raw_fd(), LOOP_CONFIGURE, &config) } == 0 {
@@ -116,4 +119,17 @@ fn attach_loop_device(file: &File) -> io::Result<(String, File)> {
         }
     }
     Err(io::Error::last_os_error())
+}
+
+/// A container's /dev lists only the devices that were there when it started.
+fn make_device_node(path: &str, number: i32) -> io::Result<()> {
+    let numbers = fs::read_to_string(format!("/sys/block/loop{number}/dev"))?;
+    let parse = |(major, minor): (&str, &str)| Some((major.parse().ok()?, minor.parse().ok()?));
+    let (major, minor) =
+        numbers.trim().split_once(':').and_then(parse).ok_or(io::ErrorKind::InvalidData)?;
+    match mknodat(CWD, path, FileType::BlockDevice, Mode::RUSR | Mode::WUSR, makedev(major, minor))
+    {
+        Err(rustix::io::Errno::EXIST) => Ok(()),
+        made => Ok(made?),
+    }
 }

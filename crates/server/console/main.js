@@ -38,7 +38,10 @@ function signInPage() {
 function render() {
   const given = new URLSearchParams(location.hash.slice(1)).get("key");
   if (given) {
-    key.set(given);
+    // Any site can link here with a key of its own.
+    const question = "This link signs you in with another key. Do you trust it?";
+    const isExpected = key.get() ? key.get() === given : !document.referrer;
+    if (isExpected || confirm(question)) key.set(given);
     history.replaceState(null, "", "#/");
   }
   page.abort();

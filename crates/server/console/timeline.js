@@ -168,10 +168,9 @@ export function timelineTab(id, signal) {
       if (!script.value.trim()) return;
       const command = await post(`${path}/commands`, { script: script.value, track: true });
       script.value = "";
-      get(`${path}/commands/${command.id}`, { query: { wait: true }, signal }).then(
-        refresh,
-        () => {},
-      );
+      // Only briefly, since a browser has few connections to one server.
+      const brief = { query: { wait: true }, signal: AbortSignal.timeout(2000) };
+      get(`${path}/commands/${command.id}`, brief).then(refresh, () => {});
       await refresh();
     },
     ".primary",

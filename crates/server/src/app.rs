@@ -18,6 +18,7 @@ use parking_lot::Mutex;
 use sandbank_api::{Error, ErrorCode, Health, VERSION};
 use sandbank_engine::{Engine, Owner};
 
+use crate::cluster::Cluster;
 use crate::connection::Peer;
 use crate::inbound::{self, Address, PortUrls};
 use crate::keys::Caller;
@@ -30,6 +31,7 @@ use crate::{console, e2b, keys, links, vercel};
 /// route has to ask whose a sandbox is.
 pub struct App {
     pub tenants: Arc<Tenants>,
+    pub cluster: Option<Arc<Cluster>>,
     engine: Arc<Engine>,
     port_urls: Arc<PortUrls>,
     metrics: Arc<Metrics>,
@@ -47,9 +49,14 @@ enum Door {
 }
 
 impl App {
-    pub fn new(engine: &Arc<Engine>, port_urls: Arc<PortUrls>, tenants: Arc<Tenants>) -> Self {
+    pub fn new(
+        engine: &Arc<Engine>,
+        port_urls: Arc<PortUrls>,
+        tenants: Arc<Tenants>,
+        cluster: Option<Arc<Cluster>>,
+    ) -> Self {
         let (engine, metrics) = (Arc::clone(engine), Arc::new(Metrics::new(Arc::clone(engine))));
-        Self { tenants, engine, port_urls, metrics, doors: Mutex::default() }
+        Self { tenants, cluster, engine, port_urls, metrics, doors: Mutex::default() }
     }
 
     /// Gives the request its [`Caller`], if it has one. Says whether that came from a link.
@@ -123,10 +130,19 @@ fn api() -> Router<Arc<Engine>> {
         })
         .layer(from_fn(require_key))
         .route("/health", get(async || Json(Health { version: VERSION.into() })))
+        .route("/ready", get(ready))
         .merge(console::router())
         .merge(e2b::control::router())
         .merge(e2b::volumes::router())
         .nest("/vercel", vercel::router())
+}
+
+/// Whether a load balancer should send requests here.
+async fn ready(Extension(peer): Extension<Arc<Peer>>) -> StatusCode {
+    match peer.app.cluster.as_ref().is_none_or(|cluster| cluster.is_ready()) {
+        true => StatusCode::NO_CONTENT,
+        false => StatusCode::SERVICE_UNAVAILABLE,
+    }
 }
 
 async fn require_key(request: Request, next: Next) -> Response {

@@ -32,8 +32,8 @@ pub fn chunks(request: Request, engine: &Engine) -> Outflow<Bytes> {
     chunks.boxed()
 }
 
-/// A JSON body of up to `limit` bytes. An empty one counts as `{}`.
-pub async fn json<T: DeserializeOwned>(mut chunks: Outflow<Bytes>, limit: usize) -> Result<T> {
+/// The bytes of a JSON body, up to `limit`.
+pub async fn whole(mut chunks: Outflow<Bytes>, limit: usize) -> Result<Vec<u8>> {
     let mut json = Vec::new();
     while let Some(chunk) = chunks.next().await.transpose()? {
         if json.len() + chunk.len() > limit {
@@ -42,6 +42,12 @@ pub async fn json<T: DeserializeOwned>(mut chunks: Outflow<Bytes>, limit: usize)
         }
         json.extend_from_slice(&chunk);
     }
+    Ok(json)
+}
+
+/// A JSON body of up to `limit` bytes. An empty one counts as `{}`.
+pub async fn json<T: DeserializeOwned>(chunks: Outflow<Bytes>, limit: usize) -> Result<T> {
+    let json = whole(chunks, limit).await?;
     match json.len() {
         0 => parse(b"{}"),
         1..=SMALL_JSON_BYTES => parse(&json),

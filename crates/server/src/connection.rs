@@ -52,7 +52,9 @@ pub struct Peer {
     /// The hash of the key of its latest request, if that was a tenant's.
     tenant_key: Mutex<Option<blake3::Hash>>,
     seat: Option<Seat>,
-    app: Arc<App>,
+    /// It is another node, which has shown that it knows the cluster's secret.
+    pub is_node: bool,
+    pub app: Arc<App>,
     open: TaskTracker,
     closing: Cancel,
 }
@@ -88,6 +90,16 @@ impl Connections {
         }
     }
 
+    /// Accepts one connection from another node. Outside a cluster it never resolves.
+    pub async fn accept_node(&self) -> std::io::Result<()> {
+        let Some(cluster) = &self.app.cluster else { return std::future::pending().await };
+        let ((stream, from), peers) =
+            (cluster.peers.listener.accept().await?, Arc::clone(&cluster.peers));
+        let peer = Peer { is_node: true, ..self.peer(from.ip(), Some(self.keys.remote())) };
+        self.spawn(async move { peers.wire.admit(stream, peers.name()).await }, peer);
+        Ok(())
+    }
+
     /// For a private server, whose clients know only the key in the data folder.
     pub fn serve_loopback(&self, stream: TcpStream, address: IpAddr, has_api: bool) {
         self.spawn(async { Some(stream) }, self.peer(address, has_api.then_some(self.keys)));
@@ -101,6 +113,7 @@ impl Connections {
             upstream: Mutex::default(),
             tenant_key: Mutex::default(),
             seat: None,
+            is_node: false,
             app: Arc::clone(&self.app),
             open: self.open.clone(),
             closing: self.closing.clone(),
@@ -147,6 +160,25 @@ impl Connections {
 }
 
 impl Peer {
+    /// The client of a request that another node has passed on.
+    pub fn standing_for(&self, address: IpAddr, is_secure: bool) -> Self {
+        let (upstream, tenant_key) = Default::default();
+        let (app, open, closing) = (Arc::clone(&self.app), self.open.clone(), self.closing.clone());
+        let keys = self.keys;
+        Self {
+            address,
+            is_secure,
+            keys,
+            upstream,
+            tenant_key,
+            seat: None,
+            is_node: false,
+            app,
+            open,
+            closing,
+        }
+    }
+
     /// Runs what follows an upgrade. It counts as an open connection, and ends with the server.
     pub fn carry_on(self: &Arc<Self>, work: impl Future<Output = ()> + Send + 'static) {
         let work = Arc::clone(self).unless_cut(work);
@@ -158,11 +190,19 @@ impl Peer {
         let revoked = books
             .wait_for(|book| self.tenant_key.lock().is_some_and(|hash| book.key(&hash).is_none()));
         let evicted = self.seat.as_ref().map(|seat| seat.evicted.clone()).unwrap_or_default();
+        // A node without a lease must acknowledge nothing more.
+        let cut_off = async {
+            match &self.app.cluster {
+                Some(cluster) => cluster.until_cut_off().await,
+                None => std::future::pending().await,
+            }
+        };
         tokio::select! {
             biased;
             () = work => {}
             () = async { drop(revoked.await) } => {}
             () = evicted.cancelled() => {}
+            () = cut_off => {}
         }
     }
 }
@@ -180,13 +220,17 @@ fn turn_away(stream: TcpStream, is_secure: bool) {
 /// An error breaks the connection, with no reply.
 async fn answer(peer: Arc<Peer>, request: Request<Incoming>) -> Result<Response> {
     let (mut request, app) = (request.map(Body::new), &peer.app);
-    let is_link = app.identify(&peer, &mut request);
+    let is_link = !peer.is_node && app.identify(&peer, &mut request);
     let caller = request.extensions().get::<Caller>().cloned();
     let of_tenant = caller.as_ref().filter(|caller| caller.owner.is_some());
     *peer.tenant_key.lock() = of_tenant.map(|caller| caller.key.into());
     peer.seat.iter().for_each(|seat| seat.set_stranger(false));
 
-    let mut response = app.serve(Arc::clone(&peer), request).await;
+    let mut response = match &app.cluster {
+        // Boxed, so that a server on its own does not carry its size.
+        Some(cluster) => Box::pin(cluster.dispatch(Arc::clone(&peer), request)).await?,
+        None => app.serve(Arc::clone(&peer), request).await,
+    };
     if is_link {
         as_download(&mut response);
     }

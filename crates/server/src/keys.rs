@@ -46,6 +46,10 @@ impl Keys {
         Self { kept: self.main, ..self }
     }
 
+    pub fn has_given_main(&self) -> bool {
+        self.main != self.kept
+    }
+
     pub fn hashes(&self) -> [blake3::Hash; 2] {
         [self.main, self.kept]
     }

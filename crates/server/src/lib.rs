@@ -2,6 +2,7 @@
 
 mod app;
 mod body;
+mod cluster;
 mod config;
 mod connection;
 mod console;
@@ -24,12 +25,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use sandbank_api::{Check, Context, Result, VERSION};
+use sandbank_api::{Check, Context, Error, Result, VERSION};
 use sandbank_engine::Engine;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
 
 use app::App;
+use cluster::{Cluster, Peers};
 use config::Config;
 use connection::Connections;
 use data_dir::DataDir;
@@ -67,55 +69,94 @@ pub fn serve(options: ServeOptions) -> Result<()> {
 
     let runtime = tokio::runtime::Runtime::new().during("cannot start the runtime")?;
     let outcome = runtime.block_on(async {
+        // At once, since a container's first process gets no signal that it does not handle.
+        let mut stop = std::pin::pin!(told_to_stop()?);
         let keys = Keys::load(&data_dir.path, config.api_key.as_deref())?;
-        let engine = Engine::open(config.settings(&data_dir.path)).await?;
+        let (mut settings, mut peers) = (config.settings(&data_dir.path), None);
+        if let Some(cluster) = &config.cluster {
+            if options.private || !keys.has_given_main() {
+                return Err(Error::invalid(
+                    "a node needs `sandbank serve`, and the same SANDBANK_API_KEY or api_key as the others",
+                ));
+            }
+            let joined = tokio::select! {
+ joined = Peers::join(cluster, &data_dir.path) => joined?,
+ _ = &mut stop => return Ok(()),
+ };
+ (peers, settings.node) = Some(joined).unzip();
+        }
+        let engine = Engine::open(settings).await?;
         let address = (!options.private).then(|| config.listen());
         let opened = async {
-            let tenants =
-                Tenants::open(Arc::clone(&engine), Keeper::Folder(data_dir.path.clone()))?;
-            Ok((tenants, Listeners::bind(&data_dir.path, address, tls, urls).await?))
+            let keeper = peers.clone().map_or(Keeper::Folder(data_dir.path.clone()), Keeper::Cluster);
+            let tenants = Tenants::open(Arc::clone(&engine), keeper)?;
+            let listeners = Listeners::bind(&data_dir.path, address, tls, urls).await?;
+            let cluster = match peers {
+                Some(peers) => Some(Cluster::start(peers, Arc::clone(&engine), Arc::clone(&tenants)).await?),
+                None => None,
+            };
+            let app = App::new(&engine, Arc::clone(&listeners.port_urls), tenants, cluster);
+            Ok((Arc::new(app), listeners))
         };
-        let (tenants, listeners) = match opened.await {
+        let (app, listeners) = match opened.await {
             Ok(opened) => opened,
             Err(error) => {
                 engine.stop().await;
                 return Err(error);
             }
         };
-        let app = Arc::new(App::new(&engine, Arc::clone(&listeners.port_urls), tenants));
-        let connections = Connections::new(app, keys, config.max_connections());
+        let connections = Connections::new(Arc::clone(&app), keys, config.max_connections());
         let idle_exit = options.private.then(|| config.idle_exit());
-        let served = listen_until_stopped(listeners, &connections, &engine, idle_exit).await;
+        listen_until_stopped(&listeners, &connections, &engine, idle_exit, stop).await;
+        if let Some(cluster) = &app.cluster {
+            // Requests for what it still has must reach it.
+            tokio::select! {
+                never = listeners.accept_all(&connections) => match never {},
+                () = cluster.drain() => {}
+            }
+        }
+        drop(listeners);
         connections.close_when_idle();
         let _ = tokio::time::timeout(STOP_GRACE, engine.operations.all_ended()).await;
         engine.stop().await;
+        if let Some(cluster) = &app.cluster {
+            cluster.leave().await;
+        }
         connections.await_closed().await;
         tracing::info!("stopped");
-        served
+        Ok(())
     });
     runtime.shutdown_background();
     outcome
 }
 
 async fn listen_until_stopped(
-    listeners: Listeners,
+    listeners: &Listeners,
     connections: &Connections,
     engine: &Engine,
     idle_exit: Option<Duration>,
-) -> Result<()> {
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut interrupt = signal(SignalKind::interrupt())?;
+    stop: impl Future<Output = &'static str>,
+) {
     tracing::info!(version = VERSION, url = listeners.url, "listening");
     // Whoever started a private server may have stopped reading.
     let _ = writeln!(std::io::stdout(), "listening on {}", listeners.url);
     let reason = tokio::select! {
         never = listeners.accept_all(connections) => match never {},
         () = listeners.until_idle(connections, engine, idle_exit) => "idle",
-        _ = terminate.recv() => "SIGTERM",
-        _ = interrupt.recv() => "SIGINT",
+        signal = stop => signal,
     };
     tracing::info!(reason, "stopping");
-    Ok(())
+}
+
+fn told_to_stop() -> Result<impl Future<Output = &'static str>> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => "SIGTERM",
+            _ = interrupt.recv() => "SIGINT",
+        }
+    })
 }
 
 /// JSON lines on standard error, so that no text from a sandbox can pass for a line of its own.

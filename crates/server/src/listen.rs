@@ -66,6 +66,7 @@ impl Listeners {
                 }
             };
             let accepted = tokio::select! {
+                accepted = connections.accept_node() => accepted,
                 accepted = self.socket.accept() => accepted.map(|(stream, _)| connections.serve_local(stream)),
                 accepted = from_port => accepted.map(|(stream, client)| {
                     // These fail only on a connection that is already dead.
@@ -137,7 +138,7 @@ fn bind_socket(data_dir: &Path) -> io::Result<UnixListener> {
 }
 
 /// Small replies go out at once, and a peer that has vanished is noticed within a few minutes.
-fn tune(stream: &TcpStream) -> io::Result<()> {
+pub fn tune(stream: &TcpStream) -> io::Result<()> {
     stream.set_nodelay(true)?;
     sockopt::set_socket_keepalive(stream, true)?;
     sockopt::set_tcp_keepidle(stream, Duration::from_secs(60))?;

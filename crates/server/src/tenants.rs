@@ -12,10 +12,11 @@ use sandbank_api::{
     Context, CreateKey, Error, ErrorCode, KeyInfo, NewKey, Quota, Result, TenantInfo, now_ms,
     random_hex,
 };
-use sandbank_engine::{Engine, check_quota};
+use sandbank_engine::{Cancel, Engine, check_quota};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, watch};
 
+use crate::cluster::{Errand, Peers};
 use crate::keys::new_key;
 
 const FILE: &str = "tenants.json";
@@ -41,6 +42,7 @@ pub struct Tenants {
 
 pub enum Keeper {
     Folder(PathBuf),
+    Cluster(Arc<Peers>),
 }
 
 impl Book {
@@ -118,6 +120,8 @@ impl Tenants {
     pub fn open(engine: Arc<Engine>, keeper: Keeper) -> Result<Arc<Self>> {
         let bytes = match &keeper {
             Keeper::Folder(folder) => read(folder)?,
+            // The node reads them before it serves.
+            Keeper::Cluster(_) => None,
         };
         let tenants =
             Self { engine, book: watch::Sender::default(), keeper, turn: Mutex::default() };
@@ -154,8 +158,23 @@ impl Tenants {
                 let bytes = Book::revised(read(folder)?.as_deref(), &change)?;
                 write(folder, &bytes).during(FILE).map(|()| bytes)
             })?,
+            Keeper::Cluster(peers) => {
+                let bytes = peers.secret.change_tenants(|old| Book::revised(old, &change)).await?;
+                peers.spread_news().await;
+                bytes
+            }
         };
         self.take_up(Some(&bytes))
+    }
+
+    /// Deletes what the tenant has, on every node.
+    pub async fn clear_out(&self, tenant: &str, cancel: &Cancel) -> Result<()> {
+        self.engine.clear_out(tenant, cancel).await?;
+        let Keeper::Cluster(peers) = &self.keeper else { return Ok(()) };
+        for member in peers.membership.members() {
+            peers.ask(&member, &Errand::ClearOut { tenant: tenant.into() }).await?;
+        }
+        Ok(())
     }
 
     pub async fn create_key(&self, CreateKey { tenant, note, .. }: CreateKey) -> Result<NewKey> {

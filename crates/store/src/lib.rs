@@ -8,7 +8,8 @@ mod blobs;
 mod cache;
 mod chunker;
 mod courtesy;
-mod format;
+#[doc(hidden)]
+pub mod format;
 mod gc;
 mod index;
 mod lease;
@@ -25,6 +26,7 @@ mod writer;
 
 use sandbank_api::{Error, ErrorCode, Result};
 
+pub use backend::{Fence, Ledger, Tag};
 pub use reader::{ContentReader, Extractor};
 pub use records::no_such_snapshot;
 pub use store::Store;

@@ -152,6 +152,11 @@ impl Store {
         lease.check()
     }
 
+    pub fn holders(&self) -> Result<Vec<String>> {
+        let names = self.backend().list(HOLDS)?.into_iter().map(|listed| listed.name);
+        Ok(names.filter(|name| is_holder(name)).collect())
+    }
+
     /// Ends the hold of `holder`, if it has one.
     pub fn release(&self, holder: &str) -> Result<()> {
         self.backend().delete(&hold_key(holder)?)

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use sandbank_api::{Error, Result};
 
-use crate::backend::{Backend, Bucket, Folder, Location, MARKER};
+use crate::backend::{Backend, Bucket, Fence, Folder, Ledger, Location, MARKER};
 use crate::blobs::Blobs;
 use crate::cache::{CACHE_BYTES, PackCache};
 use crate::format::record::{check_marker, encode_marker};
@@ -64,6 +64,13 @@ impl Store {
             records: Arc::new(Memo::new(64 << 20)),
             whole: Arc::new(Memo::new(16_384)),
         })
+    }
+
+    /// For a node of a cluster. From now on, every write to the store asks `fence` first.
+    pub fn share(&self, fence: Fence) -> Result<Ledger> {
+        let refusal =
+            || Error::invalid("a cluster's store must be a bucket: s3://, gs:// or az://");
+        Ledger::open(self.backend().as_bucket().ok_or_else(refusal)?, fence)
     }
 
     pub(crate) fn backend(&self) -> &dyn Backend {

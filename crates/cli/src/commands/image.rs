@@ -3,7 +3,9 @@
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use sandbank_api::{Context, Error, ImageInfo, ImportImage, PullImage, RemoveImage, Result};
+use sandbank_api::{
+    Context, Error, ErrorCode, ImageInfo, ImportImage, PullImage, RemoveImage, Result,
+};
 use sandbank_client::Client;
 
 use crate::docker_config::{Login, login_for};
@@ -62,11 +64,13 @@ pub fn main(action: Action) -> Result<u8> {
     let (images, json) = match action {
         Action::Ls { json } => (client.images(&control)?, json),
         Action::Pull { name, username, json, .. } => {
-            let login = match username {
-                Some(username) => Some(Login { username, password: read_password()?.into() }),
-                None => login_for(&name),
+            let image = match username {
+                Some(username) => {
+                    let login = Login { username, password: read_password()?.into() };
+                    pull(&client, &name, Some(login), false)?
+                }
+                None => pull_with_saved_login(&client, &name)?,
             };
-            let image = pull(&client, &name, login, false)?;
             if json {
                 return print_json(&image).map(|()| 0);
             }
@@ -101,6 +105,18 @@ pub fn pull_if_missing(client: &Client, image: Option<&str>) -> Result<()> {
     let Err(error) = pull(client, name, None, true) else { return Ok(()) };
     signals::check()?;
     pull(client, name, Some(login_for(name).ok_or(error)?), true).map(drop)
+}
+
+/// Tenants and clusters take no logins, which must not keep them from public images.
+fn pull_with_saved_login(client: &Client, name: &str) -> Result<Option<ImageInfo>> {
+    let login = login_for(name);
+    let has_login = login.is_some();
+    match pull(client, name, login, false) {
+        Err(error) if has_login && error.code == ErrorCode::PermissionDenied => {
+            pull(client, name, None, false).map_err(|_| error)
+        }
+        pulled => pulled,
+    }
 }
 
 fn pull(

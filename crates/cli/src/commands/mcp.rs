@@ -19,8 +19,8 @@ use crate::signals;
 use crate::tools::{self, Plan, Workshop};
 
 const INSTRUCTIONS: &str = "These tools work in a Linux sandbox. Relative paths start at \
-    /workspace. Every run, write and edit can be taken back with undo, and fork gives a copy in \
-    which to try something. Output is bounded, and says so where it was cut.";
+    /workspace. Every run, write and edit can be taken back with undo, except in a mounted bucket, \
+    volume or grant. Fork gives a copy in which to try something. Output is bounded, and says so where it was cut.";
 const SIGNAL_CHECK: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]

@@ -32,9 +32,8 @@ pub fn main(Arguments { print }: Arguments) -> Result<u8> {
         return print_line(printable(&link)).map(|()| 0);
     }
     print_line(printable(&format!("{url}/")))?;
-    if let Err(error) = open(&link) {
-        note(format_args!("{error}; `sandbank ui --print` gives a URL that signs in"));
-    }
+    note("if no browser opens signed in, `sandbank ui --print` gives a URL that signs in");
+    open(&link).unwrap_or_else(note);
     Ok(0)
 }
 

@@ -50,7 +50,7 @@ fn paths(given: Vec<String>) -> Vec<RawPath> {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Snapshot {
-    /// Serves wherever the id does.
+    /// Serves wherever the id does, until this server ends.
     name: Option<String>,
 }
 
@@ -60,9 +60,9 @@ impl Action for Snapshot {
     const CHANGES_FILES: bool = false;
 
     fn act(self, bench: &Bench, control: &Control) -> Result<String> {
-        let mut request = TakeSnapshot::default();
-        request.name = self.name;
-        Ok(format!("took the snapshot {}", bench.sandbox.snapshot(&request, control)?.id))
+        let id = bench.sandbox.snapshot(&TakeSnapshot::default(), control)?.id;
+        self.name.into_iter().for_each(|name| bench.name(name, id.clone()));
+        Ok(format!("took the snapshot {id}"))
     }
 }
 

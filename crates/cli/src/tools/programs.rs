@@ -78,7 +78,7 @@ fn changed_by(bench: &Bench, command: &str, control: &Control) -> Result<String>
     Ok(match changes(bench, &tracking.before.id, Some(after.id), control)? {
         None => {
             bench.steps().pop();
-            "no file changed".into()
+            "no file changed, mounts aside; undo passes over this command".into()
         }
         Some(lines) => format!("changed files (before: {})\n{lines}", tracking.before.id),
     })
@@ -108,7 +108,10 @@ impl Action for Search {
     fn act(self, bench: &Bench, control: &Control) -> Result<String> {
         let path = self.path.unwrap_or_else(|| ".".into());
         let path = if path.starts_with('-') { format!("./{path}") } else { path };
-        let glob = self.glob.as_deref().unwrap_or("*");
+        let glob = self.glob.as_deref().unwrap_or("*").trim_start_matches("**/");
+        if glob.contains('/') {
+            return Err(Error::invalid("glob is for names alone; give the folder as path"));
+        }
         let flags = format!(
             "-nHI{}{}",
             if self.literal { "F" } else { "E" },

@@ -1,5 +1,6 @@
 //! The sandboxes that an agent may touch: the one that it was given, and its forks.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -25,6 +26,8 @@ pub struct Workshop {
     plan: Plan,
     /// Empty until the first call, since hosts start servers that they never use.
     places: Mutex<Vec<Arc<Place>>>,
+    /// The agent's names for snapshots. In the store, they would be taken for the user's own.
+    names: Mutex<HashMap<String, String>>,
 }
 
 pub struct Place {
@@ -69,7 +72,7 @@ impl Place {
 
 impl Workshop {
     pub fn new(client: Client, plan: Plan) -> Self {
-        Self { client, plan, places: Mutex::default() }
+        Self { client, plan, places: Mutex::default(), names: Mutex::default() }
     }
 
     pub fn bench(&self, id: Option<&str>, control: &Control) -> Result<Bench<'_>> {
@@ -146,9 +149,15 @@ impl Bench<'_> {
         Ok(place.sandbox.id().into())
     }
 
+    pub fn name(&self, name: String, snapshot: String) {
+        lock(&self.workshop.names).insert(name, snapshot);
+    }
+
     /// The id of a snapshot, if it is of one of the agent's sandboxes.
     pub fn own_snapshot(&self, id_or_name: &str, control: &Control) -> Result<String> {
-        let info = self.workshop.client.snapshot(id_or_name).info(control)?;
+        let named = lock(&self.workshop.names).get(id_or_name).cloned();
+        let info =
+            self.workshop.client.snapshot(named.as_deref().unwrap_or(id_or_name)).info(control)?;
         let is_of = |place: &Arc<Place>| info.sandbox.as_deref() == Some(place.sandbox.id());
         match lock(&self.workshop.places).iter().any(is_of) {
             true => Ok(info.id),

@@ -16,18 +16,22 @@ pub use settings::BucketSettings;
 use crate::engine::Shared;
 use crate::live::Live;
 use crate::state::Record;
+use crate::tenant::bounded;
 use crate::{Cancel, Sandbox, blocking, unless_cancelled};
 
 impl Shared {
     pub(crate) fn settle_mount<'a>(
         &self,
-        mount: Mount,
+        mut mount: Mount,
         record: &Record,
         others: impl ExactSizeIterator<Item = &'a Mount>,
     ) -> Result<Mount> {
         if mount.profile.is_some() {
             self.require_host_access(&record.tenant, "the server's bucket profiles")?;
         }
+        let cache = (mount.cache_size, Some(self.settings.buckets.cache_bytes));
+        mount.cache_size =
+            bounded("a mount's cache", cache, self.quota(&record.tenant).limits.disk)?;
         self.settings.buckets.settle(mount, record, others)
     }
 }

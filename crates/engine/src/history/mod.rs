@@ -56,6 +56,10 @@ impl History {
             None => make_private_folder(&own_store).and_then(|()| Store::open_folder(&own_store)),
         };
         let store = store.map_err(|error| error.during("cannot open the store"))?;
+        // No other server writes to this one, so whatever is half written is from a crash.
+        for leftover in std::fs::read_dir(own_store.join("tmp")).into_iter().flatten().flatten() {
+            let _ = std::fs::remove_file(leftover.path());
+        }
         Ok(Self {
             store,
             layers: Layers::open(&layers, settings.layer_cache_bytes)?,

@@ -1,6 +1,7 @@
 //! Snapshots and restores of one sandbox. They take turns, and hold the sandbox still.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use sandbank_api::{
@@ -39,6 +40,10 @@ pub enum Occasion {
     Tracking,
     /// For a fork, a diff or a restore. It becomes no later snapshot's parent.
     Passing,
+    /// As a passing one, for a cluster to resume from. No quota refuses it, or the next.
+    Upkeep,
+    /// Of files that another node has gone on without.
+    Rescue,
 }
 
 /// Used on a blocking thread.
@@ -92,6 +97,7 @@ impl Sandbox {
             (true, true) => Occasion::Tracking,
             (true, false) => return Err(Error::invalid("automatic takes no other option")),
         };
+        self.tell_of_rollback().await?;
         self.flush_mounts(false, cancel).await.during("cannot take a snapshot")?;
         Ok(self.take_snapshot(request, occasion, cancel).await?.info)
     }
@@ -104,7 +110,9 @@ impl Sandbox {
     ) -> Result<Snapshot> {
         let taken = self.in_session(cancel, move |session| {
             let Sandbox { shared, tenant, .. } = &*session.sandbox;
-            shared.require_snapshot_room(tenant, occasion != Occasion::Asked)?;
+            if !matches!(occasion, Occasion::Upkeep | Occasion::Rescue) {
+                shared.require_snapshot_room(tenant, occasion != Occasion::Asked)?;
+            }
             let exclusions = Exclusions::new(&[&request.exclude], session.mounts())?;
             let writer = session.writer()?;
             // The sandbox runs on while the store makes the snapshot durable.
@@ -123,6 +131,7 @@ impl Sandbox {
         for path in request.paths.iter_mut().flatten() {
             *path = plain_path(path)?;
         }
+        self.tell_of_rollback().await?;
         let restored = self.in_session(cancel, move |session| session.restore(request)).await;
         restored.map_err(|error| error.during("cannot restore"))
     }
@@ -250,7 +259,7 @@ impl Session {
             name: request.name,
             parent: self.record.head.clone(),
             sandbox: Some(self.record.id.clone()),
-            automatic: occasion != Occasion::Asked,
+            automatic: !matches!(occasion, Occasion::Asked | Occasion::Rescue),
             image: self.record.image.clone(),
             image_fingerprint: self.image.fingerprint.clone(),
             created_at_ms,
@@ -279,6 +288,13 @@ impl Session {
             Some(last) => last,
             None => writer.commit_unless(Snapshot { info, root }, &self.stop())?,
         };
+        if snapshot.info.exclude.is_empty() {
+            self.sandbox.resume_from(&snapshot).inspect_err(|_| {
+                if self.memory.last.as_ref().is_none_or(|last| last.info.id != snapshot.info.id) {
+                    let _ = self.image.bare.store.remove_snapshot(&snapshot.info.id);
+                }
+            })?;
+        }
         self.memory.files.learn(lesson);
         self.memory.last = Some(snapshot.clone());
         if occasion == Occasion::Asked {
@@ -286,7 +302,7 @@ impl Session {
                 .note(&snapshot.info.id, LogEvent::Snapshot { snapshot: snapshot.info.clone() });
         }
         // The snapshot stands whether or not this is recorded; the next would only miss its parent.
-        if occasion != Occasion::Passing
+        if matches!(occasion, Occasion::Asked | Occasion::Tracking)
             && let Err(error) = self.update(|record| record.head = Some(snapshot.info.id.clone()))
         {
             tracing::warn!(sandbox = self.record.id, %error, "cannot record a snapshot");
@@ -295,6 +311,7 @@ impl Session {
     }
 
     fn restore(&mut self, request: RestoreSnapshot) -> Result<RestoreReport> {
+        self.sandbox.require_staying()?;
         let wanted = self
             .sandbox
             .shared
@@ -338,6 +355,7 @@ impl Session {
         // So that a server that is killed from here on finishes the restore when it starts again.
         self.update(|record| record.restoring = Some(request_by_id))?;
         let changed = ready.commit();
+        self.sandbox.is_touched.store(true, Ordering::Release);
         let is_whole = changed.is_ok() && request.paths.is_none();
         let recorded = self.update(|record| {
             record.restoring = None;

@@ -81,7 +81,7 @@ impl Engine {
         blocking(move || work(&shared)).await
     }
 
-    fn shelf(&self) -> Result<Shelf> {
+    pub(crate) fn shelf(&self) -> Result<Shelf> {
         let _counted = Arc::clone(&self.snapshot_calls).try_acquire_owned().map_err(|_| {
             let message =
                 format!("this key has {MAX_TENANT_SNAPSHOT_CALLS} calls on snapshots under way");
@@ -164,6 +164,7 @@ impl Engine {
             (Some(to), None) => Ok(to.clone()),
             (None, Some(sandbox)) => {
                 let sandbox = self.sandbox(sandbox)?;
+                sandbox.tell_of_rollback().await?;
                 self.snapshot_info(request.from.clone()).await?;
                 Ok(sandbox
                     .take_snapshot(TakeSnapshot::default(), Occasion::Passing, cancel)
@@ -243,7 +244,9 @@ impl Engine {
         let bytes = if range.limit() == 0 {
             stream::iter((!whole.is_empty()).then(|| Ok(whole.into()))).boxed()
         } else {
-            outflow(self.shared.stopping.clone(), move |outlet| {
+            let shelf = self.shelf()?;
+            outflow(shelf.stopping.clone(), move |outlet| {
+                let _counted = shelf;
                 outlet.bytes(|into| Ok(std::io::copy(&mut range, into).map(drop)?))
             })
             .await?

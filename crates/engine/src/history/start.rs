@@ -23,7 +23,7 @@ pub fn fill(shared: &Shared, record: &mut Record, root: &RootFs, cancel: &Cancel
         return plain.fill(&image.bare, &stop);
     };
     let mut copy = || {
-        history.store.hold(&record.id, &base)?;
+        history.store.hold(&record.holder(), &base)?;
         if let Some(warning) = plain.check(&image.under(&base), None, &stop)?
             && !record.warnings.contains(&warning)
         {
@@ -44,7 +44,7 @@ pub fn stack_under(
     cancel: &Cancel,
 ) -> Result<Stack> {
     let history = &shared.history;
-    history.store.hold(&record.id, base)?;
+    history.store.hold(&record.holder(), base)?;
     let bare = history.image(&shared.jail, &shared.ground_of(record)?)?.bare;
     let stack = history
         .layers

@@ -72,6 +72,7 @@ impl Shared {
 
     fn apply_retention(&self) -> Result<u64> {
         let (store, settings) = (&self.history.store, &self.settings);
+        self.release_stray_holds()?;
         let oldest_kept = now_ms().saturating_sub(settings.automatic_max_age.as_millis() as u64);
         let (mut newer_by_sandbox, mut removed) = (HashMap::new(), 0);
         for info in store

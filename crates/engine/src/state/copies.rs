@@ -1,7 +1,7 @@
 //! The database, and a spare copy of its records from which it is rebuilt when it is damaged.
 //!
-//! The spare is written second. One that misses a write is removed, so it never holds a state older
-//! than the last that was acknowledged.
+//! The spare is written second, and removed if it misses a write. Both count their writes, since
+//! SQLite takes a damaged log for the end of it, and an empty file for a new database.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use rusqlite::Connection;
 use sandbank_api::{ErrorCode, Result};
 
-use super::database::{FILE, Row, Table, checked_rows, connect, execute, failure};
+use super::database::{FILE, Row, Table, checked_rows, connect, damaged, execute, failure};
 
 const SPARE: &str = "state-spare.db";
 const DAMAGED: &str = "state-damaged.db";
@@ -19,6 +19,14 @@ pub struct Copies {
     folder: PathBuf,
     main: Connection,
     spare: Option<Connection>,
+    writes: i32,
+}
+
+/// In SQLite's header.
+const COUNTER: &str = "application_id";
+
+fn writes_of(connection: &Connection) -> i32 {
+    connection.pragma_query_value(None, COUNTER, |row| row.get(0)).unwrap_or(0)
 }
 
 fn remove(folder: &Path, name: &str) {
@@ -39,7 +47,7 @@ fn rename(folder: &Path, from: &str, to: &str) -> Result<()> {
 }
 
 /// Makes a closed database at `name`, which appears only once it is whole.
-fn write_out(folder: &Path, name: &str, rows: &[Vec<Row>; 2]) -> Result<()> {
+fn write_out(folder: &Path, name: &str, rows: &[Vec<Row>; 2], writes: i32) -> Result<()> {
     const NEXT: &str = "state-next.db";
     remove(folder, NEXT);
     let mut connection = connect(&folder.join(NEXT))?;
@@ -47,6 +55,7 @@ fn write_out(folder: &Path, name: &str, rows: &[Vec<Row>; 2]) -> Result<()> {
     for (table, rows) in Table::ALL.into_iter().zip(rows) {
         rows.iter().try_for_each(|row| table.put(&transaction, row))?;
     }
+    transaction.pragma_update(None, COUNTER, writes).map_err(failure)?;
     transaction.commit().map_err(failure)?;
     connection.close().map_err(|(_, error)| failure(error))?;
     rename(folder, NEXT, name)
@@ -74,6 +83,15 @@ impl Copies {
         let (path, spare_path) = (folder.join(FILE), folder.join(SPARE));
         let spare = spare_path.exists().then(|| open_checked(&spare_path).ok()).flatten();
         let found = (path.exists() || spare.is_none()).then(|| open_checked(&path));
+        let writes = spare.as_ref().map_or(0, |(spare, _)| writes_of(spare));
+        let found = found.map(|found| match (found?, &spare) {
+            ((main, rows), Some((_, kept)))
+                if rows != *kept && writes.wrapping_sub(writes_of(&main)) > 0 =>
+            {
+                Err(damaged("it has lost writes"))
+            }
+            (sound, _) => Ok(sound),
+        });
         let is_damage = |code| matches!(code, ErrorCode::Corrupt | ErrorCode::Internal);
         let (main, spare) = match (found, spare) {
             (Some(Ok((main, rows))), Some((spare, same))) if rows == same => (main, Some(spare)),
@@ -95,13 +113,13 @@ impl Copies {
                 );
                 let (spare, rows) = spare.unzip();
                 rename(folder, FILE, DAMAGED)?;
-                write_out(folder, FILE, &rows.unwrap_or_default())?;
+                write_out(folder, FILE, &rows.unwrap_or_default(), writes)?;
                 let main = connect(&path)?;
                 let _ = salvage_logs(folder, &main);
                 (main, spare)
             }
         };
-        let mut copies = Self { folder: folder.to_owned(), main, spare };
+        let mut copies = Self { folder: folder.to_owned(), writes: writes_of(&main), main, spare };
         copies.replace_missing_spare();
         Ok(copies)
     }
@@ -109,7 +127,7 @@ impl Copies {
     fn replace_missing_spare(&mut self) {
         let make = || {
             let rows = [Table::Sandboxes.rows(&self.main)?, Table::Volumes.rows(&self.main)?];
-            write_out(&self.folder, SPARE, &rows)?;
+            write_out(&self.folder, SPARE, &rows, self.writes)?;
             connect(&self.folder.join(SPARE))
         };
         if self.spare.is_none() {
@@ -134,8 +152,28 @@ impl Copies {
         }
     }
 
-    pub fn on_both(&mut self, change: impl Fn(&Connection) -> Result<()>) -> Result<()> {
-        self.on_main(&change)?;
+    /// With `is_durable`, the change is on the disk when this returns.
+    pub fn on_both(
+        &mut self,
+        is_durable: bool,
+        change: impl Fn(&Connection) -> Result<()>,
+    ) -> Result<()> {
+        let writes = self.writes.wrapping_add(1);
+        let commit = |connection: &Connection| {
+            let transaction = connection.unchecked_transaction().map_err(failure)?;
+            change(&transaction)?;
+            transaction.pragma_update(None, COUNTER, writes).map_err(failure)?;
+            transaction.commit().map_err(failure)
+        };
+        let change = |connection: &Connection| {
+            let set = |level| connection.pragma_update(None, "synchronous", level).map_err(failure);
+            match is_durable {
+                true => set("FULL").and_then(|()| commit(connection)).and(set("NORMAL")),
+                false => commit(connection),
+            }
+        };
+        self.on_main(change)?;
+        self.writes = writes;
         if self.spare.take_if(|spare| change(spare).is_err()).is_some() {
             remove(&self.folder, SPARE);
         }

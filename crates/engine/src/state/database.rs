@@ -130,6 +130,10 @@ pub fn connect(path: &Path) -> Result<Connection> {
         return Err(Error::new(ErrorCode::Unsupported, message));
     };
     migrate(&mut connection, pending).map_err(failure)?;
+    if version == 1 {
+        let rows = Table::Sandboxes.rows(&connection)?;
+        rows.iter().try_for_each(|row| Table::Sandboxes.put(&connection, row))?;
+    }
     Ok(connection)
 }
 

@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 
 use copies::Copies;
 use database::{Row, Table, damaged, execute, failure};
-pub use record::Record;
+pub use record::{Base, Record};
 
 use crate::volumes::VolumeRecord;
 
@@ -50,7 +50,7 @@ impl State {
 
     fn put(&self, table: Table, id: &str, record: &impl Serialize, flag: bool) -> Result<()> {
         let row = Row { id: id.to_owned(), record: json(record)?, flag };
-        self.0.lock().on_both(|connection| table.put(connection, &row))
+        self.0.lock().on_both(false, |connection| table.put(connection, &row))
     }
 
     pub fn save(&self, record: &Record) -> Result<()> {
@@ -63,7 +63,7 @@ impl State {
     }
 
     pub fn forget(&self, id: &str) -> Result<()> {
-        self.0.lock().on_both(|connection| Table::Sandboxes.remove(connection, id))
+        self.0.lock().on_both(false, |connection| Table::Sandboxes.remove(connection, id))
     }
 
     pub fn add_volume(&self, record: &VolumeRecord) -> Result<()> {
@@ -73,15 +73,11 @@ impl State {
     /// Unlike other changes, this one is on the disk when it returns.
     pub fn mark_volume(&self, record: &VolumeRecord, is_whole: bool) -> Result<()> {
         let row = Row { id: record.id.clone(), record: json(record)?, flag: is_whole };
-        self.0.lock().on_both(|connection| {
-            connection.pragma_update(None, "synchronous", "FULL").map_err(failure)?;
-            let marked = Table::Volumes.put(connection, &row);
-            marked.and(connection.pragma_update(None, "synchronous", "NORMAL").map_err(failure))
-        })
+        self.0.lock().on_both(true, |connection| Table::Volumes.put(connection, &row))
     }
 
     pub fn forget_volume(&self, id: &str) -> Result<()> {
-        self.0.lock().on_both(|connection| Table::Volumes.remove(connection, id))
+        self.0.lock().on_both(false, |connection| Table::Volumes.remove(connection, id))
     }
 
     /// An entry with the same `key` is replaced. A sandbox that is gone gets none.

@@ -49,6 +49,26 @@ pub struct Record {
     pub clock: Clock,
     #[serde(default)]
     pub notes: Notes,
+    /// In a cluster: how often it had changed nodes when this one got it.
+    #[serde(default)]
+    pub moves: Option<u64>,
+    /// A loss of files that no caller has heard of yet.
+    #[serde(default)]
+    pub untold: Option<String>,
+}
+
+impl Record {
+    /// The name under which it holds its base. Each node has its own, so none can end another's.
+    pub fn holder(&self) -> String {
+        match self.moves {
+            None => self.id.clone(),
+            Some(moves) => format!("{}.{moves}", self.id),
+        }
+    }
+
+    pub fn is_pinned(&self) -> bool {
+        self.volumes.claimed_paths().next().is_some()
+    }
 }
 
 /// A snapshot in full, since its own record may be deleted while the sandbox lives.

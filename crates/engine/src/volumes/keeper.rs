@@ -75,6 +75,8 @@ fn record(id: &str) -> Result<Record> {
         expires_at_ms: None,
         clock: Default::default(),
         notes: Default::default(),
+        moves: None,
+        untold: None,
     })
 }
 

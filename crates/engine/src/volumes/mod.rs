@@ -25,7 +25,7 @@ use volume::{Phase, Volume};
 
 use crate::engine::Shared;
 use crate::tenant::{Viewer, bounded, check_count};
-use crate::{Cancel, Engine, blocking};
+use crate::{Cancel, Engine, Owner, blocking};
 
 /// By id. One that is being made holds its name, and is found by no other look-up.
 #[derive(Default)]
@@ -58,6 +58,21 @@ impl Volumes {
                 .find(|one| one.record.name == id_or_name && viewer.is(&one.record.tenant)),
         };
         found.filter(|volume| volume.is_whole()).cloned().ok_or_else(|| missing(id_or_name))
+    }
+
+    /// Whether there is one with this id, or with this name among `owner`'s, even unfinished.
+    pub fn has(&self, owner: &Owner, id_or_name: &str) -> bool {
+        let volumes = self.0.read();
+        let is_named =
+            |one: &Arc<Volume>| one.record.name == id_or_name && one.record.tenant == *owner;
+        volumes.contains_key(id_or_name)
+            || (!is_volume_id(id_or_name) && volumes.values().any(is_named))
+    }
+
+    /// The id, the name and the owner of each.
+    pub fn identities(&self) -> Vec<(String, String, Owner)> {
+        let records = self.all().into_iter().map(|volume| volume.record.clone());
+        records.map(|record| (record.id, record.name, record.tenant)).collect()
     }
 
     /// Oldest first.

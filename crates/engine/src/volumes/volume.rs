@@ -118,6 +118,7 @@ impl Volume {
     pub fn make(&self, shared: &Shared, source: Option<&Self>, cancel: &Cancel) -> Result<()> {
         shared.state.add_volume(&self.record)?;
         let fill = || {
+            shared.claim_volume(&self.record.id, &self.record.name, &self.record.tenant)?;
             let folder = self.folder(shared)?;
             match source {
                 Some(source) => source.copy_into(shared, &folder, cancel)?,
@@ -181,6 +182,7 @@ impl Volume {
             folder.remove_files()?;
         }
         remove_path(&shared.settings.data_dir.join(self.path()))?;
+        shared.abandon_volume(&self.record.id)?;
         shared.state.forget_volume(&self.record.id)
     }
 }

@@ -1,6 +1,7 @@
 //! The server's config file.
 
 mod buckets;
+mod cluster;
 mod reader;
 mod values;
 
@@ -16,6 +17,7 @@ use serde::Deserialize;
 
 use crate::ServeOptions;
 use buckets::Buckets;
+pub use cluster::Cluster;
 use values::{Cgroups, Scalar, Size, Span};
 
 /// In the data folder; read when no other file is named.
@@ -31,6 +33,7 @@ pub struct Config {
     data_dir: Option<PathBuf>,
     pub api_key: Option<String>,
     pub tls: Option<Tls>,
+    pub cluster: Option<Cluster>,
     defaults: Defaults,
     grants: Vec<Grant>,
     upload_expiry: Option<Span>,

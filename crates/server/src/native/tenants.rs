@@ -2,10 +2,8 @@
 
 use std::sync::Arc;
 
-use axum::extract::State;
 use axum::{Extension, Json};
 use sandbank_api::{CreateKey, CreateLink, KeyInfo, Link, NewKey, Quota, TenantInfo};
-use sandbank_engine::Engine;
 use utoipa_axum::routes;
 
 use super::Routes;
@@ -65,16 +63,11 @@ async fn set_quota(
 
 /// Deletes a tenant, with its keys, sandboxes, volumes and snapshots.
 #[utoipa::path(delete, path = "/tenants/{tenant}", responses((status = OK)))]
-async fn delete_tenant(
-    State(engine): State<Arc<Engine>>,
-    Admin(tenants): Admin,
-    Id(name): Id,
-    tracked: Tracked,
-) -> Reply<()> {
+async fn delete_tenant(Admin(tenants): Admin, Id(name): Id, tracked: Tracked) -> Reply<()> {
     let delete = |cancel| async move {
         tenants.revoke_keys_of(&name).await?;
         let rest = async {
-            engine.clear_out(&name, &cancel).await?;
+            tenants.clear_out(&name, &cancel).await?;
             tenants.forget(&name).await
         };
         rest.await.map_err(|error| error.after_changing("its keys are revoked; delete it again"))

@@ -41,7 +41,8 @@ use sandbank_engine::{Cancel, Engine};
 use tokio::time::timeout;
 
 use crate::keys;
-use failure::Failure;
+pub use failure::Failure;
+pub use paging::one_page;
 
 /// Where commands and relative paths start. Programs written for Vercel spell it out.
 const WORKING_FOLDER: &str = "/vercel/sandbox";

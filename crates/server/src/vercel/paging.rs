@@ -1,12 +1,20 @@
 //! Listings, a page at a time. A cursor is the last item's place in the order, so items that come
 //! or go between two pages move no others.
 
+use std::sync::Arc;
+
 use axum::Json;
-use base64::Engine;
+use axum::extract::FromRequestParts;
+use axum::http::request::Parts;
+use base64::Engine as _;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use sandbank_api::{Error, Result};
+use sandbank_engine::Engine;
 use serde::Deserialize;
 use serde_json::{Value, json};
+
+use super::extract::Query;
+use super::failure::Reply;
 
 const DEFAULT_PAGE: usize = 50;
 const LARGEST_PAGE: usize = 1000;
@@ -24,6 +32,9 @@ pub struct Listing {
     sort_order: Order,
     limit: Option<usize>,
     cursor: Option<String>,
+    /// Others follow the items.
+    #[serde(skip)]
+    has_more: bool,
 }
 
 #[derive(Default, PartialEq, Deserialize)]
@@ -62,7 +73,8 @@ impl Listing {
             .filter(|(place, _)| cursor.as_ref().is_none_or(|last| order(place, last).is_gt()))
             .collect();
         placed.sort_by(|one, other| order(&one.0, &other.0));
-        let next = (placed.len() > limit).then(|| URL_SAFE_NO_PAD.encode(&placed[limit - 1].0));
+        let last = placed.get(limit - 1).filter(|_| self.has_more || placed.len() > limit);
+        let next = last.map(|(place, _)| URL_SAFE_NO_PAD.encode(place));
         let page: Vec<_> = placed.into_iter().take(limit).map(|(_, item)| item).collect();
         Ok(Json(json!({ "pagination": { "count": page.len(), "next": next }, title: page })))
     }
@@ -73,6 +85,18 @@ impl Listing {
             .iter()
             .all(|wanted| own().any(|(key, value)| format!("{key}:{}", text_of(value)) == *wanted))
     }
+}
+
+/// Makes one page of those that several nodes gave for a request. `order` is the default one.
+pub async fn one_page(
+    head: &mut Parts,
+    engine: &Arc<Engine>,
+    (title, order): (&str, &str),
+    items: Vec<Value>,
+    has_more: bool,
+) -> Reply {
+    let listing = Listing { has_more, ..Query::from_request_parts(head, engine).await?.0 };
+    Ok(listing.page(title, items, &[listing.sort_by.as_deref().unwrap_or(order)])?)
 }
 
 /// Its id, or else its name, breaks a tie.

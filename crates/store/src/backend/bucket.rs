@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::ops::Range;
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, OnceLock, mpsc};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -20,12 +20,12 @@ use tokio::time::{sleep, timeout};
 
 use super::bucket_error::{explain, is_missing_object};
 use super::settings::{BucketSettings, Provider};
-use super::{Backend, LEASES, Lease, Listed, MARKER, key, too_large};
+use super::{Backend, Fence, LEASES, Lease, Listed, MARKER, key, too_large};
 
 /// A slow request goes on while the bucket answers a probe, sent this often, within this time.
 const PROBE_EVERY: Duration = Duration::from_secs(2);
 const PROBE_LIMIT: Duration = Duration::from_secs(6);
-const TRANSFER_LIMIT: Duration = Duration::from_secs(600);
+pub(super) const TRANSFER_LIMIT: Duration = Duration::from_secs(600);
 /// Less than the time from [`LEASE_TRUSTED_S`] to [`LEASE_LAPSES_S`].
 const DELETE_LIMIT: Duration = Duration::from_secs(20);
 
@@ -47,6 +47,7 @@ struct Connection {
     runtime: Option<Runtime>,
     /// Leases of ours that have ended but may still be listed.
     ended: Mutex<HashSet<String>>,
+    fence: OnceLock<Fence>,
 }
 
 impl Drop for Connection {
@@ -115,7 +116,22 @@ impl Bucket {
             .build()
             .during("starting the store's threads")?;
         let (url, runtime) = (settings.url.clone(), Some(runtime));
-        Ok(Self(Arc::new(Connection { client, url, prefix, runtime, ended: Mutex::default() })))
+        Ok(Self(Arc::new(Connection {
+            client,
+            url,
+            prefix,
+            runtime,
+            ended: Mutex::default(),
+            fence: OnceLock::new(),
+        })))
+    }
+
+    pub(super) fn set_fence(&self, fence: Fence) {
+        self.0.fence.get_or_init(|| fence);
+    }
+
+    pub(super) fn pass_fence(&self) -> Result<()> {
+        self.0.fence.get().map_or(Ok(()), |fence| fence())
     }
 
     fn path(&self, key: &str) -> Path {
@@ -127,7 +143,7 @@ impl Bucket {
     }
 
     /// Runs a request about `key`. `None` if there is no such object.
-    fn run<T, F>(
+    pub(super) fn run<T, F>(
         &self,
         key: &str,
         limit: Duration,
@@ -174,6 +190,7 @@ impl Bucket {
     }
 
     fn delete_within(&self, key: &str, limit: Duration) -> Result<()> {
+        self.pass_fence()?;
         self.run(key, limit, async |client, path| client.delete(&path).await).map(drop)
     }
 }
@@ -184,6 +201,10 @@ async fn timeout_later<T>(limit: Duration, request: impl Future<Output = T>) -> 
 }
 
 impl Backend for Bucket {
+    fn as_bucket(&self) -> Option<&Bucket> {
+        Some(self)
+    }
+
     fn create(&self, marker: Bytes) -> Result<()> {
         let first = async |client: Client, prefix: Path| {
             // Consoles show a folder by making an object of its name.
@@ -225,6 +246,7 @@ impl Backend for Bucket {
     }
 
     fn put(&self, key: &str, bytes: Bytes) -> Result<()> {
+        self.pass_fence()?;
         let put = async |client: Client, path| client.put(&path, bytes.into()).await.map(drop);
         self.expected(self.run(key, TRANSFER_LIMIT, put)?)
     }

@@ -4,6 +4,7 @@
 mod bucket;
 mod bucket_error;
 mod folder;
+mod ledger;
 mod settings;
 
 use std::fs::File;
@@ -14,6 +15,7 @@ use sandbank_api::Result;
 
 pub use bucket::Bucket;
 pub use folder::{Folder, read_open_range, read_range};
+pub use ledger::{Fence, Ledger, Tag};
 pub use settings::Location;
 
 /// The object that makes a folder or a prefix a store.
@@ -51,6 +53,10 @@ pub trait Backend: Send + Sync {
 
     /// The object as a local file, where it is one.
     fn open(&self, _key: &str) -> Option<File> {
+        None
+    }
+
+    fn as_bucket(&self) -> Option<&Bucket> {
         None
     }
 

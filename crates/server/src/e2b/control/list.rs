@@ -5,6 +5,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use axum::Json;
 use axum::extract::State;
+use axum::http::Uri;
 use axum::response::Response;
 use percent_encoding::percent_decode_str;
 use sandbank_api::SandboxState;
@@ -82,6 +83,17 @@ pub async fn all(
     let is_oldest_first = filter.order == Order::Asc;
     let page = Page { limit: filter.limit, token: filter.next_token, is_oldest_first };
     page.of(found, |(sandbox, note)| summary(&engine, sandbox, note))
+}
+
+/// Makes one page of those that several nodes gave for `uri`.
+pub fn one_page(uri: &Uri, items: Vec<Value>, has_more: bool) -> Outcome<Response> {
+    let Filter { limit, order, .. } = crate::body::query(uri)?;
+    let placed = |item: Value| {
+        let place = (parse_time(item["startedAt"].as_str()?)?, item["sandboxID"].as_str()?.into());
+        Some((place, item))
+    };
+    let page = Page { limit, token: None, is_oldest_first: order == Order::Asc };
+    page.of_some(items.into_iter().filter_map(placed).collect(), has_more, Value::clone)
 }
 
 #[derive(Deserialize)]

@@ -18,6 +18,7 @@ use axum::middleware::from_fn;
 use axum::routing::{any, delete, get, post, put};
 use axum::{Extension, Router};
 pub use describe::metric;
+pub use list::one_page;
 use sandbank_engine::{Cancel, Engine};
 
 use super::failure::{Failure, Outcome, require_key};

@@ -23,7 +23,17 @@ pub struct Page {
 impl Page {
     pub fn of<T>(
         self,
+        entries: Vec<(Place, T)>,
+        describe: impl Fn(&T) -> Value,
+    ) -> Outcome<Response> {
+        self.of_some(entries, false, describe)
+    }
+
+    /// With `has_more`, others follow the entries.
+    pub fn of_some<T>(
+        self,
         mut entries: Vec<(Place, T)>,
+        has_more: bool,
         describe: impl Fn(&T) -> Value,
     ) -> Outcome<Response> {
         let limit = self.limit.unwrap_or(MAX_ENTRIES);
@@ -41,7 +51,7 @@ impl Page {
             entries.retain(|(place, _)| order(place, &last).is_gt());
         }
         entries.sort_by(|(one, _), (other, _)| order(one, other));
-        let next = entries.get(limit - 1).filter(|_| entries.len() > limit);
+        let next = entries.get(limit - 1).filter(|_| has_more || entries.len() > limit);
         let next = next
             .map(|((at, id), _)| [("x-next-token", URL_SAFE_NO_PAD.encode(format!("{at} {id}")))]);
         let page: Vec<_> = entries.iter().take(limit).map(|(_, entry)| describe(entry)).collect();

@@ -87,13 +87,18 @@ pub fn by_token_or_signature(
     let signer = match named {
         Some(sandbox) => Some(sandbox).filter(has_signed),
         // On a shared host, only the signature tells which sandbox a URL is for.
-        None => tokio::task::block_in_place(|| engine.sandboxes().into_iter().rfind(has_signed)),
+        None => query.signer(engine, request),
     };
     let sandbox = signer.ok_or_else(|| refusal("invalid signature"))?;
     match query.signature_expiration {
         Some(end) if end < (now_ms() / 1000) as i64 => Err(refusal("signature is already expired")),
         _ => Ok(sandbox),
     }
+}
+
+/// The id of the sandbox here that signed the request's URL.
+pub fn signer(engine: &Engine, request: &Request) -> Option<String> {
+    FileQuery::of(request).ok()?.signer(engine, request).map(|sandbox| sandbox.id.clone())
 }
 
 fn holds_token(sandbox: &Sandbox, given: Option<&str>) -> bool {
@@ -104,6 +109,11 @@ impl FileQuery {
     pub fn of(request: &Request) -> Result<Self> {
         serde_html_form::from_str(request.uri().query().unwrap_or_default())
             .map_err(|error| Code::InvalidArgument.with(format!("invalid query: {error}")))
+    }
+
+    fn signer(&self, engine: &Engine, request: &Request) -> Option<Arc<Sandbox>> {
+        let has_signed = |sandbox: &Arc<Sandbox>| self.is_signed(sandbox, request);
+        tokio::task::block_in_place(|| engine.sandboxes().into_iter().rfind(has_signed))
     }
 
     fn is_signed(&self, sandbox: &Sandbox, request: &Request) -> bool {

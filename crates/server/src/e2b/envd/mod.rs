@@ -22,7 +22,7 @@ use axum::{Json, Router};
 use sandbank_engine::{Cancel, Engine};
 use serde_json::{Value, json};
 
-pub use access::is_meant;
+pub use access::{is_meant, signer};
 use failure::{Code, Failure, Result};
 pub use furnish::furnish;
 
