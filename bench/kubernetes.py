@@ -59,7 +59,8 @@ class Kubernetes:
         api += ["--advertise-address=127.0.0.1", "--endpoint-reconciler-type=none"]
         api += [f"--tls-cert-file={self.certificate}", f"--tls-private-key-file={self.key}"]
         api += [f"--token-auth-file={self.folder}/tokens.csv", "--authorization-mode=RBAC"]
-        api += [f"--service-account-{kind}-file={self.key}" for kind in ["key", "signing-key"]]
+        api += [f"--service-account-key-file={self.certificate}"]
+        api += [f"--service-account-signing-key-file={self.key}"]
         api += ["--service-account-issuer=https://127.0.0.1", "--allow-privileged"]
         api += ["--service-cluster-ip-range=10.96.0.0/16"]
         for name, options in [("etcd", storage), ("kube-apiserver", api)]:

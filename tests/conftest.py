@@ -4,7 +4,7 @@ import functools
 import inspect
 import os
 import random
-import shutil
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -120,7 +120,8 @@ def server_factory(user="root"):
         server.stop()
         # pytest shows this only when the test has failed.
         print(f"The log of the server at {server.url} ends:\n{server.log.read_text()[-4000:]}")
-    shutil.rmtree(top)
+    # Python's own removal recurses, and some trees are too deep for that.
+    subprocess.run(["rm", "-rf", "--one-file-system", top], check=True)
 
 
 @pytest.fixture

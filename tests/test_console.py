@@ -167,7 +167,7 @@ def test_a_mount_shows_what_is_pending_and_why(page, visit, box, minio):
     fault = gate.fail("PUT", "report")
     box.files.write("/mnt/data/report", "text")
     visit("mounts")
-    expect(page.locator(".pending li .bad")).to_contain_text("injected")
+    expect(page.locator(".pending li .bad")).to_contain_text("HTTP 500")
     fault.end()
     box.flush()
     expect(page.locator(".mount")).to_contain_text("up to date")

@@ -88,8 +88,11 @@ def test_no_route_of_any_door_gives_a_stranger_anything(host):
     native = host.call("GET", "/api/v1/openapi.json").json()["paths"]
     others = routes_in("e2b/control/mod.rs", "e2b/volumes/mod.rs", "e2b/volumes/content.rs")
     routes = [*native, "/metrics", "/api/v1/openapi.json", *others, *vercel_routes()]
-    envd = [str(path.relative_to(SOURCE)) for path in (SOURCE / "e2b/envd").rglob("*.rs")]
-    envd = routes_in(*envd)
+    envd = routes_in("e2b/envd/mod.rs", "e2b/envd/files/mod.rs")
+    for service in ["filesystem", "process"]:
+        source = (SOURCE / f"e2b/envd/{service}/mod.rs").read_text()
+        names = re.findall(r'\("(\w+)", (?:unary|streaming)', source)
+        envd += [f"/{service}.{service.title()}/{name}" for name in names]
     assert len(routes) > 120 and len(envd) > 20
     before = estate.state()
 
@@ -260,7 +263,7 @@ def test_hostile_text_reaches_no_listing_and_no_log_as_it_is(start_server, tmp_p
     box.run(["echo", hostile], track=True)
     cli("key", "create", "ann", "--note", hostile)
     printed = [cli("cp", f"{box.id}:{hostile}/x", "out", status=1).stderr]
-    for words in [["ls"], ["ls", f"{box.id}:."], ["log", box.id], ["diff", box.id, before.id]]:
+    for words in [["ls"], ["ls", f"{box.id}:."], ["log", box.id], ["diff", before.id, box.id]]:
         printed.append(cli(*words).stdout)
     for text in map(bytes.decode, [*printed, cli("key", "ls").stdout]):
         assert "title" in text and not re.search("[\x1b\x07\x9b\r]|^{", text, re.M), text

@@ -224,6 +224,7 @@ def cut_power(server, image, copy):
     server.kill()
 
 
+@pytest.mark.filterwarnings("error")
 def test_each_acknowledged_snapshot_outlives_a_power_cut(start_server, chance, size, tmp_path):
     config, saved, checked = "spare_sandboxes = 0", {}, 0
     image = format_image(tmp_path / "disk-0", 160)

@@ -32,9 +32,11 @@ impl Sandbox {
         let import = Import { request, staging_name: format!("{STAGING_PREFIX}{id}") };
         blocking(move || {
             let (note, path) = (Note { import, boot_id: boot_id() }, folder.join(id));
-            // If it fails for another reason than that the folder is there, so does the next step.
-            let _ = fs::create_dir(&folder);
-            let written = File::create(&path).and_then(|mut file| {
+            let made = fs::create_dir(&folder).or_else(|error| match error.kind() {
+                std::io::ErrorKind::AlreadyExists => Ok(()),
+                _ => Err(error),
+            });
+            let written = made.and_then(|()| File::create(&path)).and_then(|mut file| {
                 file.write_all(&serde_json::to_vec(&note)?)?;
                 Ok(file)
             });

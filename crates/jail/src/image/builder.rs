@@ -111,6 +111,13 @@ impl Builder {
             let time = Timespec { tv_sec: EARLIEST.max(*seconds), tv_nsec: 0 };
             let times = Timestamps { last_access: time, last_modification: time };
             utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW).typed()
-        })
+        })?;
+        // Sandboxes keep their layer after a power cut, when these files could otherwise be empty.
+        for (path, _) in self.times.borrow().iter() {
+            if fs::symlink_metadata(path)?.is_file() {
+                fs::File::open(path)?.sync_data()?;
+            }
+        }
+        Ok(())
     }
 }

@@ -156,6 +156,7 @@ impl HostImage {
             generate(&Builder::new(unfinished.join("fs"))?)
                 .during("cannot build the host image")?;
             fs::write(unfinished.join(FINGERPRINT_FILE), fingerprint_now())?;
+            fs::File::open(unfinished.join(FINGERPRINT_FILE))?.sync_all()?;
             fs::rename(unfinished, folder)?;
         }
         Ok(name)
@@ -179,7 +180,7 @@ impl HostImage {
 }
 
 pub fn current_name() -> String {
-    // A layer is not flushed to disk, so one from before a restart of the machine is not reused.
+    // A layer's folders are not flushed, so new sandboxes get none from before the last boot.
     let mut hasher = blake3::Hasher::new();
     hasher.update(boot_id().as_bytes());
     for found in SIGNS_OF_CHANGE.iter().filter_map(|path| fs::metadata(path).ok()) {
