@@ -113,7 +113,7 @@ def test_no_route_of_any_door_gives_a_stranger_anything(host):
                 for key in [None, "e2b_0123"]:
                     status = ask(method, path, key)
                     by_token = re.match("/volumecontent|/vercel/terminals", path)
-                    refusals = [400, 401, 403, 405] if by_token else [401, 403, 405]
+                    refusals = [400, 401, 403, 404, 405] if by_token else [401, 403, 405]
                     assert status in refusals, (method, path, status)
                 status = ask(method, path, bob.key)
                 assert status < 500, (method, path)

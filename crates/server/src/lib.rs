@@ -76,23 +76,27 @@ pub fn serve(options: ServeOptions) -> Result<()> {
         if let Some(cluster) = &config.cluster {
             if options.private || !keys.has_given_main() {
                 return Err(Error::invalid(
-                    "a node needs `sandbank serve`, and the same SANDBANK_API_KEY or api_key as the others",
+                    "a node needs `sandbank serve`, and the same SANDBANK_API_KEY or api_key as \
+                     the others",
                 ));
             }
             let joined = tokio::select! {
- joined = Peers::join(cluster, &data_dir.path) => joined?,
- _ = &mut stop => return Ok(()),
- };
- (peers, settings.node) = Some(joined).unzip();
+                joined = Peers::join(cluster, &data_dir.path) => joined?,
+                _ = &mut stop => return Ok(()),
+            };
+            (peers, settings.node) = Some(joined).unzip();
         }
         let engine = Engine::open(settings).await?;
         let address = (!options.private).then(|| config.listen());
         let opened = async {
-            let keeper = peers.clone().map_or(Keeper::Folder(data_dir.path.clone()), Keeper::Cluster);
+            let keeper =
+                peers.clone().map_or(Keeper::Folder(data_dir.path.clone()), Keeper::Cluster);
             let tenants = Tenants::open(Arc::clone(&engine), keeper)?;
             let listeners = Listeners::bind(&data_dir.path, address, tls, urls).await?;
             let cluster = match peers {
-                Some(peers) => Some(Cluster::start(peers, Arc::clone(&engine), Arc::clone(&tenants)).await?),
+                Some(peers) => {
+                    Some(Cluster::start(peers, Arc::clone(&engine), Arc::clone(&tenants)).await?)
+                }
                 None => None,
             };
             let app = App::new(&engine, Arc::clone(&listeners.port_urls), tenants, cluster);
@@ -119,10 +123,11 @@ pub fn serve(options: ServeOptions) -> Result<()> {
         connections.close_when_idle();
         let _ = tokio::time::timeout(STOP_GRACE, engine.operations.all_ended()).await;
         engine.stop().await;
+        connections.await_closed().await;
+        // Last, since the other nodes then cut their connections to this one.
         if let Some(cluster) = &app.cluster {
             cluster.leave().await;
         }
-        connections.await_closed().await;
         tracing::info!("stopped");
         Ok(())
     });

@@ -33,6 +33,8 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(300);
 const AT_ONCE: usize = 8;
 /// How long a drain lets calls that are under way run first.
 const DRAIN_GRACE: Duration = Duration::from_secs(2);
+/// How long it then stays for requests that were sent here just before their sandbox left.
+const DRAIN_STRAGGLERS: Duration = Duration::from_millis(500);
 /// The pauses between a drain's tries double up to this, and so add up to under two minutes.
 const LONGEST_DRAIN_PAUSE: Duration = Duration::from_secs(60);
 
@@ -275,6 +277,7 @@ impl Cluster {
                 pause *= 2;
             }
         }
+        sleep(DRAIN_STRAGGLERS).await;
     }
 
     /// Gives the sandbox back after a failure.

@@ -218,7 +218,9 @@ impl Cluster {
             }
             // A request that was sent here by mistake is not passed on by another guess.
             let guess = self.owners.lock().get(key).filter(|_| journey.hop.count == 0).cloned();
-            if let Some(member) = guess.and_then(|node| membership.member(&node)) {
+            // Nor is a draining node guessed at: it may close the connection as the request comes.
+            let guess = guess.and_then(|node| membership.member(&node));
+            if let Some(member) = guess.filter(|member| member.advert.is_open) {
                 return Ok(Some(member));
             }
             let found = self.engine.locate(*is_volume, owner, name).await?;
