@@ -115,7 +115,8 @@ class Kubernetes:
         return path
 
     def helm(self, verb: str, namespace: str, *options: str) -> None:
-        command = [self.programs / "helm", verb, "sandbank", CHART, "--set", VALUES, *options]
+        helm = str(self.programs / "helm")
+        command = [helm, verb, "sandbank", str(CHART), "--set", VALUES, *options]
         env = {"HOME": str(self.folder), "KUBECONFIG": str(self.kubeconfig(namespace, self.admin))}
         subprocess.run(command, env=env, check=True, stdout=subprocess.DEVNULL)
 

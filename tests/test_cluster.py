@@ -119,8 +119,8 @@ def test_any_node_serves_every_call(cluster, kubernetes, tmp_path):
     first = c.create(snapshot=snapshot).info().node
     leases = f"/apis/coordination.k8s.io/v1/namespaces/{cluster.namespace}/leases"
     wait_until(lambda: snapshot.id in str(kubernetes.call("GET", leases)[1]))
-    # A new tenant makes every node read the leases at once.
-    a.tenant("ann")
+    # A new tenant makes the other nodes read the leases at once.
+    b.tenant("ann")
     assert a.create(snapshot=snapshot).info().node == first != "a"
     assert len({a.create().info().node for _ in range(4)}) == 2
     with pytest.raises(errors.LimitExceeded):

@@ -29,12 +29,17 @@ class Link:
                     threading.Thread(target=self._pump, args=pair, daemon=True).start()
 
     def _pump(self, source, target):
-        with contextlib.suppress(OSError):
+        try:
             while data := source.recv(1 << 18):
                 self.up.wait()
                 target.sendall(data)
-            self.up.wait()
-            target.shutdown(socket.SHUT_WR)
+            end = socket.SHUT_WR
+        except OSError:
+            # A reset must reach the other end too, or it waits for ever.
+            end = socket.SHUT_RDWR
+        self.up.wait()
+        with contextlib.suppress(OSError):
+            target.shutdown(end)
 
     def close(self):
         self.up.set()

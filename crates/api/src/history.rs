@@ -186,6 +186,7 @@ pub struct LogEntry {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(tag = "kind", rename_all = "snake_case")]
+#[allow(clippy::large_enum_variant, reason = "a box would break programs that build one")]
 pub enum LogEvent {
     Command {
         command: Box<CommandInfo>,

@@ -96,7 +96,7 @@ impl Connections {
         let ((stream, from), peers) =
             (cluster.peers.listener.accept().await?, Arc::clone(&cluster.peers));
         let peer = Peer { is_node: true, ..self.peer(from.ip(), Some(self.keys.remote())) };
-        self.spawn(async move { peers.wire.admit(stream, peers.name()).await }, peer);
+        self.spawn(async move { peers.wire.admit(stream, peers.node()).await }, peer);
         Ok(())
     }
 

@@ -6,6 +6,7 @@
 
 use std::sync::Arc;
 
+use parking_lot::{Mutex, MutexGuard};
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use ring::rand::SystemRandom;
 use sandbank_api::{Error, ErrorCode, Result, is_volume_id};
@@ -20,7 +21,7 @@ use crate::tenant::check_count;
 const CLAIMS: &str = "claims";
 const LABEL: &str = "sandbank-claim ";
 const VERSION: &str = "1\n";
-/// Only this node's own calls compete for a claim, so a few tries settle it.
+/// Few writers compete for an entry, so a few tries settle it.
 const TRIES: usize = 50;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -42,6 +43,8 @@ pub struct Claims {
     ledger: Ledger,
     store: Store,
     key: LessSafeKey,
+    /// Some MinIO releases carry out a swap of an entry that is gone, so none may overlap an erase.
+    turns: [Mutex<()>; 256],
 }
 
 pub fn hold_of(id: &str, snapshot: &str) -> String {
@@ -74,7 +77,12 @@ impl Claims {
         let key = blake3::derive_key("sandbank claims", node.secret.expose().as_bytes());
         let key =
             UnboundKey::new(&CHACHA20_POLY1305, &key).map_err(|_| Error::internal("a bad key"))?;
-        Ok(Self { node, ledger, store: store.clone(), key: LessSafeKey::new(key) })
+        let turns = std::array::from_fn(|_| Mutex::new(()));
+        Ok(Self { node, ledger, store: store.clone(), key: LessSafeKey::new(key), turns })
+    }
+
+    fn turn(&self, id: &str) -> MutexGuard<'_, ()> {
+        self.turns[usize::from(blake3::hash(id.as_bytes()).as_bytes()[0])].lock()
     }
 
     /// A record holds variables and buckets' keys, which the store must not show.
@@ -128,6 +136,7 @@ impl Claims {
         moves: u64,
         change: impl Fn(&mut Claim),
     ) -> Result<Option<Claim>> {
+        let _turn = self.turn(id);
         let mut tried: Option<(Claim, Claim)> = None;
         for _ in 0..TRIES {
             let Some((before, tag)) = self.read(id)? else { return Ok(None) };

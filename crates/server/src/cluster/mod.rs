@@ -112,7 +112,7 @@ impl Cluster {
         self.refresh().await?;
         self.engine.confirm_claims().await?;
         self.serving.send_replace(term);
-        tracing::info!(node = self.peers.name(), "serving as a node");
+        tracing::info!(node = self.peers.node(), "serving as a node");
         self.announce().await;
         Ok(())
     }
@@ -194,7 +194,7 @@ impl Cluster {
         let weight = |name: &str| *blake3::hash(format!("{name} {id}").as_bytes()).as_bytes();
         let others = self.peers.membership.members().into_iter().filter(|one| one.advert.is_open);
         let best = others.max_by_key(|one| weight(&one.name));
-        best.filter(|best| !self.is_ready() || weight(&best.name) > weight(self.peers.name()))
+        best.filter(|best| !self.is_ready() || weight(&best.name) > weight(self.peers.node()))
     }
 
     /// Whether its node, as last seen, is this one or has no lease.
@@ -226,7 +226,7 @@ impl Cluster {
         self.peers.membership.look().await?;
         found.retain(|one| one.is_deleted() || (self.is_vacant(one) && self.may_take(one)));
         found
-            .retain(|one| one.node() == Some(self.peers.name()) || self.heir_of(&one.id).is_none());
+            .retain(|one| one.node() == Some(self.peers.node()) || self.heir_of(&one.id).is_none());
         let adopt = |one| async move {
             let _ = self
                 .adopt(one)
@@ -239,7 +239,7 @@ impl Cluster {
     }
 
     fn may_take(&self, found: &Claimed) -> bool {
-        !found.is_pinned() || found.node() == Some(self.peers.name())
+        !found.is_pinned() || found.node() == Some(self.peers.node())
     }
 
     async fn adopt(&self, found: Claimed) -> Result<()> {

@@ -107,7 +107,7 @@ impl Peers {
         Ok((Arc::new(Self { membership, secret, wire, listener, address, has_new_folder }), node))
     }
 
-    pub fn name(&self) -> &str {
+    pub fn node(&self) -> &str {
         &self.membership.settings.node
     }
 

@@ -126,7 +126,7 @@ impl Cluster {
             Err(Stop::Broken(error)) => return Err(error),
             Err(Stop::Refused(error)) => refusal(error, &path, is_e2b),
         };
-        if let Ok(name) = HeaderValue::from_str(self.peers.name()) {
+        if let Ok(name) = HeaderValue::from_str(self.peers.node()) {
             response.headers_mut().entry(NODE_HEADER).or_insert(name);
         }
         Ok(response)
@@ -139,7 +139,7 @@ impl Cluster {
         }
         while !self.is_serving() {
             let error =
-                unavailable(format!("the node {} has no lease; try another", self.peers.name()));
+                unavailable(format!("the node {} has no lease; try another", self.peers.node()));
             self.peers.membership.term().ok_or_else(|| error.clone())?;
             journey.pause(error).await?;
         }
@@ -236,7 +236,7 @@ impl Cluster {
                     "{name} is on the node {node}, which is away; volumes do not move"
                 )));
             }
-            let is_ours = self.is_ready() && (journey.hop.count > 0 || node == self.peers.name());
+            let is_ours = self.is_ready() && (journey.hop.count > 0 || node == self.peers.node());
             match self.heir_of(&found.id).filter(|_| !is_ours) {
                 Some(heir) => return Ok(Some(heir)),
                 None if self.is_ready() => self.adopt(found).await?,

@@ -102,7 +102,7 @@ pub fn signer(engine: &Engine, request: &Request) -> Option<String> {
 }
 
 fn holds_token(sandbox: &Sandbox, given: Option<&str>) -> bool {
-    given.is_some_and(|given| is_same_secret(given, &sandbox.token(ACCESS_TOKEN)))
+    given.is_some_and(|given| is_same_secret(given, sandbox.token(ACCESS_TOKEN)))
 }
 
 impl FileQuery {
@@ -123,6 +123,6 @@ impl FileQuery {
         let end = self.signature_expiration.map(|end| format!(":{end}")).unwrap_or_default();
         let token = sandbox.token(ACCESS_TOKEN);
         let digest = Sha256::digest(format!("{path}:{operation}:{user}:{token}{end}"));
-        is_same_secret(given, &format!("v1_{}", STANDARD_NO_PAD.encode(digest)))
+        is_same_secret(given, format!("v1_{}", STANDARD_NO_PAD.encode(digest)))
     }
 }
