@@ -165,7 +165,7 @@ impl Engine {
     pub async fn cut_off(&self) {
         self.shared.cluster.iter().for_each(|own| own.is_confirmed.store(false, Ordering::Release));
         let guests = self.all().into_iter().filter_map(|sandbox| sandbox.current_guest());
-        join_all(guests.map(async |live| {
+        join_all(guests.map(|live| async move {
             let group = Arc::clone(&live.group);
             if let Err(error) = blocking(move || group.freeze()).await {
                 live.end(error).await;
