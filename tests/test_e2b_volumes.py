@@ -183,7 +183,7 @@ with Sandbox.create(volume_mounts={{"/v": volume}}) as sbx:
 """)
     e2b.javascript(f"""
 import assert from "node:assert"
-import {{ NotFoundError, Volume }} from "e2b"
+import {{ Volume, VolumePathNotFoundError }} from "e2b"
 const volume = await Volume.connect("{volume.volume_id}")
 const entry = await volume.writeFile("d/new one", new Blob([await volume.readFile("d/old")]))
 assert(entry.type === "file" && entry.mtime > new Date(2020, 1))
@@ -191,7 +191,7 @@ await volume.writeFile("d/empty", "")
 assert.equal(await volume.readFile("d/empty"), "")
 assert.equal((await volume.updateMetadata("d/empty", {{ mode: 0o600 }})).mode, 0o600)
 await volume.remove("d/old")
-await assert.rejects(volume.list("missing"), NotFoundError)
+await assert.rejects(volume.list("missing"), VolumePathNotFoundError)
 assert(await Volume.destroy((await Volume.create("from-js")).volumeId))
 """)
     assert [entry.name for entry in volume.list("d")] == ["empty", "new one"]

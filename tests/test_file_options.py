@@ -42,7 +42,9 @@ def test_attributes_are_set_cleared_and_seen_through_a_link(box, call, overwrite
     for wrong in ({"xattrs": "trusted.a=1"}, {"xattrs": "user.a"}, {"clear_xattrs": "sec"}):
         assert call("PUT", "content", b"", **write, **wrong)["code"] == "invalid_argument"
     sh(box, "ln -s f link; ln -s /etc/hosts out")
-    assert call("GET", "stat", path="link", resolve="true")["resolved"] == {
+    resolved = call("GET", "stat", path="link", resolve="true")["resolved"]
+    assert resolved.pop("accessed_ns") and resolved.pop("changed_ns")
+    assert resolved == {
         "path": "/workspace/f",
         "kind": "file",
         "mode": 0o640,

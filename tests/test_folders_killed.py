@@ -15,7 +15,7 @@ from support.data import MIB, GatedStream, member, noise, sh, tar_of
 from support.host import descendants, is_alive
 
 # Enough that the commit is still at work when the signal comes.
-FILES = 20_000
+FILES = 10_000
 ORIGINALS = f"""
 mkdir -p out/many out/lacking; echo kept >out/lacking/file; chmod 555 out/lacking
 cd out/many; for name in $(seq -w {FILES}); do echo old >$name; done

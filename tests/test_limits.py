@@ -113,7 +113,7 @@ def test_the_configs_defaults_and_the_most_sandboxes(start_server):
 
 
 def test_cgroup_version_2(start_server):
-    server = start_server(config='cgroups = "v2"')
+    server = start_server(config='cgroups = "v2"\nspare_sandboxes = 0')
     [top] = cgroups(server)
     with server.create() as box:
         command = box.start("setsid sleep 1000 & sleep 1000")

@@ -138,7 +138,7 @@ def test_the_first_releases_sandboxes_still_open(start_server):
     dump = re.sub(r"host-\w+", image.name, (fixtures / "state-v1.sql").read_text())
     dump = re.sub(r'"layers":\[.*?\]', '"layers":[]', dump)
     dump = re.sub(r'"expires_at_ms":\d+', f'"expires_at_ms":{deadline}000', dump)
-    for file in data.glob("state.db*"):
+    for file in data.glob("state*.db*"):
         file.unlink()
     with closing(sqlite3.connect(data / "state.db")) as database:
         database.executescript(dump)

@@ -429,7 +429,7 @@ def test_a_delegated_cgroup_is_used(delegated, start_server):
     with server.create() as box:
         sleeper = box.start("setsid sleep 1000 & sleep 1000")
         box.pause()
-        assert [file.read_text() for file in top.glob("*/work/cgroup.freeze")] == ["1\n"]
+        assert [file.read_text() for file in top.glob(f"{box.id}*/work/cgroup.freeze")] == ["1\n"]
         box.resume()
         sleeper.kill()
         wait_until(lambda: not is_running(box, "sleep"))
