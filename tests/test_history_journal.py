@@ -202,6 +202,12 @@ def test_a_failure_a_collection_and_a_restart_lose_nothing(start_server):
         assert box.diff(kept) == []
     for snapshot in box.store.list(all=True):
         box.store.delete(snapshot)
+    # Until a collection, the data of a deleted snapshot still serves.
+    with scanning(server, "journal"):
+        kept = box.snapshot()
+    box.store.gc()
+    assert read(box, kept) == "1\n" and box.store.verify().ok
+    box.store.delete(kept)
     box.store.gc()
     with scanning(server, "first"):
         kept = settle(box)

@@ -196,10 +196,13 @@ impl Writer {
 
     /// Whether this writer may refer to that snapshot's trees and content without storing them.
     pub fn vouches_for(&self, snapshot: &Snapshot) -> Result<bool> {
+        Ok(self.store.find_record(snapshot)?.is_some() && self.has_all_of(snapshot)?)
+    }
+
+    /// As [`Self::vouches_for`], but also for a deleted snapshot whose data has not been collected.
+    /// The writer's lease keeps that data from going.
+    pub fn has_all_of(&self, snapshot: &Snapshot) -> Result<bool> {
         let Store { blobs, whole, .. } = &self.store;
-        if self.store.find_record(snapshot)?.is_none() {
-            return Ok(false);
-        }
         let root = (snapshot.root.tree, snapshot.root.links);
         let losses = blobs.index.read().losses();
         if whole.get(&root) == Some(losses) {

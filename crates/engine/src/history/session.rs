@@ -213,7 +213,7 @@ impl Session {
     fn writer(&mut self) -> Result<Writer> {
         let writer = self.image.bare.store.writer(&self.stop())?;
         if let Some(last) = &self.memory.last
-            && !writer.vouches_for(last)?
+            && !writer.has_all_of(last)?
         {
             *self.memory = Memory::default();
         }
