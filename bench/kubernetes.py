@@ -17,10 +17,17 @@ from pathlib import Path
 from typing import Any
 
 from bench import REPOSITORY
-from bench.processes import free_port, run, stopping, wait_until
+from bench.processes import free_port, stopping, wait_until
 
 CHART = REPOSITORY / "deploy" / "helm" / "sandbank"
 VALUES = "image=sandbank:test,store=s3://bucket,existingSecret=keys"
+
+
+def make_certificate(name: str, certificate: Path, key: Path, *options: str) -> None:
+    command = ["openssl", "req", "-x509", "-subj", f"/CN={name}", "-days", "2", "-nodes"]
+    command += ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", *options]
+    command += ["-keyout", str(key), "-out", str(certificate)]
+    subprocess.run(command, check=True, capture_output=True)
 
 
 class Kubernetes:
@@ -28,25 +35,12 @@ class Kubernetes:
         self.programs, self.folder = programs, folder
         self.port, self.admin = free_port(), secrets.token_hex(16)
         self.certificate, self.key = folder / "server.crt", folder / "server.key"
-        subject = ["-subj", "/CN=authority", "-days", "2", "-nodes"]
-        new_key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"]
         self.authority, authority_key = folder / "ca.crt", folder / "ca.key"
-        run(
-            "openssl",
-            "req",
-            "-x509",
-            *new_key,
-            *subject,
-            "-keyout",
-            authority_key,
-            "-out",
-            self.authority,
-        )
-        run(
-            *["openssl", "req", "-x509", *new_key, "-subj", "/CN=api", "-days", "2", "-nodes"],
-            *["-addext", "subjectAltName=IP:127.0.0.1", "-addext", "basicConstraints=CA:FALSE"],
-            *["-CA", str(self.authority), "-CAkey", str(authority_key)],
-            *["-keyout", str(self.key), "-out", str(self.certificate)],
+        make_certificate("authority", self.authority, authority_key)
+        make_certificate(
+            *("api", self.certificate, self.key),
+            *("-addext", "subjectAltName=IP:127.0.0.1", "-addext", "basicConstraints=CA:FALSE"),
+            *("-CA", str(self.authority), "-CAkey", str(authority_key)),
         )
         (folder / "tokens.csv").write_text(f"{self.admin},admin,admin,system:masters\n")
 
