@@ -24,6 +24,10 @@ pub fn changed() -> Error {
     Error::new(ErrorCode::VersionConflict, "it changed while it was being read")
 }
 
+fn version(status: &Stat) -> impl PartialEq + use<> {
+    (status.st_size, status.st_ctime, status.st_ctime_nsec)
+}
+
 /// An open file, as it was when its header was written.
 pub struct Content {
     file: File,
@@ -36,6 +40,14 @@ impl Content {
         let ctime = Duration::new(status.st_ctime as u64, status.st_ctime_nsec as u32);
         let just_changed = UNIX_EPOCH.elapsed().is_ok_and(|now| now.abs_diff(ctime) < CLOCK_TICK);
         Self { file, status, just_changed }
+    }
+
+    pub fn has_changed(&self) -> io::Result<bool> {
+        Ok(version(&fstat(&self.file)?) != version(&self.status))
+    }
+
+    pub fn into_file(self) -> File {
+        self.file
     }
 
     pub fn layout(&self) -> io::Result<Layout> {
@@ -60,7 +72,6 @@ impl Content {
             }
         }
         let now = fstat(&self.file).typed().map_err(failed(path))?;
-        let version = |status: &Stat| (status.st_size, status.st_ctime, status.st_ctime_nsec);
         if self.just_changed || version(&now) != version(&self.status) {
             // Only a second reading tells a log that grew from a file that was rewritten.
             let same_holes = self.layout().typed().map_err(failed(path))? == *layout;

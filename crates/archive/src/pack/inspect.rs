@@ -19,11 +19,23 @@ pub struct Item {
     pub status: Stat,
     pub attributes: Attributes,
     pub body: Body,
+    /// A folder, and the names that it holds.
+    pub inside: Option<(OwnedFd, Vec<Vec<u8>>)>,
+}
+
+impl Item {
+    /// For a file that may have waited its turn for long. Describes it again if it has changed.
+    pub fn as_it_is_now(self) -> io::Result<Self> {
+        match self.body {
+            Body::File(content, _) if content.has_changed()? => describe_file(content.into_file()),
+            _ => Ok(self),
+        }
+    }
 }
 
 pub enum Body {
     File(Box<Content>, Layout),
-    Folder(OwnedFd, Vec<Vec<u8>>),
+    Folder,
     Symlink(Vec<u8>),
     Fifo,
 }
@@ -77,7 +89,10 @@ fn inspect_once(
 fn inspect_file(parent: BorrowedFd, name: &[u8]) -> io::Result<Item> {
     // If a FIFO or a terminal has just taken the name, the open neither waits nor adopts it.
     let flags = OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-    let file = File::from(rustix::fs::openat(parent, name, OFlags::RDONLY | flags, Mode::empty())?);
+    describe_file(rustix::fs::openat(parent, name, OFlags::RDONLY | flags, Mode::empty())?.into())
+}
+
+fn describe_file(file: File) -> io::Result<Item> {
     let status = fstat(&file)?;
     if FileType::from_raw_mode(status.st_mode) != FileType::RegularFile {
         return Err(Errno::NXIO.into());
@@ -94,11 +109,16 @@ pub fn inspect_folder(folder: OwnedFd) -> io::Result<Inspected> {
     }
     let (status, xattrs) = (fstat(&folder)?, read_xattrs(folder.as_fd())?);
     let names = names(folder.as_fd())?;
-    Ok(Ok(item(status, xattrs, Body::Folder(folder, names))))
+    Ok(Ok(Item { inside: Some((folder, names)), ..item(status, xattrs, Body::Folder) }))
 }
 
 fn item(status: Stat, xattrs: Vec<(Vec<u8>, Vec<u8>)>, body: Body) -> Item {
-    Item { attributes: Attributes { xattrs, ..Attributes::of(&status) }, status, body }
+    Item {
+        attributes: Attributes { xattrs, ..Attributes::of(&status) },
+        status,
+        body,
+        inside: None,
+    }
 }
 
 /// Whether `folder` is on a filesystem like `/proc`, whose files have no true size or no end.

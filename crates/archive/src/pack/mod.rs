@@ -4,22 +4,24 @@ mod content;
 mod inspect;
 pub(crate) mod output;
 mod portable;
+mod walk;
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::io::Write;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::fs::{Stat, Timespec};
 use sandbank_api::{Compression, Context, Error, ErrorCode, RawPath, Result, TransferReport};
-use sandbank_folder::{Descent, Identity, STAGING_PREFIX, open_folder};
+use sandbank_folder::{Identity, open_folder};
 
 use crate::exclude::Exclude;
 use crate::member::{Kind, Member, shown};
 use crate::pace::Pace;
 use crate::tar_format::{END_MARKER, Extras, Owner, write_header};
-use inspect::{Body, Item, inspect, inspect_folder};
+use inspect::{Body, Item, inspect_folder};
 use output::Output;
+use walk::{Found, Walk};
 
 /// The pax comment of an export's first member. It says that the owners are a sandbox's.
 pub(crate) const EXPORT_MARK: &[u8] = b"sandbank-export";
@@ -68,9 +70,12 @@ pub fn pack(
     packer.pace.check()?;
     let top =
         open_folder(folder, b".").and_then(inspect_folder).during("cannot pack the folder")?;
-    let top = top.map_err(|what| Error::new(ErrorCode::Unsupported, format!("cannot pack {what}")));
-    if let Some((folder, names)) = packer.add(Vec::new(), top?)? {
-        packer.add_content(folder.as_fd(), names, &exclude)?;
+    let mut top =
+        top.map_err(|what| Error::new(ErrorCode::Unsupported, format!("cannot pack {what}")))?;
+    let inside = top.inside.take();
+    packer.add(Vec::new(), top)?;
+    if let Some((folder, names)) = inside {
+        Walk::new(folder.as_fd(), names, &exclude).run(|found| packer.take(found))?;
     }
     packer.pace.check()?;
     packer.output.write(&END_MARKER)?;
@@ -81,8 +86,6 @@ pub fn pack(
 pub(crate) fn failed(path: &[u8]) -> impl Fn(Error) -> Error {
     move |error| error.during(format_args!("cannot pack {}", shown(path)))
 }
-
-type Names = Vec<Vec<u8>>;
 
 struct Packer<'a> {
     options: &'a PackOptions,
@@ -98,47 +101,32 @@ struct Packer<'a> {
 type FileVersion = (Identity, i64, i64, i64);
 
 impl Packer<'_> {
-    fn add_content(&mut self, top: BorrowedFd, names: Names, exclude: &Exclude) -> Result<()> {
-        let mut descent = Descent::new(top, names.into_iter());
-        loop {
-            let Some(name) = descent.state().next() else {
-                match descent.leave().typed().map_err(failed(descent.path()))? {
-                    Some(_) => continue,
-                    None => return Ok(()),
-                }
-            };
-            if name.starts_with(STAGING_PREFIX.as_bytes()) {
-                continue;
+    fn take(&mut self, (path, inspected): Found) -> Result<()> {
+        self.pace.count_member()?;
+        match inspected {
+            Ok(Item { body: Body::Fifo, .. }) if self.is_portable() => {
+                self.report.skip(path.into(), "a FIFO");
             }
-            self.pace.count_member()?;
-            let path = descent.path_of(&name);
-            let is_excluded = |is_folder| exclude.matches(&path, is_folder);
-            let inspected = inspect(descent.folder(), &name, is_excluded).map_err(failed(&path))?;
-            match inspected {
-                Ok(Item { body: Body::Fifo, .. }) if self.is_portable() => {
-                    self.report.skip(path.into(), "a FIFO");
-                }
-                Ok(item) => {
-                    self.report.entries += 1;
-                    if let Some((folder, names)) = self.add(path, item)? {
-                        descent.enter(&name, folder, names.into_iter())?;
-                    }
-                }
-                Err(reason) => self.report.skip(path.into(), reason),
+            Ok(item) => {
+                self.report.entries += 1;
+                let item = item.as_it_is_now().typed().map_err(failed(&path))?;
+                self.add(path, item)?;
             }
+            Err(reason) => self.report.skip(path.into(), reason),
         }
+        Ok(())
     }
 
     fn is_portable(&self) -> bool {
         matches!(self.options.form, Form::Portable { .. })
     }
 
-    /// Writes one member. For a folder, returns it and the names that it holds.
-    fn add(&mut self, path: Vec<u8>, item: Item) -> Result<Option<(OwnedFd, Names)>> {
-        let Item { status, mut attributes, body } = item;
-        let (mut content, mut folder) = (None, None);
+    /// Writes one member.
+    fn add(&mut self, path: Vec<u8>, item: Item) -> Result<()> {
+        let Item { status, mut attributes, body, .. } = item;
+        let mut content = None;
         let first_name = match body {
-            Body::Folder(..) => None,
+            Body::Folder => None,
             _ if self.is_portable() => None,
             _ => self.earlier_name(&status, &path),
         };
@@ -151,10 +139,7 @@ impl Packer<'_> {
                 content = Some(file);
                 Kind::File(layout)
             }
-            (None, Body::Folder(handle, names)) => {
-                folder = Some((handle, names));
-                Kind::Folder
-            }
+            (None, Body::Folder) => Kind::Folder,
             (None, Body::Symlink(target)) => Kind::Symlink(target),
             (None, Body::Fifo) => Kind::Fifo,
         };
@@ -181,7 +166,7 @@ impl Packer<'_> {
             content.copy(&member.path, layout, &mut self.output, &self.pace)?;
             self.report.bytes = self.report.bytes.saturating_add(layout.size);
         }
-        Ok(folder)
+        Ok(())
     }
 
     /// The name under which this file is already in the archive, if it is.

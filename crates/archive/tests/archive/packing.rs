@@ -62,13 +62,17 @@ fn a_file_that_is_rewritten_or_shrinks_is_an_error_and_the_stream_is_not_whole()
 #[test]
 fn a_file_that_grew_is_cut_and_one_that_vanished_is_reported() {
     let (place, file) = with_large_file();
+    // The first of these is open by then, and `next` is too far ahead for that.
+    place.run("cd source; seq -f more%03g 100 | xargs touch");
     let (archive, result) = pack_disturbed(&place, Compression::None, || {
         fs::remove_file(place.path("source/next"))?;
+        fs::write(place.path("source/more001"), "rewritten")?;
         file.write_all_at(b"more", file.metadata()?.len())
     });
     assert_eq!(skipped(&result.unwrap()), ["next"]);
     place.unpack("out", &archive).unwrap();
     assert!(place.read("out/log") == place.read("first"));
+    assert!(place.read("out/more001") == place.read("source/more001"));
 }
 
 #[test]
