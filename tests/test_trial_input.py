@@ -24,8 +24,9 @@ pytestmark = pytest.mark.timeout(0)
 CLONE_NEWNET = 0x40000000
 
 
-def cap_memory(server):
-    most = status_of(server.pid, "VmData") * 1024 + 768 * MIB
+def cap_memory(server, clients=0):
+    """The cap counts address space, such as threads' stacks, whether it is used or not."""
+    most = status_of(server.pid, "VmData") * 1024 + (768 + 2 * clients) * MIB
     resource.prlimit(server.pid, resource.RLIMIT_DATA, (most, most))
     return server
 
@@ -174,8 +175,9 @@ def stalled(server, beginnings):
 
 
 def test_stalled_clients_starve_nobody(start_server, size):
-    server = cap_memory(start_server())
-    ann, count = server.tenant("ann"), size(20, 150)
+    count = size(20, 150)
+    server = cap_memory(start_server(), clients=4 * count)
+    ann = server.tenant("ann")
     slow = ann.create()
     sh(slow, "head -c 64M /dev/urandom >big")
     files, snapshot = f"/api/v1/sandboxes/{slow.id}/files", slow.snapshot().id

@@ -179,5 +179,7 @@ def test_a_long_day(start_server, minio, chance, size):
         wait_until(lambda: all(count <= began[name] for name, count in holdings(server).items()))
     ended = holdings(server)
     wait_until(lambda: sizes(server)["threads"] <= began_sizes["threads"], "the threads to end")
+    # Freed memory goes back to the machine once the server has been quiet for a while.
+    time.sleep(size(0, 15))
     print(f"{tally.total()} steps; from {began | began_sizes} to {ended | sizes(server)}")
     assert all(count <= began[name] for name, count in ended.items()), (began, ended)

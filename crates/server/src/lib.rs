@@ -9,6 +9,8 @@ mod console;
 mod crowd;
 mod data_dir;
 mod e2b;
+#[cfg(target_env = "gnu")]
+mod heap;
 mod inbound;
 mod keys;
 mod links;
@@ -67,7 +69,11 @@ pub fn serve(options: ServeOptions) -> Result<()> {
     let most = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
 
+    #[cfg(target_env = "gnu")]
+    heap::tune();
     let runtime = tokio::runtime::Runtime::new().during("cannot start the runtime")?;
+    #[cfg(target_env = "gnu")]
+    runtime.spawn(heap::trim_when_quiet());
     let outcome = runtime.block_on(async {
         // At once, since a container's first process gets no signal that it does not handle.
         let mut stop = std::pin::pin!(told_to_stop()?);

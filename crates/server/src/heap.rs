@@ -1,0 +1,36 @@
+//! Gives memory back to the machine, which glibc's allocator hardly does by itself.
+
+use std::time::Duration;
+
+use rustix::time::{ClockId, clock_gettime};
+
+/// Just below the 16 MiB buffer of each FUSE session, which is then resident only where it is
+/// used. Left alone, the threshold rises past that, and each mount costs the whole of it.
+const OWN_MAPPING_BYTES: libc::c_int = 15 << 20;
+const KEPT_AT_THE_TOP_BYTES: libc::c_int = 32 << 20;
+
+const INTERVAL: Duration = Duration::from_secs(5);
+/// With less processor time than this in an interval, the server counts as quiet.
+const QUIET: Duration = Duration::from_millis(100);
+
+/// Call it before other threads start.
+pub fn tune() {
+    // SAFETY: these calls take plain numbers.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, OWN_MAPPING_BYTES);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, KEPT_AT_THE_TOP_BYTES);
+    }
+}
+
+/// Not while it is busy, since the pages would only be faulted in again.
+pub async fn trim_when_quiet() {
+    let used = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap_or_default();
+    loop {
+        let before = used();
+        tokio::time::sleep(INTERVAL).await;
+        if used().saturating_sub(before) < QUIET {
+            // SAFETY: it takes a plain number, and the allocator's own locks.
+            tokio::task::spawn_blocking(|| unsafe { libc::malloc_trim(0) });
+        }
+    }
+}
