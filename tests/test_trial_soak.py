@@ -179,7 +179,10 @@ def test_a_long_day(start_server, minio, chance, size):
         wait_until(lambda: all(count <= began[name] for name, count in holdings(server).items()))
     ended = holdings(server)
     wait_until(lambda: sizes(server)["threads"] <= began_sizes["threads"], "the threads to end")
-    # Freed memory goes back to the machine once the server has been quiet for a while.
-    time.sleep(size(0, 15))
-    print(f"{tally.total()} steps; from {began | began_sizes} to {ended | sizes(server)}")
+    # A leak shows only over the long form. Memory goes back once the server has been quiet a while.
+    leeway = size({}, {"memory in MiB": 64, "disk in MiB": 16})
+    try:
+        wait_until(lambda: all(sizes(server)[it] <= began_sizes[it] + leeway[it] for it in leeway))
+    finally:
+        print(f"{tally.total()} steps; from {began | began_sizes} to {ended | sizes(server)}")
     assert all(count <= began[name] for name, count in ended.items()), (began, ended)

@@ -1,5 +1,6 @@
 //! Gives memory back to the machine, which glibc's allocator hardly does by itself.
 
+use std::thread;
 use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
@@ -14,23 +15,25 @@ const INTERVAL: Duration = Duration::from_secs(5);
 const QUIET: Duration = Duration::from_millis(100);
 
 /// Call it before other threads start.
-pub fn tune() {
+pub fn keep_small() {
     // SAFETY: these calls take plain numbers.
     unsafe {
         libc::mallopt(libc::M_MMAP_THRESHOLD, OWN_MAPPING_BYTES);
         libc::mallopt(libc::M_TRIM_THRESHOLD, KEPT_AT_THE_TOP_BYTES);
     }
+    // Without the thread, freed memory only waits to be used again.
+    let _ = thread::Builder::new().name("heap".into()).spawn(trim_when_quiet);
 }
 
 /// Not while it is busy, since the pages would only be faulted in again.
-pub async fn trim_when_quiet() {
+fn trim_when_quiet() {
     let used = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap_or_default();
     loop {
         let before = used();
-        tokio::time::sleep(INTERVAL).await;
+        thread::sleep(INTERVAL);
         if used().saturating_sub(before) < QUIET {
             // SAFETY: it takes a plain number, and the allocator's own locks.
-            tokio::task::spawn_blocking(|| unsafe { libc::malloc_trim(0) });
+            unsafe { libc::malloc_trim(0) };
         }
     }
 }

@@ -70,10 +70,8 @@ pub fn serve(options: ServeOptions) -> Result<()> {
     let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
 
     #[cfg(target_env = "gnu")]
-    heap::tune();
+    heap::keep_small();
     let runtime = tokio::runtime::Runtime::new().during("cannot start the runtime")?;
-    #[cfg(target_env = "gnu")]
-    runtime.spawn(heap::trim_when_quiet());
     let outcome = runtime.block_on(async {
         // At once, since a container's first process gets no signal that it does not handle.
         let mut stop = std::pin::pin!(told_to_stop()?);
