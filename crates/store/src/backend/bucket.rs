@@ -18,7 +18,7 @@ use sandbank_api::{Context, Error, ErrorCode, Result};
 use tokio::runtime::Runtime;
 use tokio::time::{sleep, timeout};
 
-use super::bucket_error::{explain, is_missing_object};
+use super::bucket_error::{despite_resets, explain, is_missing_object};
 use super::settings::{BucketSettings, Provider};
 use super::{Backend, Fence, LEASES, Lease, Listed, MARKER, key, too_large};
 
@@ -191,7 +191,8 @@ impl Bucket {
 
     fn delete_within(&self, key: &str, limit: Duration) -> Result<()> {
         self.pass_fence()?;
-        self.run(key, limit, async |client, path| client.delete(&path).await).map(drop)
+        let delete = async |client: Client, path| despite_resets(|| client.delete(&path)).await;
+        self.run(key, limit, delete).map(drop)
     }
 }
 

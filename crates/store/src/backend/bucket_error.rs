@@ -2,6 +2,7 @@
 //! error and the system's own cause are passed on.
 
 use std::error::Error as _;
+use std::io::{self, ErrorKind};
 
 use sandbank_api::{Error, ErrorCode};
 
@@ -16,6 +17,28 @@ pub fn is_missing_object(error: &object_store::Error) -> bool {
             word_after(&error.to_string(), "<Code>"),
             Some("NoSuchBucket" | "ContainerNotFound")
         )
+}
+
+/// MinIO resets a connection after it refuses a conditional write, which fails the next request on
+/// it. `object_store` sends neither such a write nor a deletion again by itself.
+pub async fn despite_resets<T, F>(request: impl Fn() -> F) -> object_store::Result<T>
+where
+    F: Future<Output = object_store::Result<T>>,
+{
+    const RETRIES: usize = 4;
+    for _ in 0..RETRIES {
+        match request().await {
+            Err(error) if is_reset(&error) => {}
+            outcome => return outcome,
+        }
+    }
+    request().await
+}
+
+fn is_reset(error: &object_store::Error) -> bool {
+    std::iter::successors(error.source(), |cause| (*cause).source())
+        .filter_map(|cause| cause.downcast_ref::<io::Error>())
+        .any(|cause| matches!(cause.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe))
 }
 
 pub fn explain(error: &object_store::Error) -> Error {

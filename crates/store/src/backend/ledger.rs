@@ -6,12 +6,10 @@ use object_store::{ObjectStoreExt, PutMode, PutPayload, UpdateVersion};
 use sandbank_api::{Error, ErrorCode, Result, random_hex};
 
 use super::bucket::TRANSFER_LIMIT;
+use super::bucket_error::despite_resets;
 use super::{Backend, Bucket, key, too_large};
 
 const MAX_ENTRY_BYTES: u64 = 128 << 20;
-/// MinIO resets a connection after it refuses a swap, and the client library does not send a
-/// conditional write again by itself.
-const SWAP_TRIES: u32 = 3;
 
 /// Asked before each write to the store. An error refuses the write.
 pub type Fence = Arc<dyn Fn() -> Result<()> + Send + Sync>;
@@ -54,18 +52,15 @@ impl Ledger {
     /// Writes the entry if it is still at `from`, or with `None` if there is none. `false` can also
     /// follow a write whose reply was lost, so read it again.
     pub fn swap(&self, key: &str, bytes: Vec<u8>, from: Option<&Tag>) -> Result<bool> {
-        use object_store::Error::{AlreadyExists, Generic, Precondition};
+        use object_store::Error::{AlreadyExists, Precondition};
         self.0.pass_fence()?;
         let mode = from.map_or(PutMode::Create, |tag| PutMode::Update(tag.0.clone()));
         let swapped = self.0.run(key, TRANSFER_LIMIT, async move |client, path| {
-            let (payload, mut tries_left) = (PutPayload::from(bytes), SWAP_TRIES);
-            loop {
-                tries_left -= 1;
-                match client.put_opts(&path, payload.clone(), mode.clone().into()).await {
-                    Err(AlreadyExists { .. } | Precondition { .. }) => return Ok(false),
-                    Err(Generic { .. }) if tries_left > 0 => {}
-                    written => return written.map(|_| true),
-                }
+            let payload = PutPayload::from(bytes);
+            let put = || client.put_opts(&path, payload.clone(), mode.clone().into());
+            match despite_resets(put).await {
+                Err(AlreadyExists { .. } | Precondition { .. }) => Ok(false),
+                written => written.map(|_| true),
             }
         });
         Ok(swapped?.unwrap_or(false))
