@@ -1,6 +1,7 @@
 """The package as a user gets it: built from a source archive, by way of git, into a new venv."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -33,13 +34,22 @@ def repository(tmp_path_factory):
 def venv(tmp_path_factory, repository):
     venv = tmp_path_factory.mktemp("venv")
     subprocess.run([sys.executable, "-m", "venv", venv], check=True)
-    # The dependencies are then not compiled again.
-    target = os.environ.get("CARGO_TARGET_DIR", CHECKOUT / "target")
+    # Backdated, the copy passes for the checkout, so cargo reuses its build if no file is missing.
+    cargo = shutil.which("cargo")
+    build = [cargo, "build", "--locked", "-p", "sandbank-cli", "-p", "sandbank-python"]
+    subprocess.run(build, cwd=CHECKOUT, check=True)
+    shim = tmp_path_factory.mktemp("shim") / "cargo"
+    shim.write_text(f'#!/bin/sh\nfind . -exec touch -h -d @1 {{}} +\nexec "{cargo}" "$@"\n')
+    shim.chmod(0o755)
+    env = clean_environment(
+        CARGO_TARGET_DIR=os.environ.get("CARGO_TARGET_DIR", CHECKOUT / "target"),
+        SANDBANK_BUILD_PROFILE="dev",
+        PATH=f"{shim.parent}:{os.environ['PATH']}",
+    )
     install = [venv / "bin/pip", "install", "--no-cache-dir", f"git+{repository.as_uri()}"]
-    env = clean_environment(CARGO_TARGET_DIR=target, SANDBANK_BUILD_PROFILE="dev")
     subprocess.run(install, env=env, check=True)
-    # cargo would take these builds of a copy for builds of the checkout, even an edited one.
-    subprocess.run(["cargo", "clean", "--workspace"], cwd=CHECKOUT, env=env, check=True)
+    # Anything that it did build from the copy would later pass for a build of an edited checkout.
+    subprocess.run([cargo, "clean", "--workspace"], cwd=CHECKOUT, check=True)
     return venv
 
 
