@@ -25,7 +25,7 @@ pub struct Item {
 
 impl Item {
     /// For a file that may have waited its turn for long. Describes it again if it has changed.
-    pub fn as_it_is_now(self) -> io::Result<Self> {
+    pub fn refreshed(self) -> io::Result<Self> {
         match self.body {
             Body::File(content, _) if content.has_changed()? => describe_file(content.into_file()),
             _ => Ok(self),

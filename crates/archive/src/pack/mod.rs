@@ -109,7 +109,7 @@ impl Packer<'_> {
             }
             Ok(item) => {
                 self.report.entries += 1;
-                let item = item.as_it_is_now().typed().map_err(failed(&path))?;
+                let item = item.refreshed().typed().map_err(failed(&path))?;
                 self.add(path, item)?;
             }
             Err(reason) => self.report.skip(path.into(), reason),
