@@ -31,7 +31,7 @@ install_registry() {
 make_venv() {
     [[ -x $1/bin/pip ]] || python3 -m venv "$1"
     if ! cmp -s tests/requirements.txt "$1/requirements.txt"; then
-        "$1/bin/pip" install -q -r tests/requirements.txt
+        "$1/bin/pip" install -q --no-compile -r tests/requirements.txt
         cp tests/requirements.txt "$1/requirements.txt"
     fi
 }
@@ -77,7 +77,7 @@ install_e2b_sdks() {
     local folder=$CARGO_TARGET_DIR/tools/e2b python=2.45.0 javascript=2.52.0
     [[ -e $folder/installed-$python-$javascript ]] && return
     mkdir -p "$folder"
-    .venv/bin/pip install -q --upgrade --target "$folder/python" "e2b==$python" &&
+    .venv/bin/pip install -q --no-compile --upgrade --target "$folder/python" "e2b==$python" &&
         npm_install "$folder" "e2b@$javascript" && touch "$folder/installed-$python-$javascript"
 }
 

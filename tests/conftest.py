@@ -21,24 +21,26 @@ WITHOUT_ROOT = {
     "test_commands": ["single"],
     "test_files": ["subordinate", "single"],
     "test_folders": ["subordinate"],
-    "test_handles": ["subordinate"],
     "test_history": ["subordinate", "single"],
-    "test_history_edges": ["subordinate"],
     "test_history_forks": ["subordinate"],
     "test_history_model": ["subordinate"],
     "test_history_restore": ["subordinate", "single"],
-    "test_history_store": ["subordinate"],
     "test_model": ["subordinate"],
     "test_roots": ["subordinate"],
-    "test_transfers": ["subordinate"],
     "test_volumes": ["subordinate", "single"],
-    "test_watch": ["subordinate"],
     "test_writes": ["subordinate"],
+}
+# These hardly depend on the server's user, so they run again only with --long.
+WITHOUT_ROOT_IF_LONG = {
+    f"test_{name}": ["subordinate"]
+    for name in ["handles", "history_edges", "history_store", "transfers", "watch"]
 }
 
 
 def pytest_addoption(parser):
-    parser.addoption("--long", action="store_true", help="run the trials at their full size")
+    parser.addoption(
+        "--long", action="store_true", help="run the trials and suites at their full size"
+    )
     parser.addoption("--seed", type=int, default=0, help="for the trials")
 
 
@@ -66,7 +68,8 @@ def pytest_configure(config):
 
 
 def pytest_generate_tests(metafunc):
-    users = WITHOUT_ROOT.get(metafunc.module.__name__)
+    more = WITHOUT_ROOT_IF_LONG if metafunc.config.getoption("--long") else {}
+    users = (WITHOUT_ROOT | more).get(metafunc.module.__name__)
     if users and "server_user" in metafunc.fixturenames:
         metafunc.parametrize("server_user", ["root", *users], indirect=True)
 

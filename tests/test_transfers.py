@@ -254,18 +254,19 @@ def test_stalled_transfers_do_not_block_the_server(box, proxied_box, proxy):
             future.result()
 
 
-SIX_GIB = """
-import resource
+LARGE_FILE = """
+import resource, sys
 resource.setrlimit(resource.RLIMIT_DATA, (128 << 20, 128 << 20))
 from sandbank import Sandbox
 
 def block(number):
     return number.to_bytes(8, "big") + bytes((1 << 20) - 8)
 
+mib = int(sys.argv[1])
 with Sandbox.create(memory="128 MiB") as box:
-    assert box.files.write("f", map(block, range(6144))).size == 6 << 30
+    assert box.files.write("f", map(block, range(mib))).size == mib << 20
     with box.files.open("f", "rb") as file:
-        assert all(file.read(1 << 20) == block(number) for number in range(6144))
+        assert all(file.read(1 << 20) == block(number) for number in range(mib))
         assert file.read() == b""
 """
 
@@ -273,9 +274,12 @@ with Sandbox.create(memory="128 MiB") as box:
 @pytest.mark.large
 @pytest.mark.timeout(600)
 @pytest.mark.needs_root
-def test_a_file_far_larger_than_the_memory_allowed(start_server):
+def test_a_file_far_larger_than_the_memory_allowed(start_server, size):
     server = start_server()
-    subprocess.run([sys.executable, "-c", SIX_GIB], env=server.env, check=True)
+    # Both are past what 32 bits can count.
+    subprocess.run(
+        [sys.executable, "-c", LARGE_FILE, size("4100", "6144")], env=server.env, check=True
+    )
     status = dict(
         line.split(":") for line in Path(f"/proc/{server.pid}/status").read_text().splitlines()
     )

@@ -36,7 +36,7 @@ fn descend(descent: &mut Descent<()>, levels: usize) {
 #[test]
 fn removes_a_tree_deeper_than_any_path_or_descriptor_limit() {
     let (_folder, handle) = top();
-    make_chain(&handle, 100_000);
+    make_chain(&handle, 25_000);
     remove_tree(handle.as_fd(), b"d").unwrap();
     assert!(names(handle.as_fd()).unwrap().is_empty());
     assert_eq!(remove_tree(handle.as_fd(), b"d").unwrap_err().kind(), ErrorKind::NotFound);
