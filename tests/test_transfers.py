@@ -49,7 +49,8 @@ def test_an_upload_resumes_where_it_broke(box, proxied_box, proxy, large_file):
     proxied_box.files.upload(large_file, "f")
     assert all(trap.sprung.is_set() for trap in traps)
     assert box.files.read("f", encoding=None) == LARGE
-    assert proxy.request_bytes < len(LARGE) + 8 * MIB
+    # Starting over would repeat 16 MiB. Resuming repeats what the sockets held, which varies.
+    assert proxy.request_bytes < len(LARGE) + 15 * MIB
 
 
 def test_a_stream_resumes_without_being_read_twice(box, proxied_box, proxy):
