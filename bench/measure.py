@@ -72,7 +72,7 @@ def versus(
         peer_name=peer_name,
         peer=peer_median,
         ratio=ratio,
-        target=f"<= {max_ratio:g}x",
+        target=f"<= {max_ratio:.3g}x",
         met=None if ratio is None else ratio <= max_ratio,
         samples={"peer": peer, **({"sandbank": ours} if ours else {})},
     )

@@ -41,6 +41,8 @@ def costs(bench: Bench, script: str, entries: int) -> dict[str, tuple[float, flo
             began = time.perf_counter()
             growth = memory.server_growth_during(server, call)
             found[name] = (time.perf_counter() - began) * 1000, growth
+    # Or the next export would be timed with the freeing of this one.
+    archive.unlink()
     return found
 
 
