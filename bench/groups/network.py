@@ -39,14 +39,13 @@ def measure(bench: Bench) -> Iterator[Row]:
     (site / "files").mkdir()
     with (site / "files/large").open("wb") as file:
         file.writelines(os.urandom(1 << 20) for _ in range(size >> 20))
-    (folder / "data").mkdir()
-    (folder / "data/config.toml").write_text(f'[network]\nopen = ["{ADDRESS}"]\n')
     curl = [*CURL, "-o", "/dev/null", "-w", "%{size_download}", f"http://{ADDRESS}/large"]
 
     bench.cleanup.enter_context(own_network())
     bench.cleanup.enter_context(running_nginx(site, SITE))
     if not bench.peers_only:
-        server = bench.cleanup.enter_context(serve(folder))
+        config = f'[network]\nopen = ["{ADDRESS}"]\n'
+        server = bench.cleanup.enter_context(serve(folder, config=config))
         box = bench.cleanup.enter_context(server.create())
     row = bench.compare(
         f"download {size >> 20} MiB",
