@@ -13,6 +13,7 @@ use sandbank_api::{Context, Error, Result};
 use crate::Id;
 use crate::backend::{PACKS, key};
 use crate::blobs::Blobs;
+use crate::courtesy::join_long_work;
 use crate::format::pack::{PackBuilder, PackName, with_stored_form};
 
 pub const PACK_BYTES: usize = 8 << 20;
@@ -62,8 +63,11 @@ impl State {
             if must_wait { self.await_oldest()? } else { Vec::with_capacity(PACK_BYTES + 4096) };
         let full = replace(&mut self.open[class as usize], PackBuilder::reusing(memory));
         let thread = thread::Builder::new().name("store-pack".into());
-        self.uploads
-            .push_back(thread.spawn(move || upload(&blobs, full)).during("storing a pack")?);
+        let work = move || {
+            join_long_work();
+            upload(&blobs, full)
+        };
+        self.uploads.push_back(thread.spawn(work).during("storing a pack")?);
         Ok(())
     }
 }

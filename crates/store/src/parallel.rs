@@ -5,6 +5,8 @@ use std::thread;
 
 use sandbank_api::Result;
 
+use crate::courtesy::join_long_work;
+
 /// For requests that mostly wait, and have small replies.
 pub const SMALL_REQUESTS: usize = 16;
 /// For work that holds a whole pack in memory.
@@ -30,9 +32,13 @@ pub fn map<T: Sync, U: Send>(
             done.push((position, result));
         }
     };
+    let help = || {
+        join_long_work();
+        run()
+    };
     let mut done = thread::scope(|scope| {
         let helpers: Vec<_> = (1..threads.min(items.len()))
-            .filter_map(|_| thread::Builder::new().spawn_scoped(scope, run).ok())
+            .filter_map(|_| thread::Builder::new().spawn_scoped(scope, help).ok())
             .collect();
         let mut done = run();
         for helper in helpers {
