@@ -10,7 +10,7 @@ use std::{env, fs};
 
 use object_store::aws::{AmazonS3, AmazonS3Builder};
 use object_store::{ClientOptions, HeaderMap, ObjectStore, ObjectStoreExt};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 use sandbank_api::{Result, random_hex};
 use sandbank_store::Store;
 use tempfile::TempDir;
@@ -108,8 +108,12 @@ impl Site {
         self.try_open().unwrap()
     }
 
+    /// Returns once the signal has reached every thread. Until then, MinIO may still answer.
     pub fn signal(&self, signal: Signal) {
-        kill_process(Pid::from_child(&self.minio.as_ref().unwrap().process), signal).unwrap();
+        let pid = Pid::from_child(&self.minio.as_ref().unwrap().process);
+        kill_process(pid, signal).unwrap();
+        let change = WaitIdOptions::STOPPED | WaitIdOptions::CONTINUED | WaitIdOptions::EXITED;
+        waitid(WaitId::Pid(pid), change | WaitIdOptions::NOWAIT).unwrap();
     }
 
     pub fn path(&self, key: &str) -> PathBuf {
