@@ -233,15 +233,17 @@ def test_a_broken_download_goes_on(images, registry, closing, has_ranges):
     assert ranges == [None, None, "bytes=300000-" if has_ranges else None]
 
 
-def test_a_busy_registry_is_left_alone_for_as_long_as_it_asks(images, registry, closing):
+@pytest.mark.parametrize("until", ["1", "Mon, 06 May 2024 07:08:10 GMT"])
+def test_a_busy_registry_is_left_alone_for_as_long_as_it_asks(images, registry, closing, until):
     def answer(request):
         if "/manifests/" in request.path:
             moments.append(time.monotonic())
             if len(moments) == 1:
-                return request.reply(429, {"Retry-After": "1"})
+                now = "Mon, 06 May 2024 07:08:09 GMT"
+                return request.reply(429, {"Date": now, "Retry-After": until})
         return request.reply(*request.fetch_from(registry))
 
-    site, image, moments = closing(Site(answer)), saying("in a moment"), []
+    site, image, moments = closing(Site(answer)), saying(f"wait {until}"), []
     registry.push("busy", image)
     assert images.pull(f"{site.host}/busy").id == image.id
     assert moments[1] - moments[0] >= 1

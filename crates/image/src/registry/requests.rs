@@ -1,12 +1,12 @@
 //! One request to a registry: signing in, redirects, and what a refusal means.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use parking_lot::Mutex;
 use reqwest::header::{
-    ACCEPT, AUTHORIZATION, HeaderValue, LOCATION, RANGE, RETRY_AFTER, WWW_AUTHENTICATE,
+    ACCEPT, AUTHORIZATION, DATE, HeaderValue, LOCATION, RANGE, RETRY_AFTER, WWW_AUTHENTICATE,
 };
 use reqwest::{Client, Response, StatusCode, Url, redirect};
 use sandbank_api::{Error, ErrorCode, Result, VERSION};
@@ -206,9 +206,17 @@ impl Session {
     }
 }
 
+/// The header is a number of seconds, or a date on the registry's clock.
 fn asked_wait(reply: &Response) -> Option<Duration> {
-    let seconds = reply.headers().get(RETRY_AFTER)?.to_str().ok()?.parse().ok()?;
-    Some(Duration::from_secs(seconds)).filter(|wait| *wait <= MAX_ASKED_WAIT)
+    let text = |name| reply.headers().get(name)?.to_str().ok();
+    let date = |name| httpdate::parse_http_date(text(name)?).ok();
+    let wait = match text(RETRY_AFTER)?.parse() {
+        Ok(seconds) => Duration::from_secs(seconds),
+        Err(_) => {
+            date(RETRY_AFTER)?.duration_since(date(DATE).unwrap_or_else(SystemTime::now)).ok()?
+        }
+    };
+    Some(wait).filter(|wait| *wait <= MAX_ASKED_WAIT)
 }
 
 fn secret_header(scheme: &str, secret: &str) -> Option<HeaderValue> {
