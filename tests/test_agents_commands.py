@@ -76,7 +76,7 @@ async def test_a_terminal_takes_input_and_ends(client):
 
 async def test_a_command_without_a_terminal_outlasts_its_call(client):
     session = await started(client)
-    script = "printf 'a\\303'; until [ -e go ]; do sleep 0.05; done; printf '\\251b' >&2"
+    script = "exec >&2; printf 'a\\303'; until [ -e go ]; do sleep 0.05; done; printf '\\251b'"
     first = await session.pty_exec_start(script, yield_time_s=0)
     with pytest.raises(RuntimeError, match=r"^stdin is not available for this process$"):
         await session.pty_write_stdin(session_id=first.process_id, chars="x")

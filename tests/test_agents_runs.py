@@ -23,7 +23,7 @@ from support.provider import client, get  # noqa: F401
 PATCH = "*** Begin Patch\n*** Add File: out/notes\n+patched\n*** End Patch\n"
 WORK = [
     [ResponseCustomToolCall(type="custom_tool_call", name="apply_patch", call_id="p", input=PATCH)],
-    shell("cp in.txt out/copy; touch denied; id -un"),
+    shell("cp in.txt out/copy; touch denied 2>&1; id -un"),
     [function_call("publish", {}, call_id="publish")],
 ]
 
