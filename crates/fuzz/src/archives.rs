@@ -34,7 +34,8 @@ pub fn unpack(input: &[u8]) -> Result<bool> {
     if let Err(error) = &unpacked {
         assert!(error.partial || fs::read_dir(&target)?.count() == 0, "{error}");
     }
-    sandbank_folder::remove_tree(File::open(&outer)?.as_fd(), b"target")?;
+    // The archive may have left folders that their owner cannot read.
+    sandbank_folder::remove_own_tree(File::open(&outer)?.as_fd(), b"target")?;
     Ok(unpacked.is_ok())
 }
 
