@@ -1,5 +1,6 @@
 //! Gives memory back to the machine, which glibc's allocator hardly does by itself.
 
+use std::hint::black_box;
 use std::thread;
 use std::time::Duration;
 
@@ -9,6 +10,11 @@ use rustix::time::{ClockId, clock_gettime};
 /// used. Left alone, the threshold rises past that, and each mount costs the whole of it.
 const OWN_MAPPING_BYTES: libc::c_int = 15 << 20;
 const KEPT_AT_THE_TOP_BYTES: libc::c_int = 32 << 20;
+/// glibc's own limit is eight for each core.
+const ARENAS: libc::c_int = 16;
+/// Freeing at least 64 KiB makes glibc look at the top of the arena.
+const NUDGE_BYTES: usize = 128 << 10;
+const NUDGE_STACK_BYTES: usize = 128 << 10;
 
 const INTERVAL: Duration = Duration::from_secs(5);
 /// With less processor time than this in an interval, the server counts as quiet.
@@ -20,6 +26,7 @@ pub fn keep_small() {
     unsafe {
         libc::mallopt(libc::M_MMAP_THRESHOLD, OWN_MAPPING_BYTES);
         libc::mallopt(libc::M_TRIM_THRESHOLD, KEPT_AT_THE_TOP_BYTES);
+        libc::mallopt(libc::M_ARENA_MAX, ARENAS);
     }
     // Without the thread, freed memory only waits to be used again.
     let _ = thread::Builder::new().name("heap".into()).spawn(trim_when_quiet);
@@ -28,12 +35,38 @@ pub fn keep_small() {
 /// Not while it is busy, since the pages would only be faulted in again.
 fn trim_when_quiet() {
     let used = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap_or_default();
+    let mut trimmed_at = Duration::ZERO;
     loop {
         let before = used();
         thread::sleep(INTERVAL);
         if used().saturating_sub(before) < QUIET {
             // SAFETY: it takes a plain number, and the allocator's own locks.
             unsafe { libc::malloc_trim(0) };
+            if before.saturating_sub(trimmed_at) >= QUIET {
+                trim_tops();
+                trimmed_at = used();
+            }
         }
+    }
+}
+
+/// `malloc_trim` leaves the top of each arena but the first. Only a `free` in it shrinks that.
+fn trim_tops() {
+    // SAFETY: it stores one word, which glibc's `free` also stores while other threads read it.
+    let keep = |bytes| unsafe { libc::mallopt(libc::M_TRIM_THRESHOLD, bytes) };
+    keep(0);
+    // A new thread takes an arena that no thread has, or else each of the others in turn.
+    nudge_arenas(2 * ARENAS);
+    keep(KEPT_AT_THE_TOP_BYTES);
+}
+
+/// Each thread keeps its arena until the later ones have ended.
+fn nudge_arenas(threads: libc::c_int) {
+    drop(black_box(Vec::<u8>::with_capacity(NUDGE_BYTES)));
+    if threads > 0 {
+        let next = thread::Builder::new()
+            .stack_size(NUDGE_STACK_BYTES)
+            .spawn(move || nudge_arenas(threads - 1));
+        drop(next.map(thread::JoinHandle::join));
     }
 }
