@@ -84,6 +84,7 @@ impl Store {
             })?;
             backend.sync(PACKS)?;
             bytes_after -= doomed.iter().map(|pack| pack.size).sum::<u64>();
+            self.remember_only(|id| collection.needed.contains_key(id));
         }
 
         blobs.refresh(stop)?;

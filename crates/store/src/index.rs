@@ -95,6 +95,7 @@ impl Index {
         self.losses += 1;
         self.packs.retain(|pack| !gone.contains(pack));
         self.first.retain(|_, place| !gone.contains(&place.pack));
+        self.first.shrink_to(2 * self.first.len());
         for (id, places) in std::mem::take(&mut self.more) {
             for place in places.into_iter().filter(|place| !gone.contains(&place.pack)) {
                 self.add_place(id, place);

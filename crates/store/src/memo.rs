@@ -44,4 +44,34 @@ impl<K: Hash + Eq + Clone, V: Clone> Memo<K, V> {
         state.new_weight += weight;
         state.new.insert(key, (value, weight));
     }
+
+    pub fn retain(&self, keep: impl Fn(&K) -> bool) {
+        let State { new, old, new_weight } = &mut *self.state.lock();
+        for generation in [&mut *new, old] {
+            generation.retain(|key, _| keep(key));
+            generation.shrink_to_fit();
+        }
+        *new_weight = new.values().map(|(_, weight)| weight).sum();
+    }
+
+    pub fn remove(&self, key: &K) {
+        let mut state = self.state.lock();
+        state.old.remove(key);
+        state.new_weight -= state.new.remove(key).map_or(0, |(_, weight)| weight);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_is_forgotten_makes_room_in_both_generations() {
+        let memo = Memo::new(6);
+        (0..6).for_each(|key| memo.insert(key, (), 1));
+        memo.retain(|key| ![0, 3].contains(key));
+        [1, 4].iter().for_each(|key| memo.remove(key));
+        (6..8).for_each(|key| memo.insert(key, (), 1));
+        assert_eq!((0..8).filter(|key| memo.get(key).is_some()).collect::<Vec<_>>(), [2, 5, 6, 7]);
+    }
 }

@@ -133,6 +133,7 @@ impl Store {
         // Holds are made in a hurry, and matter only from now on.
         backend.sync(HOLDS)?;
         backend.delete(&key)?;
+        self.records.remove(&key);
         backend.sync(SNAPSHOTS)
     }
 

@@ -77,6 +77,13 @@ impl Store {
         &*self.blobs.backend
     }
 
+    /// Gives back the memory of what `gc` found no use for.
+    pub(crate) fn remember_only(&self, is_needed: impl Fn(&Id) -> bool) {
+        self.trees.retain(&is_needed);
+        self.links.retain(&is_needed);
+        self.whole.retain(|(tree, _)| is_needed(tree));
+    }
+
     fn table<T>(
         &self,
         memo: &Memo<Id, Arc<T>>,
