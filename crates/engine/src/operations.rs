@@ -17,10 +17,10 @@ use crate::{Cancel, joined};
 const MAX_REMEMBERED_BYTES: usize = 32 * 1024 * 1024;
 
 #[derive(Clone)]
-enum Progress {
-    Running(Cancel),
-    /// A result is kept as JSON text, which is far smaller than a tree of values.
-    Ended(Result<Arc<str>>),
+enum Outcome {
+    /// As JSON text, which is far smaller than a tree of values.
+    Succeeded(Arc<str>),
+    Failed(Box<Error>),
     /// Cancelled before it arrived.
     Fenced,
 }
@@ -35,11 +35,12 @@ pub struct Operations {
 }
 
 struct Registry {
-    by_id: HashMap<String, watch::Sender<Progress>>,
+    running: HashMap<String, (Cancel, watch::Sender<Option<Outcome>>)>,
+    outcomes: HashMap<Arc<str>, Outcome>,
     /// Oldest first: the id, when it ended, and the size of its outcome.
-    ended: VecDeque<(String, Instant, usize)>,
+    ended: VecDeque<(Arc<str>, Instant, usize)>,
     ended_bytes: usize,
-    /// Every operation that arrived after this moment is in `by_id`.
+    /// Every operation that arrived after this moment is in `running` or `outcomes`.
     complete_since: Instant,
 }
 
@@ -54,7 +55,8 @@ pub struct Operation {
 impl Operations {
     pub(crate) fn new() -> Self {
         let registry = Registry {
-            by_id: HashMap::new(),
+            running: HashMap::new(),
+            outcomes: HashMap::new(),
             ended: VecDeque::new(),
             ended_bytes: 0,
             complete_since: Instant::now(),
@@ -100,42 +102,41 @@ impl Operations {
         let id = id.map(|id| self.key_of(&id)).transpose()?;
         if let Some(id) = &id {
             let mut registry = self.registry.lock();
-            match registry.by_id.get(id).map(|progress| progress.borrow().clone()) {
-                Some(Progress::Fenced) => return Err(Error::cancelled()),
-                Some(_) => {
+            match registry.outcomes.get(id.as_str()) {
+                Some(Outcome::Fenced) => return Err(Error::cancelled()),
+                None if !registry.running.contains_key(id) => {}
+                _ => {
                     let id = &id[self.prefix.len()..];
                     return Err(Error::invalid(format!("the operation id {id} was used before")));
                 }
-                None => {}
             }
-            registry
-                .by_id
-                .insert(id.clone(), watch::Sender::new(Progress::Running(cancel.clone())));
+            registry.running.insert(id.clone(), (cancel.clone(), watch::Sender::new(None)));
         }
         Ok(Operation { cancel, id, registry: Arc::clone(&self.registry), _counted: counted })
     }
 
     pub async fn status(&self, id: &str, wait: bool) -> Result<OperationStatus> {
         let id = &self.key_of(id)?;
-        let mut progress = {
+        let mut outcome = {
             let registry = self.registry.lock();
-            match registry.by_id.get(id) {
-                Some(progress) => progress.subscribe(),
-                None => return Ok(registry.not_seen()),
+            match (registry.running.get(id), registry.outcomes.get(id.as_str())) {
+                (Some((_, outcome)), _) => outcome.subscribe(),
+                (None, Some(outcome)) => watch::channel(Some(outcome.clone())).1,
+                (None, None) => return Ok(registry.not_seen()),
             }
         };
         if wait {
-            // An error means that it has ended and been forgotten; the last value still stands.
-            let _ = progress.wait_for(|progress| !matches!(progress, Progress::Running(_))).await;
+            // The sender goes only after it has sent the outcome.
+            let _ = outcome.wait_for(Option::is_some).await;
         }
-        let progress = progress.borrow().clone();
-        Ok(match progress {
-            Progress::Running(_) => OperationStatus::Running,
-            Progress::Ended(Ok(json)) => OperationStatus::Succeeded {
+        let outcome = outcome.borrow().clone();
+        Ok(match outcome {
+            None => OperationStatus::Running,
+            Some(Outcome::Succeeded(json)) => OperationStatus::Succeeded {
                 result: serde_json::from_str(&json).map_err(std::io::Error::from)?,
             },
-            Progress::Ended(Err(error)) => OperationStatus::Failed { error },
-            Progress::Fenced => self.registry.lock().not_seen(),
+            Some(Outcome::Failed(error)) => OperationStatus::Failed { error: *error },
+            Some(Outcome::Fenced) => self.registry.lock().not_seen(),
         })
     }
 
@@ -144,10 +145,10 @@ impl Operations {
         let key = self.key_of(id)?;
         {
             let mut registry = self.registry.lock();
-            match registry.by_id.get(&key).map(|progress| progress.borrow().clone()) {
-                Some(Progress::Running(cancel)) => cancel.cancel(),
-                Some(_) => {}
-                None => registry.end(key, Progress::Fenced),
+            if let Some((cancel, _)) = registry.running.get(&key) {
+                cancel.cancel();
+            } else if !registry.outcomes.contains_key(key.as_str()) {
+                registry.end(key, Outcome::Fenced);
             }
         }
         self.status(id, true).await
@@ -175,23 +176,25 @@ impl Registry {
         OperationStatus::NotSeen { known_for_ms: self.complete_since.elapsed().as_millis() as u64 }
     }
 
-    fn end(&mut self, id: String, progress: Progress) {
-        let size = match &progress {
-            Progress::Ended(Ok(json)) => json.len(),
-            Progress::Ended(Err(error)) => error.message.len(),
-            _ => 0,
+    fn end(&mut self, id: String, outcome: Outcome) {
+        let size = match &outcome {
+            Outcome::Succeeded(json) => json.len(),
+            Outcome::Failed(error) => error.message.len(),
+            Outcome::Fenced => 0,
         };
         // Room is made first, so that even a huge outcome is there to be asked for.
         while self.ended.len() >= MAX_FINISHED_OPERATIONS || self.ended_bytes > MAX_REMEMBERED_BYTES
         {
             let Some((oldest, ended_at, size)) = self.ended.pop_front() else { break };
-            self.by_id.remove(&oldest);
+            self.outcomes.remove(&oldest);
             self.ended_bytes -= size;
             self.complete_since = ended_at;
         }
-        let slot =
-            self.by_id.entry(id.clone()).or_insert_with(|| watch::Sender::new(Progress::Fenced));
-        slot.send_replace(progress);
+        if let Some((_, waiting)) = self.running.remove(&id) {
+            waiting.send_replace(Some(outcome.clone()));
+        }
+        let id = Arc::<str>::from(id);
+        self.outcomes.insert(Arc::clone(&id), outcome);
         self.ended.push_back((id, Instant::now(), size));
         self.ended_bytes += size;
     }
@@ -203,7 +206,9 @@ impl Operation {
         let outcome = outcome.map_err(Error::clone).and_then(|result| {
             Ok(serde_json::to_string(result).map_err(std::io::Error::from)?.into())
         });
-        self.registry.lock().end(id, Progress::Ended(outcome));
+        let outcome =
+            outcome.map_or_else(|error| Outcome::Failed(error.into()), Outcome::Succeeded);
+        self.registry.lock().end(id, outcome);
     }
 }
 
@@ -211,7 +216,7 @@ impl Drop for Operation {
     fn drop(&mut self) {
         if let Some(id) = self.id.take() {
             let error = Error::new(ErrorCode::OutcomeUnknown, "the operation ended abnormally");
-            self.registry.lock().end(id, Progress::Ended(Err(error)));
+            self.registry.lock().end(id, Outcome::Failed(error.into()));
         }
     }
 }
