@@ -254,4 +254,18 @@ mod tests {
         assert!(matches!(operations.cancel(ID).await, Ok(OperationStatus::NotSeen { .. })));
         assert_eq!(operations.begin(Some(ID.into())).err(), Some(Error::cancelled()));
     }
+
+    #[tokio::test]
+    async fn an_id_stays_taken_while_it_runs_and_after_it_has_ended() {
+        let operations = Operations::new();
+        let again = || operations.begin(Some(ID.into())).err();
+        let taken = Some(Error::invalid(format!("the operation id {ID} was used before")));
+        let operation = operations.begin(Some(ID.into())).unwrap();
+        assert_eq!(again(), taken);
+        assert_eq!(operations.status(ID, false).await.unwrap(), OperationStatus::Running);
+        let error = Error::invalid("no good");
+        operation.finish(Err::<&(), _>(&error));
+        assert_eq!(again(), taken);
+        assert_eq!(operations.cancel(ID).await.unwrap(), OperationStatus::Failed { error });
+    }
 }
