@@ -179,8 +179,9 @@ def test_a_long_day(start_server, minio, chance, size):
         wait_until(lambda: all(count <= began[name] for name, count in holdings(server).items()))
     ended = holdings(server)
     wait_until(lambda: sizes(server)["threads"] <= began_sizes["threads"], "the threads to end")
-    # A leak shows only over the long form. Memory goes back once the server has been quiet a while.
-    leeway = size({}, {"memory in MiB": 64, "disk in MiB": 16})
+    # Memory goes back once the server has been quiet a while, but for the outcomes of its latest
+    # operations. A leak shows beside those only over the long form. `du` rounds up.
+    leeway = {"disk in MiB": 1} | size({}, {"memory in MiB": 64})
     try:
         wait_until(lambda: all(sizes(server)[it] <= began_sizes[it] + leeway[it] for it in leeway))
     finally:

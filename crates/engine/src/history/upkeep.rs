@@ -31,6 +31,7 @@ impl Engine {
                     }
                 }
             });
+            shared.state.shrink();
             Ok(GcReport { snapshots_removed, ..collected? })
         })
         .await

@@ -9,7 +9,9 @@ use std::path::{Path, PathBuf};
 use rusqlite::Connection;
 use sandbank_api::{ErrorCode, Result};
 
-use super::database::{FILE, Row, Table, checked_rows, connect, damaged, execute, failure};
+use super::database::{
+    FILE, Row, Table, checked_rows, connect, damaged, empty_write_ahead_log, execute, failure,
+};
 
 const SPARE: &str = "state-spare.db";
 const DAMAGED: &str = "state-damaged.db";
@@ -133,6 +135,10 @@ impl Copies {
         if self.spare.is_none() {
             self.spare = make().inspect_err(|_| remove(&self.folder, SPARE)).ok();
         }
+    }
+
+    pub fn shrink(&self) -> Result<()> {
+        self.spare.iter().chain([&self.main]).try_for_each(empty_write_ahead_log).map_err(failure)
     }
 
     /// If that meets damage, the database is rebuilt and `work` is tried again.

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
+use std::time::Duration;
 
 use rusqlite::Connection;
 use sandbank_api::{Context, Error, ErrorCode, Result};
@@ -147,6 +148,16 @@ pub fn checked_rows(connection: &Connection) -> Result<[Vec<Row>; 2]> {
     }
     connection.prepare("SELECT sandbox, number, key, entry FROM log").map_err(damaged)?;
     Ok([Table::Sandboxes.rows(connection)?, Table::Volumes.rows(connection)?])
+}
+
+/// SQLite reuses its write-ahead log, but shrinks it only when asked.
+pub fn empty_write_ahead_log(connection: &Connection) -> rusqlite::Result<()> {
+    // Every sandbox waits meanwhile, so give up at once if another program is reading the file.
+    let patience =
+        connection.pragma_query_value(None, "busy_timeout", |row| row.get::<_, u32>(0))?;
+    connection.busy_timeout(Duration::ZERO)?;
+    let emptied = connection.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |_| Ok(()));
+    connection.busy_timeout(Duration::from_millis(patience.into())).and(emptied)
 }
 
 fn migrate(connection: &mut Connection, pending: &[&str]) -> rusqlite::Result<()> {

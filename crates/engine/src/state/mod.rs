@@ -30,6 +30,13 @@ impl State {
         Ok(Self(Mutex::new(Copies::open(data_dir)?)))
     }
 
+    /// Gives back the room that past writes took. If that fails, later writes use it.
+    pub fn shrink(&self) {
+        if let Err(error) = self.0.lock().shrink() {
+            tracing::warn!(%error, "cannot shrink the database");
+        }
+    }
+
     /// Each sandbox, and whether its deletion was begun.
     pub fn sandboxes(&self) -> Result<Vec<(Record, bool)>> {
         self.records(Table::Sandboxes)
