@@ -1,29 +1,29 @@
 //! Operations: calls that can be asked about, and cancelled, from another connection.
 
-use std::collections::{HashMap, VecDeque};
-use std::sync::Arc;
-use std::time::Instant;
+mod ended;
 
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use bytes::Bytes;
 use parking_lot::Mutex;
 use sandbank_api::limits::MAX_FINISHED_OPERATIONS;
 use sandbank_api::{Error, ErrorCode, OperationStatus, Result};
 use serde::Serialize;
+use serde_json::json;
 use tokio::sync::watch;
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use crate::{Cancel, joined};
+use ended::{Amount, Ended};
 
-const MAX_REMEMBERED_BYTES: usize = 32 * 1024 * 1024;
+const REMEMBERED: Amount = Amount { outcomes: MAX_FINISHED_OPERATIONS, bytes: 32 << 20 };
 
-#[derive(Clone)]
-enum Outcome {
-    /// As JSON text, which is far smaller than a tree of values.
-    Succeeded(Arc<str>),
-    Failed(Box<Error>),
-    /// Cancelled before it arrived.
-    Fenced,
-}
+/// The JSON of a `Result`, or [`FENCED`].
+type Outcome = Bytes;
+/// Cancelled before it arrived.
+const FENCED: Outcome = Bytes::new();
 
 #[derive(Clone)]
 pub struct Operations {
@@ -36,12 +36,7 @@ pub struct Operations {
 
 struct Registry {
     running: HashMap<String, (Cancel, watch::Sender<Option<Outcome>>)>,
-    outcomes: HashMap<Arc<str>, Outcome>,
-    /// Oldest first: the id, when it ended, and the size of its outcome.
-    ended: VecDeque<(Arc<str>, Instant, usize)>,
-    ended_bytes: usize,
-    /// Every operation that arrived after this moment is in `running` or `outcomes`.
-    complete_since: Instant,
+    ended: Ended,
 }
 
 /// A running operation. Dropping it unfinished records that its outcome is not known.
@@ -54,13 +49,7 @@ pub struct Operation {
 
 impl Operations {
     pub(crate) fn new() -> Self {
-        let registry = Registry {
-            running: HashMap::new(),
-            outcomes: HashMap::new(),
-            ended: VecDeque::new(),
-            ended_bytes: 0,
-            complete_since: Instant::now(),
-        };
+        let registry = Registry { running: HashMap::new(), ended: Ended::new(REMEMBERED) };
         Self {
             prefix: "".into(),
             registry: Arc::new(Mutex::new(registry)),
@@ -102,8 +91,8 @@ impl Operations {
         let id = id.map(|id| self.key_of(&id)).transpose()?;
         if let Some(id) = &id {
             let mut registry = self.registry.lock();
-            match registry.outcomes.get(id.as_str()) {
-                Some(Outcome::Fenced) => return Err(Error::cancelled()),
+            match registry.ended.get(id)? {
+                Some(outcome) if outcome == FENCED => return Err(Error::cancelled()),
                 None if !registry.running.contains_key(id) => {}
                 _ => {
                     let id = &id[self.prefix.len()..];
@@ -119,24 +108,22 @@ impl Operations {
         let id = &self.key_of(id)?;
         let mut outcome = {
             let registry = self.registry.lock();
-            match (registry.running.get(id), registry.outcomes.get(id.as_str())) {
-                (Some((_, outcome)), _) => outcome.subscribe(),
-                (None, Some(outcome)) => watch::channel(Some(outcome.clone())).1,
-                (None, None) => return Ok(registry.not_seen()),
+            match registry.running.get(id) {
+                Some((_, outcome)) => outcome.subscribe(),
+                None => match registry.ended.get(id)? {
+                    Some(outcome) if outcome != FENCED => watch::channel(Some(outcome)).1,
+                    _ => return Ok(registry.not_seen()),
+                },
             }
         };
         if wait {
             // The sender goes only after it has sent the outcome.
             let _ = outcome.wait_for(Option::is_some).await;
         }
-        let outcome = outcome.borrow().clone();
-        Ok(match outcome {
-            None => OperationStatus::Running,
-            Some(Outcome::Succeeded(json)) => OperationStatus::Succeeded {
-                result: serde_json::from_str(&json).map_err(std::io::Error::from)?,
-            },
-            Some(Outcome::Failed(error)) => OperationStatus::Failed { error: *error },
-            Some(Outcome::Fenced) => self.registry.lock().not_seen(),
+        let Some(json) = outcome.borrow().clone() else { return Ok(OperationStatus::Running) };
+        Ok(match serde_json::from_slice(&json).map_err(std::io::Error::from)? {
+            Ok(result) => OperationStatus::Succeeded { result },
+            Err(error) => OperationStatus::Failed { error },
         })
     }
 
@@ -147,8 +134,8 @@ impl Operations {
             let mut registry = self.registry.lock();
             if let Some((cancel, _)) = registry.running.get(&key) {
                 cancel.cancel();
-            } else if !registry.outcomes.contains_key(key.as_str()) {
-                registry.end(key, Outcome::Fenced);
+            } else if registry.ended.get(&key)?.is_none() {
+                registry.ended.add(key, FENCED);
             }
         }
         self.status(id, true).await
@@ -173,50 +160,35 @@ impl Operations {
 
 impl Registry {
     fn not_seen(&self) -> OperationStatus {
-        OperationStatus::NotSeen { known_for_ms: self.complete_since.elapsed().as_millis() as u64 }
-    }
-
-    fn end(&mut self, id: String, outcome: Outcome) {
-        let size = match &outcome {
-            Outcome::Succeeded(json) => json.len(),
-            Outcome::Failed(error) => error.message.len(),
-            Outcome::Fenced => 0,
-        };
-        // Room is made first, so that even a huge outcome is there to be asked for.
-        while self.ended.len() >= MAX_FINISHED_OPERATIONS || self.ended_bytes > MAX_REMEMBERED_BYTES
-        {
-            let Some((oldest, ended_at, size)) = self.ended.pop_front() else { break };
-            self.outcomes.remove(&oldest);
-            self.ended_bytes -= size;
-            self.complete_since = ended_at;
-        }
-        if let Some((_, waiting)) = self.running.remove(&id) {
-            waiting.send_replace(Some(outcome.clone()));
-        }
-        let id = Arc::<str>::from(id);
-        self.outcomes.insert(Arc::clone(&id), outcome);
-        self.ended.push_back((id, Instant::now(), size));
-        self.ended_bytes += size;
+        let known_for = self.ended.complete_since().elapsed();
+        OperationStatus::NotSeen { known_for_ms: known_for.as_millis() as u64 }
     }
 }
 
 impl Operation {
     pub fn finish(mut self, outcome: Result<&impl Serialize, &Error>) {
+        self.record(outcome);
+    }
+
+    fn record(&mut self, outcome: Result<&impl Serialize, &Error>) {
         let Some(id) = self.id.take() else { return };
-        let outcome = outcome.map_err(Error::clone).and_then(|result| {
-            Ok(serde_json::to_string(result).map_err(std::io::Error::from)?.into())
+        let json = serde_json::to_vec(&outcome).unwrap_or_else(|error| {
+            json!({ "Err": Error::from(std::io::Error::from(error)) }).to_string().into()
         });
-        let outcome =
-            outcome.map_or_else(|error| Outcome::Failed(error.into()), Outcome::Succeeded);
-        self.registry.lock().end(id, outcome);
+        let outcome = Outcome::from(json.into_boxed_slice());
+        let mut registry = self.registry.lock();
+        if let Some((_, waiting)) = registry.running.remove(&id) {
+            waiting.send_replace(Some(outcome.clone()));
+        }
+        registry.ended.add(id, outcome);
     }
 }
 
 impl Drop for Operation {
     fn drop(&mut self) {
-        if let Some(id) = self.id.take() {
+        if self.id.is_some() {
             let error = Error::new(ErrorCode::OutcomeUnknown, "the operation ended abnormally");
-            self.registry.lock().end(id, Outcome::Failed(error.into()));
+            self.record(Err::<&(), _>(&error));
         }
     }
 }
@@ -267,5 +239,23 @@ mod tests {
         operation.finish(Err::<&(), _>(&error));
         assert_eq!(again(), taken);
         assert_eq!(operations.cancel(ID).await.unwrap(), OperationStatus::Failed { error });
+    }
+
+    #[tokio::test]
+    async fn the_oldest_of_the_promised_outcomes_is_still_there() {
+        let operations = Operations::new();
+        operations.cancel("fenced-off").await.unwrap();
+        drop(operations.begin(Some("abandoned".into())).unwrap());
+        for number in 2..MAX_FINISHED_OPERATIONS {
+            operations.begin(Some(format!("{number:08}"))).unwrap().finish(Ok(&(number, "\0")));
+        }
+        assert_eq!(operations.begin(Some("fenced-off".into())).err(), Some(Error::cancelled()));
+        assert!(matches!(
+            operations.status("abandoned", false).await,
+            Ok(OperationStatus::Failed { error }) if error.code == ErrorCode::OutcomeUnknown
+        ));
+        let result = json!([2, "\0"]);
+        let status = operations.status("00000002", false).await;
+        assert_eq!(status, Ok(OperationStatus::Succeeded { result }));
     }
 }
