@@ -10,6 +10,8 @@ use rustix::time::{ClockId, clock_gettime};
 /// used. Left alone, the threshold rises past that, and each mount costs the whole of it.
 const OWN_MAPPING_BYTES: libc::c_int = 15 << 20;
 const KEPT_AT_THE_TOP_BYTES: libc::c_int = 32 << 20;
+/// What a trim leaves at the top. This is glibc's default.
+const PADDING_BYTES: libc::c_int = 128 << 10;
 /// glibc's own limit is eight for each core.
 const ARENAS: libc::c_int = 16;
 /// Freeing at least 64 KiB makes glibc look at the top of the arena.
@@ -35,16 +37,20 @@ pub fn keep_small() {
 /// Not while it is busy, since the pages would only be faulted in again.
 fn trim_when_quiet() {
     let used = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap_or_default();
-    let mut trimmed_at = Duration::ZERO;
+    let (mut worked_at, mut quiet_intervals) = (Duration::ZERO, 0_u64);
     loop {
         let before = used();
         thread::sleep(INTERVAL);
         if used().saturating_sub(before) < QUIET {
             // SAFETY: it takes a plain number, and the allocator's own locks.
             unsafe { libc::malloc_trim(0) };
-            if before.saturating_sub(trimmed_at) >= QUIET {
+            if used().saturating_sub(worked_at) >= QUIET {
+                (worked_at, quiet_intervals) = (used(), 0);
+            }
+            quiet_intervals += 1;
+            // Again and ever more rarely, since idle threads and connections end only later.
+            if quiet_intervals.is_power_of_two() {
                 trim_tops();
-                trimmed_at = used();
             }
         }
     }
@@ -52,12 +58,15 @@ fn trim_when_quiet() {
 
 /// `malloc_trim` leaves the top of each arena but the first. Only a `free` in it shrinks that.
 fn trim_tops() {
-    // SAFETY: it stores one word, which glibc's `free` also stores while other threads read it.
-    let keep = |bytes| unsafe { libc::mallopt(libc::M_TRIM_THRESHOLD, bytes) };
-    keep(0);
+    // SAFETY: each stores one word, as glibc's own `free` does while other threads read it.
+    let keep = |threshold, padding| unsafe {
+        libc::mallopt(libc::M_TRIM_THRESHOLD, threshold);
+        libc::mallopt(libc::M_TOP_PAD, padding);
+    };
+    keep(0, 0);
     // A new thread takes an arena that no thread has, or else each of the others in turn.
     nudge_arenas(2 * ARENAS);
-    keep(KEPT_AT_THE_TOP_BYTES);
+    keep(KEPT_AT_THE_TOP_BYTES, PADDING_BYTES);
 }
 
 /// Each thread keeps its arena until the later ones have ended.
