@@ -179,6 +179,10 @@ pub async fn sample_all(engine: Weak<Engine>) {
     loop {
         tokio::time::sleep(METRICS_INTERVAL).await;
         let Some(all) = engine.upgrade().map(|engine| engine.all()) else { return };
+        // A round would keep a thread, and its buffers, from ever ending.
+        if all.is_empty() {
+            continue;
+        }
         // A sandbox that ends during its turn has no sample.
         let round = move || all.iter().for_each(|sandbox| drop(sandbox.sample_in_round()));
         let _ = tokio::task::spawn_blocking(round).await;

@@ -9,9 +9,7 @@ use std::path::{Path, PathBuf};
 use rusqlite::Connection;
 use sandbank_api::{ErrorCode, Result};
 
-use super::database::{
-    FILE, Row, Table, checked_rows, connect, damaged, empty_write_ahead_log, execute, failure,
-};
+use super::database::{FILE, Row, Table, checked_rows, connect, damaged, execute, failure, shrink};
 
 const SPARE: &str = "state-spare.db";
 const DAMAGED: &str = "state-damaged.db";
@@ -138,7 +136,7 @@ impl Copies {
     }
 
     pub fn shrink(&self) -> Result<()> {
-        self.spare.iter().chain([&self.main]).try_for_each(empty_write_ahead_log).map_err(failure)
+        self.spare.iter().chain([&self.main]).try_for_each(shrink).map_err(failure)
     }
 
     /// If that meets damage, the database is rebuilt and `work` is tried again.

@@ -150,8 +150,9 @@ pub fn checked_rows(connection: &Connection) -> Result<[Vec<Row>; 2]> {
     Ok([Table::Sandboxes.rows(connection)?, Table::Volumes.rows(connection)?])
 }
 
-/// SQLite reuses its write-ahead log, but shrinks it only when asked.
-pub fn empty_write_ahead_log(connection: &Connection) -> rusqlite::Result<()> {
+/// SQLite reuses its cache and its write-ahead log, but gives them back only when asked.
+pub fn shrink(connection: &Connection) -> rusqlite::Result<()> {
+    connection.execute_batch("PRAGMA shrink_memory")?;
     // Every sandbox waits meanwhile, so give up at once if another program is reading the file.
     let patience =
         connection.pragma_query_value(None, "busy_timeout", |row| row.get::<_, u32>(0))?;

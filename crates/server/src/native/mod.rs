@@ -22,8 +22,10 @@ mod volumes;
 
 use std::sync::{Arc, LazyLock};
 
+use axum::Router;
+use axum::body::Bytes;
+use axum::http::header::CONTENT_TYPE;
 use axum::routing::get;
-use axum::{Json, Router};
 use sandbank_engine::Engine;
 use utoipa_axum::router::OpenApiRouter;
 
@@ -51,6 +53,8 @@ fn router() -> Router<Arc<Engine>> {
         .nest("/volumes/{volume}", file_calls())
         .nest("/sandboxes/{sandbox}", in_sandbox);
     let (router, description) = Routes::new().nest("/api/v1", routes).split_for_parts();
-    let description = Arc::new(openapi::complete(description));
-    router.route("/api/v1/openapi.json", get(async move || Json((*description).clone())))
+    // As text, which takes a fraction of the memory that the tree of values does.
+    let description = Bytes::from(openapi::complete(description).to_string());
+    let reply = ([(CONTENT_TYPE, "application/json")], description);
+    router.route("/api/v1/openapi.json", get(async move || reply))
 }
