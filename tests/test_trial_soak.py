@@ -126,6 +126,7 @@ def holdings(server):
     kept = ["sandboxes", "layers", "store/packs", "store/holds", "store/snapshots", "store/tmp"]
     return {
         "descriptors": len([link for link in links if link not in clients]),
+        "threads": status_of(server.pid, "Threads"),
         "processes": len(descendants(server.pid)),
         "mounts": Path(f"/proc/{server.pid}/mountinfo").read_text().count(str(server.data_dir)),
         "cgroups": sum(1 for top in cgroups(server) for _ in os.walk(top)),
@@ -133,18 +134,20 @@ def holdings(server):
     }
 
 
-def sizes(server):
-    disk = subprocess.run(["du", "-sm", server.data_dir], capture_output=True, check=True)
-    return {
-        "threads": status_of(server.pid, "Threads"),
-        "memory in MiB": status_of(server.pid, "RssAnon") >> 10,
-        "disk in MiB": int(disk.stdout.split()[0]),
-    }
+def disk_of(server):
+    du = subprocess.run(["du", "-sk", server.data_dir], capture_output=True, check=True)
+    return int(du.stdout.split()[0]) / 1024
+
+
+def memory_at_rest(server):
+    """In MiB, with its helpers, after a minute in which nobody calls it."""
+    time.sleep(60)
+    return sum(status_of(pid, "RssAnon") for pid in [server.pid, *descendants(server.pid)]) / 1024
 
 
 def test_a_long_day(start_server, minio, chance, size):
     server, tally = start_server(config=CONFIG.format(size(3, 20))), collections.Counter()
-    store = Store(**server.access)
+    store, is_long = Store(**server.access), size(False, True)
 
     def day(sandboxes, steps_of):
         workers = [Worker(server, minio, chance.random()) for _ in range(sandboxes)]
@@ -164,26 +167,37 @@ def test_a_long_day(start_server, minio, chance, size):
         assert store.verify().problems == []
         wait_until(lambda: store.gc().bytes_kept == 0, "the automatic snapshots to expire")
 
-    def mixed(worker):
+    def mixed(turns):
+        return lambda worker: (worker.chance.choice(worker.STEPS) for _ in turns())
+
+    def half_an_hour():
         end = time.monotonic() + 30 * 60
-        for _ in size(
-            range(25), itertools.takewhile(lambda _: time.monotonic() < end, itertools.count())
-        ):
-            yield worker.chance.choice(worker.STEPS)
+        return itertools.takewhile(lambda _: time.monotonic() < end, itertools.count())
 
     # Some threads and descriptors are made at their first use, and then kept.
     day(1, lambda worker: worker.STEPS)
-    began, began_sizes = holdings(server), sizes(server)
-    day(size(5, 50), mixed)
+    if is_long:
+        fresh = memory_at_rest(server)
+    began, began_disk = holdings(server), disk_of(server)
+    if is_long:
+        # Enough operations to fill the server's bounded record of their outcomes.
+        day(50, mixed(lambda: range(800)))
+        warm = memory_at_rest(server)
+    tally.clear()
+
+    day(size(5, 50), mixed(size(lambda: range(25), half_an_hour)))
+
     with contextlib.suppress(AssertionError):
         wait_until(lambda: all(count <= began[name] for name, count in holdings(server).items()))
-    ended = holdings(server)
-    wait_until(lambda: sizes(server)["threads"] <= began_sizes["threads"], "the threads to end")
-    # Memory goes back once the server has been quiet a while, but for the outcomes of its latest
-    # operations. A leak shows beside those only over the long form. `du` rounds up.
-    leeway = {"disk in MiB": 1} | size({}, {"memory in MiB": 64})
-    try:
-        wait_until(lambda: all(sizes(server)[it] <= began_sizes[it] + leeway[it] for it in leeway))
-    finally:
-        print(f"{tally.total()} steps; from {began | began_sizes} to {ended | sizes(server)}")
+    ended, ended_disk = holdings(server), disk_of(server)
+    print(f"{tally.total()} steps; from {began} to {ended}")
+    print(f"MiB of disk: from {began_disk:.1f} to {ended_disk:.1f}")
+    if is_long:
+        last, peak = memory_at_rest(server), status_of(server.pid, "VmHWM") >> 10
+        print(f"MiB of memory: {fresh:.1f} fresh, from {warm:.1f} to {last:.1f}, {peak} at most")
+        # Each thread of the runtime keeps a few hundred freed blocks, which pin their pages.
+        cores = len(os.sched_getaffinity(server.pid))
+        assert last <= warm + cores / 2
+        assert last <= fresh + 4 + 2 * cores
     assert all(count <= began[name] for name, count in ended.items()), (began, ended)
+    assert ended_disk <= began_disk + 1
