@@ -43,7 +43,7 @@ impl Engine {
         self.with_shared(move |shared| shared.history.store.verify(&|| cancel.is_cancelled())).await
     }
 
-    /// Once an hour, collects garbage if any snapshot has expired or been deleted.
+    /// Once an hour, shrinks the database, and collects garbage if any snapshot has expired or been deleted.
     pub(crate) async fn retain_if_due(&self, cancel: Cancel) -> Result<()> {
         self.with_shared(move |shared| {
             let mark = shared.settings.data_dir.join(MARK_FILE);
@@ -54,7 +54,11 @@ impl Engine {
             }
             fs::write(&mark, now_ms().to_string())?;
             let was_noted = || fs::remove_file(shared.settings.data_dir.join(GARBAGE_FILE)).is_ok();
-            if age.is_ok() && (shared.apply_retention()? > 0) | was_noted() {
+            if age.is_err() {
+                return Ok(());
+            }
+            shared.state.shrink();
+            if (shared.apply_retention()? > 0) | was_noted() {
                 let report = shared.history.store.gc(&|| cancel.is_cancelled());
                 let report = report.inspect_err(|_| shared.note_garbage())?;
                 tracing::info!(bytes_freed = report.bytes_freed, "collected garbage");

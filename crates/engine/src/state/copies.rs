@@ -185,3 +185,39 @@ impl Copies {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn shrinking_gives_back_the_room_of_a_deleted_sandbox_and_keeps_the_rest() {
+        let folder = tempfile::tempdir().unwrap();
+        let size = || -> u64 {
+            let files = fs::read_dir(folder.path()).unwrap();
+            files.map(|file| file.unwrap().metadata().unwrap().len()).sum()
+        };
+        let row = |id: &str| Row { id: id.into(), record: "{}".into(), flag: false };
+        let mut copies = Copies::open(folder.path()).unwrap();
+        for id in ["gone", "kept"] {
+            copies.on_both(false, |copy| Table::Sandboxes.put(copy, &row(id))).unwrap();
+        }
+        let log = |copies: &mut Copies, id: &str, entry: &str| {
+            let insert = "INSERT INTO log VALUES (?1, 1, ?1, ?2)";
+            copies.on_main(|main| execute(main, insert, [id, entry])).unwrap();
+        };
+        log(&mut copies, "kept", "an entry");
+        copies.shrink().unwrap();
+        let before = size();
+        log(&mut copies, "gone", &"x".repeat(2 << 20));
+        copies.on_both(false, |copy| Table::Sandboxes.remove(copy, "gone")).unwrap();
+        copies.shrink().unwrap();
+        assert_eq!(size(), before);
+
+        drop(copies);
+        let copies = Copies::open(folder.path()).unwrap();
+        assert!(Table::Sandboxes.rows(&copies.main).unwrap() == [row("kept")]);
+        let entry = copies.main.query_one("SELECT entry FROM log", [], |row| row.get(0));
+        assert_eq!((entry, copies.writes), (Ok("an entry".to_owned()), 3));
+    }
+}

@@ -9,6 +9,8 @@ use rusqlite::Connection;
 use sandbank_api::{Context, Error, ErrorCode, Result};
 
 pub const FILE: &str = "state.db";
+/// A vacuum copies all that is in use, while every sandbox waits.
+const MAX_VACUUMED_BYTES: u32 = 16 << 20;
 
 /// Each takes the schema from the version of its index to the next. Never change a released one.
 const MIGRATIONS: [&str; 2] = [FIRST_SCHEMA, SECOND_SCHEMA];
@@ -120,8 +122,7 @@ pub fn connect(path: &Path) -> Result<Connection> {
     // Made here so that it is private: it holds the sandboxes' environments and buckets' keys.
     File::options().append(true).create(true).mode(0o600).open(path).during(FILE)?;
     let mut connection = Connection::open(path).map_err(failure)?;
-    let version = connection.pragma_query_value(None, "user_version", |row| row.get::<_, u32>(0));
-    let version = version.map_err(failure)? as usize;
+    let version = number(&connection, "user_version").map_err(failure)? as usize;
     let Some(pending) = MIGRATIONS.get(version..) else {
         let (path, newest) = (path.display(), MIGRATIONS.len());
         let message = format!(
@@ -150,15 +151,29 @@ pub fn checked_rows(connection: &Connection) -> Result<[Vec<Row>; 2]> {
     Ok([Table::Sandboxes.rows(connection)?, Table::Volumes.rows(connection)?])
 }
 
-/// SQLite reuses its cache and its write-ahead log, but gives them back only when asked.
+/// SQLite reuses its free pages, write-ahead log and cache, but gives them back only when asked.
 pub fn shrink(connection: &Connection) -> rusqlite::Result<()> {
-    connection.execute_batch("PRAGMA shrink_memory")?;
-    // Every sandbox waits meanwhile, so give up at once if another program is reading the file.
-    let patience =
-        connection.pragma_query_value(None, "busy_timeout", |row| row.get::<_, u32>(0))?;
+    // Every sandbox waits meanwhile, so give up at once if another program is using the file.
+    let patience = number(connection, "busy_timeout")?;
     connection.busy_timeout(Duration::ZERO)?;
+    let vacuumed = vacuum_if_mostly_free(connection);
     let emptied = connection.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |_| Ok(()));
-    connection.busy_timeout(Duration::from_millis(patience.into())).and(emptied)
+    connection.busy_timeout(Duration::from_millis(patience.into()))?;
+    connection.execute_batch("PRAGMA shrink_memory").and(vacuumed).and(emptied)
+}
+
+fn vacuum_if_mostly_free(connection: &Connection) -> rusqlite::Result<()> {
+    let free = number(connection, "freelist_count")?;
+    let used = number(connection, "page_count")?.saturating_sub(free);
+    if free <= used || used > MAX_VACUUMED_BYTES / number(connection, "page_size")? {
+        return Ok(());
+    }
+    // The copy holds buckets' keys, which must not reach the machine's temporary folder.
+    connection.execute_batch("PRAGMA temp_store = MEMORY; VACUUM")
+}
+
+fn number(connection: &Connection, pragma: &str) -> rusqlite::Result<u32> {
+    connection.pragma_query_value(None, pragma, |row| row.get(0))
 }
 
 fn migrate(connection: &mut Connection, pending: &[&str]) -> rusqlite::Result<()> {
