@@ -48,7 +48,7 @@ fn trim_when_quiet() {
                 (worked_at, quiet_intervals) = (used(), 0);
             }
             quiet_intervals += 1;
-            // Again and ever more rarely, since idle threads and connections end only later.
+            // Not just once, since idle threads and connections end only later.
             if quiet_intervals.is_power_of_two() {
                 trim_tops();
             }
@@ -58,7 +58,7 @@ fn trim_when_quiet() {
 
 /// `malloc_trim` leaves the top of each arena but the first. Only a `free` in it shrinks that.
 fn trim_tops() {
-    // SAFETY: each stores one word, as glibc's own `free` does while other threads read it.
+    // SAFETY: each stores one word. Other threads read it with no lock, and either value will do.
     let keep = |threshold, padding| unsafe {
         libc::mallopt(libc::M_TRIM_THRESHOLD, threshold);
         libc::mallopt(libc::M_TOP_PAD, padding);

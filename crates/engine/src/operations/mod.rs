@@ -18,7 +18,8 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 use crate::{Cancel, joined};
 use ended::{Amount, Ended};
 
-const REMEMBERED: Amount = Amount { outcomes: MAX_FINISHED_OPERATIONS, bytes: 32 << 20 };
+/// 32 MiB of results and messages, and room for the JSON around each.
+const REMEMBERED: Amount = Amount { outcomes: MAX_FINISHED_OPERATIONS, bytes: 36 << 20 };
 
 /// The JSON of a `Result`, or [`FENCED`].
 type Outcome = Bytes;
