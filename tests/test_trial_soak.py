@@ -146,14 +146,17 @@ def memory_at_rest(server):
 
 
 def test_a_long_day(start_server, minio, chance, size):
-    server, tally = start_server(config=CONFIG.format(size(3, 20))), collections.Counter()
-    store, is_long = Store(**server.access), size(False, True)
+    # Each thread of the runtime keeps some freed memory, so the bounds are for a set number.
+    server = start_server(config=CONFIG.format(size(3, 20)), env={"TOKIO_WORKER_THREADS": 2})
+    store, tally, is_long = Store(**server.access), collections.Counter(), size(False, True)
 
     def day(sandboxes, steps_of):
         workers = [Worker(server, minio, chance.random()) for _ in range(sandboxes)]
 
         def work(worker):
-            for step in steps_of(worker):
+            # Every fifth sandbox lasts the day, and so gathers a long log and history.
+            skipped = ("fork", "renew") if worker in workers[4::5] else ()
+            for step in (step for step in steps_of(worker) if step not in skipped):
                 getattr(worker, step)()
                 tally[step] += 1
                 if worker is workers[0] and step == "snapshot":
@@ -187,17 +190,22 @@ def test_a_long_day(start_server, minio, chance, size):
 
     day(size(5, 50), mixed(size(lambda: range(25), half_an_hour)))
 
+    ended = {}
+
+    def is_back():
+        ended.update(holdings(server))
+        return all(count <= began[name] for name, count in ended.items())
+
     with contextlib.suppress(AssertionError):
-        wait_until(lambda: all(count <= began[name] for name, count in holdings(server).items()))
-    ended, ended_disk = holdings(server), disk_of(server)
+        wait_until(is_back)
+    ended_disk = disk_of(server)
     print(f"{tally.total()} steps; from {began} to {ended}")
     print(f"MiB of disk: from {began_disk:.1f} to {ended_disk:.1f}")
     if is_long:
         last, peak = memory_at_rest(server), status_of(server.pid, "VmHWM") >> 10
         print(f"MiB of memory: {fresh:.1f} fresh, from {warm:.1f} to {last:.1f}, {peak} at most")
-        # Each thread of the runtime keeps a few hundred freed blocks, which pin their pages.
-        cores = len(os.sched_getaffinity(server.pid))
-        assert last <= warm + cores / 2
-        assert last <= fresh + 4 + 2 * cores
+        assert last <= warm + 1
+        # The record of outcomes, and the pages that the runtime's threads keep.
+        assert last <= fresh + 8
     assert all(count <= began[name] for name, count in ended.items()), (began, ended)
     assert ended_disk <= began_disk + 1
