@@ -64,6 +64,16 @@ def test_a_deny_adds_to_the_snapshots_rules(server, box, tmp_path):
         )
         assert rules(made) == expected
         made.delete()
+    with server.create(snapshot=snapshot, network=Network(deny=["b.test"])) as made:
+        assert rules(made) == LISTED
+
+
+def test_a_deny_does_not_turn_the_network_on(server, closed, started, tmp_path):
+    assert started(snapshot=closed, network=Network(deny=["b.test"])) == (False, None, ["b.test"])
+    options = ["--snapshot", closed.id, "--network", "--deny", "b.test"]
+    made = Sandbox.connect(Cli(server.env, tmp_path).text("create", *options), **server.access)
+    assert rules(made) == (True, None, ["b.test"])
+    made.delete()
 
 
 def test_through_e2bs_sdks(server, e2b, make_sbx, native):

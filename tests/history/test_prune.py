@@ -107,6 +107,14 @@ def test_a_named_snapshot_and_a_live_fork_stay_and_are_named(host, store, tmp_pa
     assert not places(host, secret)
 
 
+def test_the_purge_of_a_fork_names_what_its_deleted_original_left(host, store):
+    box = host.create()
+    secret, fork = plant(box), box.fork()
+    assert kept(box.purge()) == {fork.id}
+    assert kept(fork.purge()) == {box.id}
+    assert store.purge(box.id).kept == [] and not places(host, secret)
+
+
 def test_a_layer_under_a_live_one_loses_what_that_hides(host, store, start_server):
     box, tar = host.create(), io.BytesIO()
     hidden = [plant(box, path) for path in ["gone", "d/edited", "e/deep/f", "to-folder", "linked"]]

@@ -45,6 +45,23 @@ def test_a_connect_by_name_waits_for_the_create(start_server, stored):
     assert stored.get("note") == b"in the bucket"
 
 
+def test_a_create_that_a_kill_cuts_short_leaves_no_sandbox(start_server):
+    server = start_server()
+    with server.create() as box:
+        box.files.write("note", "")
+        template = box.snapshot().id
+    body = {"projectId": "p", "source": {"type": "snapshot", "snapshotId": template}}
+    with ThreadPoolExecutor(8) as threads:
+        for number in range(24):
+            asked = {**body, "name": f"n{number}", "ports": [3000]}
+            threads.submit(server.call, "POST", "/vercel/v3/sandboxes", asked)
+        wait_until(lambda: len(Sandbox.list(**server.access)) >= 4, "some creates to end")
+        server.kill()
+    again = start_server(data_dir=server.data_dir)
+    for one in Sandbox.list(**again.access):
+        assert Sandbox.connect(one.id, **again.access).files.exists("/vercel/sandbox")
+
+
 def test_a_name_is_held_until_its_delete_has_ended(start_server, stored, gate):
     server = start_server()
     box = server.create(name="a", mounts={DATA: stored.mount(gate.url)})

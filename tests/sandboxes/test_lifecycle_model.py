@@ -144,7 +144,8 @@ def test_the_rules_hold_among_many_clients(start_server, stored, gate, chance, s
             clients = [threads.submit(world.client, chance.random()) for _ in range(CLIENTS)]
 
             def is_over(goal=goal, clients=clients):
-                return world.done.total() >= goal or any(one.done() for one in clients)
+                has_done_all = world.done.total() >= goal and set(world.done) == set(ACTIONS)
+                return has_done_all or any(one.done() for one in clients)
 
             try:
                 wait_until(is_over, "the clients", patience=300)
@@ -162,4 +163,4 @@ def test_the_rules_hold_among_many_clients(start_server, stored, gate, chance, s
         assert len({one.name for one in found}) == len(found)
         ids = {one.id for one in found}
         assert world.kept() <= ids and not ids & world.deleted_at.keys()
-    assert set(world.done) >= {"create", "use", "delete", "stop", "resume"}
+    assert set(world.done) == set(ACTIONS)

@@ -55,6 +55,9 @@ pub struct CreateSandbox {
     pub volumes: Vec<VolumeMount>,
     /// The default is the internet, where the machine allows a network.
     pub network: Option<NetworkRules>,
+    /// Rules that only deny add to those of `snapshot`, unless this is set. Others replace them.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub replace_network: bool,
     pub limits: Limits,
     /// Let commands make user namespaces and mounts of their own, as bubblewrap and Chromium do.
     /// It puts more of the kernel within their reach.

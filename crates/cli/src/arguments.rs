@@ -7,8 +7,8 @@ use std::path::{self, Path, PathBuf};
 
 use clap::Args;
 use sandbank_api::{
-    Compression, Context, CreateSandbox, Error, ErrorCode, Grant, Limits, Mount, NetworkRules,
-    RawPath, Result, VolumeMount, WORKSPACE, parse_size,
+    Compression, Context, CreateSandbox, Error, Grant, Limits, Mount, NetworkRules, RawPath,
+    Result, VolumeMount, WORKSPACE, parse_size,
 };
 use sandbank_manifest::{Manifest, parse_mount_argument};
 
@@ -84,7 +84,7 @@ impl SandboxArguments {
         let mut request = manifest.complete(request);
         // Rule by rule, or a --deny would drop the manifest's allow list and so open more.
         if self.network {
-            request.network = Some(NetworkRules::default());
+            (request.network, request.replace_network) = (Some(NetworkRules::default()), true);
         }
         if self.no_network {
             request.network.get_or_insert_default().enabled = false;
@@ -94,20 +94,9 @@ impl SandboxArguments {
             (rules.enabled, rules.allow) = (true, Some(self.allow));
         }
         if !self.deny.is_empty() {
-            if request.network.is_none() {
-                request.network = rules_of_snapshot(&request)?;
-            }
             request.network.get_or_insert_default().deny.extend(self.deny);
         }
         Ok((request, manifest))
-    }
-}
-
-fn rules_of_snapshot(request: &CreateSandbox) -> Result<Option<NetworkRules>> {
-    let Some(name) = request.snapshot.as_ref().or(request.image.as_ref()) else { return Ok(None) };
-    match crate::client()?.snapshot(name).info(&crate::signals::control()) {
-        Err(error) if error.code == ErrorCode::NotFound => Ok(None),
-        found => Ok(found?.network),
     }
 }
 

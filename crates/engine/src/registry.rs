@@ -12,7 +12,7 @@ use crate::services::Services;
 use crate::tenant::{Owner, Viewer, check_count};
 use crate::{Cancel, unless_cancelled};
 
-/// How long a create waits for a sandbox of the same name that is on its way out.
+/// How long a create waits for a delete of the same name that may yet fail.
 const NAME_WAIT: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
@@ -91,8 +91,16 @@ impl SandboxRegistry {
                     rival.until_phase(|phase| phase != Phase::Creating).await;
                     return Ok(true);
                 }
-                let decided = rival.until_phase(|phase| phase == Phase::Gone);
-                Ok(!is_current(&rival) && tokio::time::timeout(NAME_WAIT, decided).await.is_ok())
+                while !is_current(&rival) {
+                    let gone = rival.until_phase(|phase| phase == Phase::Gone);
+                    if tokio::time::timeout(NAME_WAIT, gone).await.is_ok() {
+                        return Ok(true);
+                    } else if !rival.slot.closing.is_cancelled() {
+                        // It still has changes for a bucket, which can take any time.
+                        break;
+                    }
+                }
+                Ok(false)
             };
             if !unless_cancelled(cancel, has_changed).await? {
                 let name = rival.name.as_deref().unwrap_or_default();

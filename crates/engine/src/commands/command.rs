@@ -8,10 +8,10 @@ use futures_util::StreamExt;
 use parking_lot::Mutex;
 use rustix::process::Signal;
 use sandbank_api::{CommandInfo, Error, Exit, Result, TerminalSize, Tracking};
-use sandbank_jail::CommandGroup;
 
 use super::output::{OutputLog, OutputReader};
 use super::pipe::Pipe;
+use crate::machine::Processes;
 use crate::{Cancel, Source, blocking, unless_cancelled};
 
 /// What a terminal takes as the end of input, at the start of a line.
@@ -29,7 +29,7 @@ pub struct Command {
     pub(super) was_killed: AtomicBool,
     pub(super) output_closed_at: OnceLock<Instant>,
     pub(super) log: OutputLog,
-    pub(super) group: CommandGroup,
+    pub(super) group: Processes,
     input: Mutex<Option<Arc<Pipe>>>,
     /// Keeps two senders' bytes from mixing, and holds whether their last line is unfinished.
     input_turn: tokio::sync::Mutex<bool>,
@@ -39,7 +39,7 @@ pub struct Command {
 impl Command {
     pub(super) fn new(
         info: CommandInfo,
-        group: CommandGroup,
+        group: Processes,
         input: Option<Pipe>,
         log: OutputLog,
     ) -> Arc<Self> {

@@ -93,6 +93,7 @@ impl Engine {
         like.volumes = record.volumes.inherited();
         // If the original has none, those of the snapshot hold.
         like.network = record.network.rules.filter(|rules| rules.closes_anything());
+        like.replace_network = like.network.is_some();
         like.metadata = record.metadata.into_iter().chain(request.metadata).collect();
         (like.nested, like.durable) = (record.nested, Some(record.durable));
         like.lifetime = record.clock.lifetime;
@@ -112,7 +113,7 @@ impl Engine {
         self.services.room.settled().await;
         let mounts = std::mem::take(&mut request.mounts);
         let (mut record, base_image) = self.new_record(request, cancel).await?;
-        record.notes = notes;
+        (record.notes, record.is_half_made) = (notes, set_up.is_some());
         record.mounts = self.check_mounts(mounts, &record, cancel).await?;
         record.clock.run_ms = timeout.map(|one| one.as_millis() as u64);
         let spare = self.pool.take(&self.services, &record);
@@ -136,6 +137,7 @@ impl Engine {
             sandbox.start_new(spare, cancel).await?;
             if let Some(set_up) = set_up {
                 set_up(Arc::clone(&sandbox), cancel.clone()).await?;
+                sandbox.mark_whole().await?;
             }
             // Counted from here, since a start from a large snapshot takes a while.
             if let Some(timeout) = timeout {
@@ -228,8 +230,8 @@ fn new_record(
         request.snapshot.as_deref(),
         stop,
     )?;
-    if let (None, Some(Snapshot { info, .. })) = (&network.rules, &base) {
-        network = StoredNetwork::new(info.network.clone()).during(&info.id)?;
+    if let Some(Snapshot { info, .. }) = base.as_ref().filter(|_| !request.replace_network) {
+        network.inherit(info.network.clone()).during(&info.id)?;
     }
     let image = base.as_ref().map(|base| base.info.image.clone()).or(request.image);
     let (mut env, mut image_path, mut warnings) = (BTreeMap::new(), None, Vec::new());
@@ -253,6 +255,7 @@ fn new_record(
         name: request.name,
         tenant,
         state: SandboxState::Running,
+        is_half_made: false,
         image: image.unwrap_or_else(|| HOST_IMAGE.into()),
         image_layer: base_image.layer().into(),
         head: base.as_ref().map(|base| base.info.id.clone()),

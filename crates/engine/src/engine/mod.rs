@@ -93,7 +93,10 @@ impl Engine {
                 hooks: Arc::default(),
                 readiness: Arc::default(),
             });
-            let revive = |(record, deleted)| Ok((engine.revive(record, deleted)?, deleted));
+            let revive = |(record, deleted): (Record, bool)| {
+                let deleted = deleted || record.is_half_made;
+                Ok((engine.revive(record, deleted)?, deleted))
+            };
             let found = records.into_iter().map(revive).collect::<Result<Vec<_>>>()?;
             let host_layer = services.jail.host_layer_name();
             let is_current =

@@ -92,7 +92,7 @@ impl Engine {
         }
         let (engine, services) = (self.clone(), Arc::clone(&self.services));
         let taken = blocking(move || match found.claim.record.clone() {
-            _ if found.is_deleted() => {
+            record if found.is_deleted() || record.as_ref().is_some_and(|it| it.is_half_made) => {
                 services.cluster()?.claims.erase(&found.id, &found.claim).map(|()| None)
             }
             Some(record) => take_over(&engine, found, record),

@@ -20,15 +20,17 @@ impl Engine {
 
     /// Deletes a sandbox, unless it is deleted already, and prunes what it left.
     pub async fn purge(&self, id_or_name: &str, cancel: Cancel) -> Result<PruneReport> {
-        let id =
-            self.find(id_or_name).await.map_or(id_or_name.to_owned(), |found| found.id.clone());
+        let found = self.find(id_or_name).await.ok();
+        let origin = found.as_ref().and_then(|one| Some(one.record().base.as_ref()?.info.clone()));
+        let id = found.map_or(id_or_name.to_owned(), |found| found.id.clone());
         match self.delete(&id, &cancel).await {
             Ok(()) => {
-                let pruned = self.prune_only(Some(Only { id, was_here: true }), cancel).await;
+                let only = Only { id, origin, was_here: true };
+                let pruned = self.prune_only(Some(only), cancel).await;
                 pruned.map_err(|error| error.after_changing("the sandbox is deleted"))
             }
             Err(error) if error.code == ErrorCode::SandboxGone => {
-                self.prune_only(Some(Only { id, was_here: false }), cancel).await
+                self.prune_only(Some(Only { id, origin, was_here: false }), cancel).await
             }
             Err(error) => Err(error),
         }
@@ -45,6 +47,8 @@ impl Engine {
 /// The one sandbox that a purge is for.
 struct Only {
     id: String,
+    /// The snapshot that it started from.
+    origin: Option<SnapshotInfo>,
     was_here: bool,
 }
 
@@ -104,6 +108,13 @@ impl<'a> Prune<'a> {
         for id in unknown {
             let why = "it may be another server's; prune there, or delete them by id";
             prune.keep(&id, format!("the snapshots of {id}: the store is shared, and {why}"));
+        }
+        if let Some(origin) = only.as_ref().and_then(|only| only.origin.as_ref())
+            && let Some(id) = origin.sandbox.as_ref().filter(|id| !existing.contains(*id))
+            && prune.snapshots.iter().any(|info| info.id == origin.id)
+        {
+            let why = format!("that is deleted too; `sandbank rm --purge {id}` removes them");
+            prune.keep(id, format!("the files that it inherited from {id}: {why}"));
         }
         if only.is_none() && viewer.is(&None) {
             let is_left = |info: &&SnapshotInfo| {

@@ -9,6 +9,7 @@ use sandbank_api::{
     random_hex,
 };
 use sandbank_jail::MIN_DISK_BYTES;
+use tokio::sync::OwnedMutexGuard;
 
 use super::Engine;
 use crate::files::Files;
@@ -58,6 +59,12 @@ impl Engine {
     pub fn volume(&self, id_or_name: &str) -> Result<VolumeInfo> {
         let record = &self.volumes.find(&self.viewer, id_or_name)?.record;
         Ok(record.info(self.mounters().remove(&record.id).unwrap_or_default()))
+    }
+
+    /// For a caller that would be a volume's only writer: one at a time looks, and then mounts it.
+    pub async fn reserve_volume(&self, id_or_name: &str) -> Result<OwnedMutexGuard<()>> {
+        let volume = self.volumes.find(&self.viewer, id_or_name)?;
+        Ok(Arc::clone(&volume.reservation).lock_owned().await)
     }
 
     /// Oldest first.

@@ -10,10 +10,13 @@ use sandbank_jail::{CommandGroup, SandboxGroup};
 use super::Machine;
 use crate::blocking;
 
+/// One command with all that it starts.
+pub type Processes = CommandGroup;
+
 pub struct PreparedGroup {
     /// The id that its command will have.
     pub id: String,
-    pub group: CommandGroup,
+    pub group: Processes,
     pub placement: Placement,
     pub descriptors: Vec<OwnedFd>,
 }

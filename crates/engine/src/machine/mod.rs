@@ -31,10 +31,10 @@ use tokio::sync::{RwLockReadGuard, Semaphore, watch};
 
 use crate::room::Share;
 use crate::{Cancel, unless_cancelled};
-pub use groups::PreparedGroup;
+pub use groups::{PreparedGroup, Processes};
 pub use link::{Link, unexpected};
 use pause::Pauses;
-pub use privilege::{file_owners, has_overlays, has_single_id};
+pub use privilege::{enforceable, file_owners, has_overlays, has_single_id, require_enforceable};
 use size::ShownSize;
 use slot::Gate;
 pub use slot::{MachineSlot, Stillness};

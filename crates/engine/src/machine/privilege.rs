@@ -1,7 +1,8 @@
-//! What the server's privilege means for the files of its machines.
+//! What the server's privilege means for the files and the limits of its machines.
 
+use sandbank_api::{Limits, Result};
 use sandbank_history::Owners;
-use sandbank_jail::Privilege;
+use sandbank_jail::{Jail, Privilege};
 
 /// Whether a root is an overlay of layers. Otherwise it is a plain copy.
 pub fn has_overlays() -> bool {
@@ -19,4 +20,13 @@ pub fn file_owners() -> Owners {
         Privilege::SubordinateIds => Owners::Subordinate,
         Privilege::SingleId => Owners::Single,
     }
+}
+
+/// Without those that cannot hold here.
+pub fn enforceable(jail: &Jail, limits: Limits) -> Limits {
+    jail.cgroups().enforceable(limits)
+}
+
+pub fn require_enforceable(jail: &Jail, limits: &Limits) -> Result<()> {
+    jail.cgroups().require_enforceable(limits)
 }

@@ -27,6 +27,9 @@ pub struct Record {
     #[serde(default)]
     pub tenant: Owner,
     pub state: SandboxState,
+    /// Its create has set-up left to do, so whoever finds the record without that create deletes it.
+    #[serde(default)]
+    pub is_half_made: bool,
     pub image: String,
     /// The image's folder, on which the sandbox's overlay stands.
     pub image_layer: String,

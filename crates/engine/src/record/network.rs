@@ -30,6 +30,24 @@ impl StoredNetwork {
         rules.iter().try_for_each(check_rules)?;
         Ok(Self { rules, port_secret: random_hex(32).into(), switched_ports: BTreeSet::new() })
     }
+
+    /// Takes on a snapshot's rules, unless its own say what is open: to deny is not to ask for more.
+    pub fn inherit(&mut self, inherited: Option<NetworkRules>) -> Result<()> {
+        let Some(mut rules) = inherited else { return Ok(()) };
+        match &self.rules {
+            Some(own) if !own.enabled || own.allow.is_some() || own.deny.is_empty() => {
+                return Ok(());
+            }
+            Some(own) => {
+                rules.deny.retain(|entry| !own.deny.contains(entry));
+                rules.deny.extend_from_slice(&own.deny);
+            }
+            None => {}
+        }
+        check_rules(&rules)?;
+        self.rules = Some(rules);
+        Ok(())
+    }
 }
 
 impl Record {

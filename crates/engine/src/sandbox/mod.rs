@@ -18,7 +18,7 @@ use std::any::Any;
 use std::collections::BTreeMap;
 use std::ops::Deref;
 use std::path::PathBuf;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
 use sandbank_api::{Error, ErrorCode, Result, SandboxInfo};
@@ -27,7 +27,6 @@ use sandbank_jail::RootFs;
 use sandbank_store::Snapshot;
 use tokio::sync::watch;
 
-use crate::blocking;
 use crate::commands::Commands;
 use crate::files::Files;
 use crate::history::History;
@@ -43,6 +42,7 @@ use crate::spares::Spare;
 use crate::state::State;
 use crate::tenant::Owner;
 use crate::volumes::Volumes;
+use crate::{Cancel, blocking};
 use cluster::Saving;
 pub use phase::Phase;
 pub use state::{HookTable, Hooks, Turn};
@@ -65,6 +65,8 @@ pub struct Sandbox {
     phase: watch::Sender<Phase>,
     record: Mutex<Record>,
     turn: Arc<tokio::sync::Mutex<()>>,
+    /// Cancelled once a set-up that outlasts the create is over.
+    late_set_up: OnceLock<Cancel>,
     /// Held while the record, the root or the machine changes.
     changing: tokio::sync::Mutex<RootState>,
     /// What the last start had to do without.
@@ -147,6 +149,7 @@ impl Sandbox {
                 phase: watch::Sender::new(phase),
                 record: Mutex::new(record),
                 turn: Arc::default(),
+                late_set_up: OnceLock::new(),
                 changing: root.into(),
                 start_warnings: Mutex::default(),
                 saving: Mutex::default(),

@@ -8,6 +8,7 @@ use sandbank_jail::LimitChange;
 
 use super::Sandbox;
 use crate::blocking;
+use crate::machine::require_enforceable;
 use crate::record::{Note, check_lifetime};
 use crate::settings::{check_environment, check_limits, with_defaults};
 
@@ -51,7 +52,7 @@ impl Sandbox {
             let message = "a sandbox's disk limit cannot change; start another from its snapshot";
             return Err(Error::new(ErrorCode::Unsupported, message));
         }
-        self.services.jail.cgroups().require_enforceable(&limits)?;
+        require_enforceable(&self.services.jail, &limits)?;
         let Some(machine) = self.slot.current().filter(|_| limits != Limits::default()) else {
             return Ok(LimitChange::default());
         };

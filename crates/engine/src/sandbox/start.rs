@@ -42,6 +42,15 @@ impl Sandbox {
         self.start(cancel).await.map(drop)
     }
 
+    /// Follows its set-up. No other node resumes it until its claim says so too.
+    pub(crate) async fn mark_whole(self: &Arc<Self>) -> Result<()> {
+        self.update(|record| record.is_half_made = false).await?;
+        if self.services.cluster.is_some() {
+            self.save_record().await?;
+        }
+        Ok(())
+    }
+
     /// Ends its create, and lets callers find it.
     pub(crate) fn finish_create(&self) {
         self.leave_phase(|phase| phase == Phase::Creating, self.stored_phase());

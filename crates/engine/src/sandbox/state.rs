@@ -50,8 +50,25 @@ impl Turn {
 }
 
 impl Sandbox {
-    /// For a call that is several steps.
+    /// For a set-up that goes on after the create has returned, until `over` is cancelled.
+    pub fn keep_setting_up(&self, over: Cancel) {
+        self.late_set_up.get_or_init(|| over);
+    }
+
+    pub fn is_setting_up(&self) -> bool {
+        self.late_set_up.get().is_some_and(|over| !over.is_cancelled())
+    }
+
+    /// For a call that is several steps. It waits for the set-up.
     pub async fn turn(self: &Arc<Self>) -> Turn {
+        if let Some(over) = self.late_set_up.get() {
+            over.cancelled().await;
+        }
+        self.next_turn().await
+    }
+
+    /// This does not wait for the set-up, which a timeout or a stop must be able to end.
+    async fn next_turn(self: &Arc<Self>) -> Turn {
         Turn { _held: Arc::clone(&self.turn).lock_owned().await, sandbox: Arc::clone(self) }
     }
 
@@ -137,7 +154,7 @@ impl Sandbox {
         cancel: &Cancel,
         choose: impl Fn(&Record) -> SandboxState,
     ) -> Result<SandboxState> {
-        let turn = unless_cancelled(cancel, async { Ok(self.turn().await) }).await?;
+        let turn = unless_cancelled(cancel, async { Ok(self.next_turn().await) }).await?;
         let hooks = self.hooks.of(&self.record.lock().notes);
         let Some(hooks) = hooks else { return self.apply_state(warning, cancel, choose).await };
         if self.phase() == Phase::Stopped && choose(&self.record.lock()) == SandboxState::Running {

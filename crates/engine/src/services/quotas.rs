@@ -6,6 +6,7 @@ use sandbank_api::{Error, ErrorCode, Limits, Quota, Result};
 use sandbank_network::Reach;
 
 use super::Services;
+use crate::machine::enforceable;
 use crate::settings::{safety_limits, with_defaults};
 use crate::tenant::{Owner, bounded, check_count};
 
@@ -64,9 +65,6 @@ impl Services {
 impl Services {
     /// A limit that someone asked for must hold or be refused; only our own may be left out.
     pub fn default_limits(&self) -> Limits {
-        with_defaults(
-            self.settings.default_limits,
-            self.jail.cgroups().enforceable(safety_limits()),
-        )
+        with_defaults(self.settings.default_limits, enforceable(&self.jail, safety_limits()))
     }
 }

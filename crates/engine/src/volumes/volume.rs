@@ -28,6 +28,7 @@ pub enum VolumePhase {
 
 pub struct Volume {
     pub record: VolumeRecord,
+    pub reservation: Arc<tokio::sync::Mutex<()>>,
     phase: Mutex<VolumePhase>,
     /// Shared by the guests that are starting with it; held alone to make, copy or delete it.
     turn: Arc<RwLock<()>>,
@@ -46,8 +47,8 @@ struct Writer {
 
 impl Volume {
     pub fn new(record: VolumeRecord, phase: VolumePhase) -> Self {
-        let (turn, folder, writers) = Default::default();
-        Self { record, phase: Mutex::new(phase), turn, folder, writers }
+        let (reservation, turn, folder, writers) = Default::default();
+        Self { record, reservation, phase: Mutex::new(phase), turn, folder, writers }
     }
 
     pub fn enter(&self, phase: VolumePhase) {

@@ -15,7 +15,7 @@ use super::failure::{Failure, Outcome, Reply, unsupported};
 use super::note::{Setup, Vercel};
 use super::policy::Policy;
 use super::settings::{Settings, seconds};
-use super::source::{Fetch, Source};
+use super::source::Source;
 use super::{PATIENCE, drives, files, sandboxes, snapshots};
 
 /// Routes have these where a sandbox's name would be.
@@ -168,7 +168,7 @@ async fn set_up(new: Arc<Sandbox>, fetch_over: Option<Cancel>, cancel: Cancel) -
     }
     sandboxes::publish(sandbox, &BTreeSet::new(), &config.ports).await?;
     if let Some(over) = fetch_over {
-        sandbox.door_state::<Fetch>().0.get_or_init(|| over);
+        sandbox.keep_setting_up(over);
         return Ok(());
     }
     Vercel::change(sandbox, |note| note.setup = Setup::Done).await

@@ -1,11 +1,10 @@
 //! Drives, which are volumes. As on Vercel, one session at a time may write to each.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use axum::Json;
 use axum::http::StatusCode;
-use parking_lot::Mutex;
 use sandbank_api::limits::MAX_VOLUME_BYTES;
 use sandbank_api::{CreateVolume, Error, ErrorCode, Result, SandboxState, VolumeInfo, VolumeMount};
 use sandbank_engine::{Cancel, Sandbox, Turn};
@@ -182,20 +181,6 @@ pub fn volumes_for(
     mounts.iter().map(translate).collect()
 }
 
-/// Sessions that would write to the volume `id` start one at a time.
-async fn lock_drive(id: &str) -> OwnedMutexGuard<()> {
-    static LOCKS: Mutex<BTreeMap<String, Weak<tokio::sync::Mutex<()>>>> =
-        Mutex::new(BTreeMap::new());
-    let lock = {
-        let mut locks = LOCKS.lock();
-        locks.retain(|_, lock| lock.strong_count() > 0);
-        let lock = locks.get(id).and_then(Weak::upgrade).unwrap_or_default();
-        locks.insert(id.to_owned(), Arc::downgrade(&lock));
-        lock
-    };
-    lock.lock_owned().await
-}
-
 /// The volumes of a session that is about to start. Keep the locks until it has.
 pub async fn claim(
     door: &Door,
@@ -206,7 +191,7 @@ pub async fn claim(
     let mut locks = Vec::new();
     // In one order, so that two sessions cannot wait for each other.
     for name in written.collect::<BTreeSet<_>>() {
-        locks.push(lock_drive(&door.volume(None, name)?.id).await);
+        locks.push(door.engine.reserve_volume(name).await?);
         if let Some(writer) = writer_of(door, &door.volume(None, name)?) {
             let writer = name_of(&writer);
             let message = format!("the drive {name:?} is mounted for writing in {writer:?}");

@@ -14,7 +14,6 @@ use super::failure::{Failure, Outcome, Reply};
 use super::note::Vercel;
 use super::paging::Listing;
 use super::settings::{Settings, seconds};
-use super::source::Fetch;
 use super::{drives, sessions, snapshots};
 
 #[derive(Default, Deserialize)]
@@ -71,7 +70,6 @@ pub async fn update(
 }
 
 async fn apply(door: &Door, sandbox: &Arc<Sandbox>, mut settings: Settings) -> Outcome<()> {
-    sandbox.door_state::<Fetch>().wait().await;
     let _turn = sandbox.turn().await;
     let (before, has_policy) = (Vercel::of(sandbox), settings.network_policy.is_some());
     let config = settings.laid_over(before.config.clone())?;

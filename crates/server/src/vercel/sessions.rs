@@ -15,7 +15,6 @@ use super::note::{Setup, Vercel};
 use super::paging::Listing;
 use super::policy::{AskedPolicy, Policy};
 use super::settings::check_duration;
-use super::source::Fetch;
 use super::{PATIENCE, drives, files, snapshots};
 
 #[derive(Clone)]
@@ -96,7 +95,6 @@ pub async fn stop(door: Door, Last(id): Last) -> Reply {
     let Session { sandbox, .. } = session.clone();
     let stopping = session.clone();
     let stopped = door.change(|door, cancel| async move {
-        sandbox.door_state::<Fetch>().wait().await;
         let turn = sandbox.turn().await;
         if stopping.run().stopped_at_ms.is_none() {
             turn.enter(SandboxState::Stopped, &cancel).await?;
@@ -122,7 +120,6 @@ pub async fn extend_timeout(
     check_duration("duration", duration, 1000)?;
     door.change(|door, _| async move {
         let sandbox = &session.sandbox;
-        sandbox.door_state::<Fetch>().wait().await;
         let _turn = sandbox.turn().await;
         session.require_running()?;
         let total = Vercel::of(sandbox).session_timeout_ms + duration;
@@ -142,7 +139,6 @@ pub async fn set_policy(
 ) -> Reply {
     let policy = policy.check()?;
     door.change(|door, _| async move {
-        session.sandbox.door_state::<Fetch>().wait().await;
         let _turn = session.sandbox.turn().await;
         session.require_running()?;
         enforce(&session.sandbox, Some(policy)).await?;
@@ -163,7 +159,6 @@ pub async fn enforce(sandbox: &Arc<Sandbox>, policy: Option<Policy>) -> Result<(
 
 /// Starts a session unless one runs, and says whether it did.
 pub async fn resume(door: &Door, sandbox: &Arc<Sandbox>, cancel: &Cancel) -> Outcome<bool> {
-    sandbox.door_state::<Fetch>().wait().await;
     let turn = sandbox.turn().await;
     require_set_up(sandbox)?;
     let state = sandbox.info().state;

@@ -10,7 +10,6 @@ use super::door::{Door, name_of};
 use super::note::{Setup, Vercel};
 use super::sessions::{latest_run, session_id};
 use super::settings::MEBIBYTE;
-use super::source::Fetch;
 
 fn resources(limits: Limits) -> (Option<u64>, Option<u64>) {
     (limits.cpus.map(|cpus| cpus.ceil() as u64), limits.memory.map(|bytes| bytes / MEBIBYTE))
@@ -22,7 +21,7 @@ impl Door {
             (Setup::Done, SandboxState::Running) => "running",
             (Setup::Done, _) => "stopped",
             // Otherwise the server was stopped in the middle of it.
-            (Setup::UnderWay, _) if sandbox.door_state::<Fetch>().is_under_way() => "pending",
+            (Setup::UnderWay, _) if sandbox.is_setting_up() => "pending",
             _ => "failed",
         }
     }

@@ -17,7 +17,6 @@ use super::note::{DEFAULT_REGION, Setup, Vercel};
 use super::paging::Listing;
 use super::sessions::{latest_run, session_id};
 use super::settings::{check_duration, seconds};
-use super::source::Fetch;
 
 /// In a snapshot's metadata.
 const SANDBOX: &str = "vercel.sandbox";
@@ -58,7 +57,6 @@ pub async fn take(
     check_duration("expiration", expiration.unwrap_or(0), 0)?;
     let taken = door.change(|door, cancel| async move {
         let sandbox = &session.sandbox;
-        sandbox.door_state::<Fetch>().wait().await;
         let turn = sandbox.turn().await;
         session.require_running()?;
         turn.enter(SandboxState::Stopped, &cancel).await?;

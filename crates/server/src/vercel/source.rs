@@ -1,6 +1,6 @@
 //! What a new sandbox starts with. A program inside it does the fetching, under its network rules.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::stream::{iter, try_unfold};
@@ -36,22 +36,6 @@ pub struct Repository {
     revision: Option<String>,
     username: Option<Secret>,
     password: Option<Secret>,
-}
-
-/// For a sandbox whose source this server began to fetch: cancelled once that is over.
-#[derive(Default)]
-pub struct Fetch(pub OnceLock<Cancel>);
-
-impl Fetch {
-    pub fn is_under_way(&self) -> bool {
-        self.0.get().is_some_and(|over| !over.is_cancelled())
-    }
-
-    pub async fn wait(&self) {
-        if let Some(over) = self.0.get() {
-            over.cancelled().await;
-        }
-    }
 }
 
 /// A script, the lines that it reads, and what its errors must not show.
