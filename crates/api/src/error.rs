@@ -6,6 +6,9 @@ use std::io;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::RawPath;
+use crate::limits::MAX_MERGE_PATHS;
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What kind of thing went wrong.
@@ -30,6 +33,8 @@ pub enum ErrorCode {
     CrossDevice,
     /// Something else is using the target; the same call may work later.
     Busy,
+    /// Both sides of an undo or a merge changed the same thing.
+    Conflict,
     VersionConflict,
     SizeMismatch,
     ChecksumMismatch,
@@ -70,7 +75,7 @@ impl ErrorCode {
             NotFound => 404,
             Timeout => 408,
             AlreadyExists | IsADirectory | NotADirectory | NotAFile | NotEmpty | CrossDevice
-            | Busy | NotRunning | RolledBack | Cancelled | OutcomeUnknown => 409,
+            | Busy | Conflict | NotRunning | RolledBack | Cancelled | OutcomeUnknown => 409,
             SandboxGone => 410,
             VersionConflict => 412,
             LimitExceeded => 413,
@@ -126,12 +131,22 @@ pub struct Error {
     /// From a batch: how many files, counted from the first, were written.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub completed: Option<u64>,
+    /// With `conflict`: the first 10,000 paths.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub paths: Vec<RawPath>,
 }
 
 impl Error {
     pub fn new(code: ErrorCode, message: impl Into<String>) -> Self {
         let message = message.into();
-        Self { code, message, partial: false, current_version: None, completed: None }
+        Self {
+            code,
+            message,
+            partial: false,
+            current_version: None,
+            completed: None,
+            paths: Vec::new(),
+        }
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {
@@ -152,6 +167,19 @@ impl Error {
             None => "the file no longer exists".to_owned(),
         };
         Self { current_version: current, ..Self::new(ErrorCode::VersionConflict, message) }
+    }
+
+    pub fn conflict(mut paths: Vec<RawPath>) -> Self {
+        const NAMED: usize = 10;
+        let named: Vec<_> = paths.iter().take(NAMED).map(RawPath::to_string).collect();
+        let more = (paths.len() > NAMED).then(|| format!(" and {} more", paths.len() - NAMED));
+        let message = format!(
+            "the changes conflict in {}{}, so nothing was changed",
+            named.join(", "),
+            more.unwrap_or_default()
+        );
+        paths.truncate(MAX_MERGE_PATHS);
+        Self { paths, ..Self::new(ErrorCode::Conflict, message) }
     }
 
     /// Puts the step that failed in front of the message.

@@ -45,6 +45,8 @@ pub struct SnapshotInfo {
     /// has them, unless it is given others.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub network: Option<NetworkRules>,
+    #[serde(default, skip_serializing_if = "crate::Lineage::is_empty")]
+    pub lineage: crate::Lineage,
 }
 
 impl SnapshotInfo {
@@ -100,6 +102,15 @@ pub struct RestoreReport {
     pub before: SnapshotInfo,
     /// How many paths were added, changed or removed.
     pub changed: u64,
+    /// From an undo or a merge: the conflicts that `on_conflict` settled.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub conflicts: Vec<RawPath>,
+    /// From an undo or a merge: caches, logs and the like that both sides changed. Ours stayed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub kept: Vec<RawPath>,
+    /// From a merge: the files of the git refs under which the other side's commits are.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub refs: Vec<RawPath>,
 }
 
 /// Makes a sandbox with the files, environment, grants and limits of another.

@@ -65,6 +65,13 @@ pub const MAX_VOLUME_MOUNTS: usize = 100;
 /// The largest size limit of a volume.
 pub const MAX_VOLUME_BYTES: u64 = 4 << 40;
 
+/// A larger file is merged whole, and not by line.
+pub const MAX_LINE_MERGE_BYTES: u64 = 32 << 20;
+/// How many paths an undo or a merge names as conflicts, and as kept.
+pub const MAX_MERGE_PATHS: usize = 10_000;
+/// How many forks, merges and restores a sandbox remembers as merge bases.
+pub const MAX_ANCESTORS: usize = 256;
+
 /// Tenants on a server, and their keys.
 pub const MAX_TENANTS: usize = 1000;
 pub const MAX_KEYS: usize = 2000;

@@ -27,6 +27,12 @@ impl Exclude {
         !self.0.is_empty() && self.0.matched(OsStr::from_bytes(path), is_folder).is_ignore()
     }
 
+    /// Whether the last pattern that matches `path` itself excludes it. `None` if none matches.
+    pub fn verdict(&self, path: &[u8], is_folder: bool) -> Option<bool> {
+        let found = self.0.matched(OsStr::from_bytes(path), is_folder);
+        (!found.is_none()).then(|| found.is_ignore())
+    }
+
     /// The shortest leading part of `path` that is excluded. As in git, nothing below an excluded
     /// folder can be included again.
     pub fn excluded_part<'p>(&self, path: &'p [u8], is_folder: bool) -> Option<&'p [u8]> {

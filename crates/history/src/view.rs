@@ -35,7 +35,7 @@ pub enum Body {
 }
 
 /// Where a file's bytes are. Two that are not equal may still hold the same bytes.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum FileData {
     Stored(Content),
     /// `shared_inode` is the same for all the hard links of one file.
@@ -194,6 +194,18 @@ impl View {
             FileData::Stored(content) => Box::new(self.store.reader(content)),
             FileData::Image { path, .. } => Box::new(self.image.open_file(path)?),
         })
+    }
+
+    /// `None` unless `node` is a file of at most `limit` bytes.
+    pub(crate) fn read_whole(&self, node: Option<&Node>, limit: u64) -> Result<Option<Vec<u8>>> {
+        match node.map(|node| &node.body) {
+            Some(Body::File(file)) if file.size() <= limit => {
+                let mut bytes = Vec::with_capacity(file.size() as usize);
+                self.reader(file)?.read_to_end(&mut bytes)?;
+                Ok(Some(bytes))
+            }
+            _ => Ok(None),
+        }
     }
 
     /// The parts of a file that are not holes.

@@ -168,6 +168,7 @@ impl Session {
             metadata: request.metadata,
             tenant: self.record.tenant.clone(),
             network: self.record.network.rules.clone().filter(|rules| rules.closes_anything()),
+            lineage: Default::default(),
             expires_at_ms: (request.retention)
                 .map(|seconds| created_at_ms + (seconds * 1000.0).round() as u64),
         };
@@ -313,6 +314,12 @@ impl Session {
                 before.info.id
             ))
         })?;
-        Ok(RestoreReport { before: before.info, changed })
+        Ok(RestoreReport {
+            before: before.info,
+            changed,
+            conflicts: Vec::new(),
+            kept: Vec::new(),
+            refs: Vec::new(),
+        })
     }
 }

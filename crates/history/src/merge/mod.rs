@@ -1,0 +1,90 @@
+//! A three-way merge of trees: what they changed since the base is made in ours too.
+//!
+//! It starts from the diff of the base and theirs, and stores only the folders on the way to an
+//! edit, so its cost follows what they changed. Our own changes are listed only to find a file
+//! that we moved and they changed.
+
+mod changes;
+mod draft;
+mod git;
+mod links;
+mod merger;
+mod renames;
+mod text;
+
+use std::collections::BTreeSet;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use sandbank_api::limits::MAX_MERGE_PATHS;
+use sandbank_api::{Error, ErrorCode, OnConflict, RawPath, Result};
+use sandbank_store::{Root, Writer};
+
+pub use changes::Sides;
+use draft::Draft;
+use merger::Merger;
+
+use crate::{Noise, Scope, Stop};
+
+#[derive(Default)]
+pub struct MergeOptions<'a> {
+    /// Which of their changes to take.
+    pub scope: Scope,
+    pub on_conflict: OnConflict,
+    /// Where both sides made git commits, their refs go under `refs/sandbank/NAME`.
+    pub name: Option<&'a str>,
+}
+
+/// All paths are absolute.
+#[derive(Debug)]
+pub struct Merged {
+    pub root: Root,
+    /// Those that `on_conflict` settled.
+    pub conflicts: Vec<RawPath>,
+    /// Noise that both sides changed, of which ours stayed.
+    pub kept: Vec<RawPath>,
+    /// The files of the git refs that it made.
+    pub refs: Vec<RawPath>,
+}
+
+/// Puts the merged tree in `writer`, which must vouch for ours and theirs. It can be read once that
+/// is committed. What differs from ours has the present time.
+pub fn merge(sides: Sides, options: &MergeOptions, writer: &Writer, stop: Stop) -> Result<Merged> {
+    let MergeOptions { scope, on_conflict, name } = options;
+    for path in scope.paths.iter().flatten() {
+        let found = [sides.base, sides.ours, sides.theirs].map(|view| view.lookup(path));
+        let fault = match found {
+            _ if scope.exclusions.covers(path) => "is in a mount, or was left out of the snapshot",
+            [Ok(None), Ok(None), Ok(None)] => "is on neither side (links are not followed)",
+            _ => continue,
+        };
+        return Err(Error::new(ErrorCode::NotFound, format!("{path} {fault}")));
+    }
+    let mut merger = Merger {
+        sides,
+        on_conflict: *on_conflict,
+        writer,
+        stop,
+        draft: Draft::new(sides.ours)?,
+        noise: Noise::new(&[sides.ours, sides.theirs]),
+        conflicts: BTreeSet::new(),
+        kept: BTreeSet::new(),
+    };
+    let mut changes = sides.their_changes(scope, stop)?;
+    let refs = merger.merge_repositories(&mut changes, scope, *name)?;
+    merger.follow_renames(&mut changes, scope)?;
+    merger.apply(changes)?;
+    let links = merger.links(scope)?;
+    if *on_conflict == OnConflict::Fail && !merger.conflicts.is_empty() {
+        return Err(Error::conflict(merger.conflicts.into_iter().collect()));
+    }
+    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+    let (meta, tree) = merger.draft.store(now.as_nanos() as i64, writer, stop)?;
+    let [conflicts, kept] =
+        [merger.conflicts, merger.kept].map(|it| it.into_iter().take(MAX_MERGE_PATHS).collect());
+    Ok(Merged {
+        root: Root { meta, tree, links: writer.put_links(&links)? },
+        conflicts,
+        kept,
+        refs,
+    })
+}

@@ -1,0 +1,125 @@
+//! Files that programs make along the way. They never block a merge, and a summary folds them.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use sandbank_api::{RawPath, Result};
+use sandbank_archive::Exclude;
+
+use crate::View;
+
+const MAX_GITIGNORE_BYTES: u64 = 1 << 20;
+
+/// A repository in one of these is work like any other.
+const TEMPORARY_FOLDERS: [&str; 3] = ["/tmp", "/var/tmp", "/run"];
+const CACHE_NAMES: [&str; 8] = [
+    ".cache",
+    ".hypothesis",
+    ".mypy_cache",
+    ".npm",
+    ".parcel-cache",
+    ".pytest_cache",
+    ".ruff_cache",
+    "__pycache__",
+];
+const LOG_NAMES: [&str; 6] =
+    [".bash_history", ".lesshst", ".node_repl_history", ".python_history", ".viminfo", "nohup.out"];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum NoiseKind {
+    /// A `.git` folder.
+    Git,
+    Cache,
+    Temporary,
+    Log,
+    /// By a `.gitignore`.
+    Ignored,
+}
+
+pub struct Noise<'a> {
+    views: Vec<&'a View>,
+    folders: HashMap<RawPath, Arc<Rules>>,
+}
+
+/// What one folder says about all that is below it.
+struct Rules {
+    is_repository: bool,
+    /// Its `.gitignore` in each view.
+    ignores: Vec<Option<Exclude>>,
+}
+
+impl<'a> Noise<'a> {
+    /// A path counts as ignored if any of the views ignores it.
+    pub fn new(views: &[&'a View]) -> Self {
+        Self { views: views.to_vec(), folders: HashMap::new() }
+    }
+
+    /// The outermost part of an absolute path that is noise, if any is, and its kind.
+    pub fn of(&mut self, path: &RawPath, is_folder: bool) -> Result<Option<(RawPath, NoiseKind)>> {
+        let (mut part, mut above, mut temporary) = (RawPath::from("/"), Vec::new(), None);
+        let mut names = path.names().peekable();
+        while let Some(name) = names.next() {
+            let rules = self.rules_of(&part)?;
+            if rules.is_repository {
+                (above, temporary) = (Vec::new(), None);
+            }
+            if rules.ignores.iter().any(Option::is_some) {
+                above.push((part.join("").as_bytes().len(), rules));
+            }
+            part = part.join(name);
+            let is_folder = is_folder || names.peek().is_some();
+            let is_ignored_in = |view: usize| {
+                let nearest =
+                    above.iter().rev().find_map(|(start, rules): &(usize, Arc<Rules>)| {
+                        rules.ignores[view].as_ref()?.verdict(&part.as_bytes()[*start..], is_folder)
+                    });
+                nearest == Some(true)
+            };
+            let is_ignored = || (0..self.views.len()).any(is_ignored_in);
+            let kind = by_name(&part, name, is_folder);
+            if let Some(kind) = kind.or_else(|| is_ignored().then_some(NoiseKind::Ignored)) {
+                return Ok(temporary.or(Some((part, kind))));
+            } else if TEMPORARY_FOLDERS.iter().any(|folder| part.as_bytes() == folder.as_bytes()) {
+                temporary = Some((part.clone(), NoiseKind::Temporary));
+            }
+        }
+        Ok(temporary)
+    }
+
+    fn rules_of(&mut self, path: &RawPath) -> Result<Arc<Rules>> {
+        if let Some(rules) = self.folders.get(path) {
+            return Ok(Arc::clone(rules));
+        }
+        let mut rules = Rules { is_repository: false, ignores: Vec::new() };
+        for view in &self.views {
+            rules.is_repository |= view.lookup(&path.join(".git"))?.is_some();
+            let file = view.lookup(&path.join(".gitignore"))?;
+            let text = view.read_whole(file.as_ref(), MAX_GITIGNORE_BYTES)?;
+            rules.ignores.push(text.and_then(|text| compile(&String::from_utf8_lossy(&text))));
+        }
+        Ok(Arc::clone(self.folders.entry(path.clone()).or_insert(Arc::new(rules))))
+    }
+}
+
+/// As in git, a line that makes no sense matches nothing.
+fn compile(text: &str) -> Option<Exclude> {
+    let sound_lines = || {
+        let is_sound = |line: &String| Exclude::new(std::slice::from_ref(line)).is_ok();
+        text.lines().map(String::from).filter(is_sound).collect::<Vec<_>>()
+    };
+    Exclude::new(&[text.into()]).or_else(|_| Exclude::new(&sound_lines())).ok()
+}
+
+fn by_name(path: &RawPath, name: &[u8], is_folder: bool) -> Option<NoiseKind> {
+    let is_among = |names: &[&str]| names.iter().any(|known| known.as_bytes() == name);
+    let ends_with = |end: &str| !is_folder && name.ends_with(end.as_bytes());
+    Some(match path.as_bytes() {
+        b"/var/cache" | b"/var/lib/apt/lists" | b"/etc/ld.so.cache" => NoiseKind::Cache,
+        b"/var/log" => NoiseKind::Log,
+        _ if name == b".git" && is_folder => NoiseKind::Git,
+        _ if is_among(&CACHE_NAMES) || ends_with(".pyc") => NoiseKind::Cache,
+        _ if is_among(&LOG_NAMES) || ends_with(".log") => NoiseKind::Log,
+        _ if [".tmp", ".swp", "~"].into_iter().any(ends_with) => NoiseKind::Temporary,
+        _ => return None,
+    })
+}
