@@ -60,6 +60,12 @@ def test_env_gives_a_private_server_a_port_and_keeps_it_until_unset(tmp_path):
     wait_until(lambda: not is_served(tmp_path))
 
 
+def test_unset_takes_vercels_variables_only_if_env_set_them(server, tmp_path):
+    assert "VERCEL_TOKEN" not in Cli(server.env, tmp_path).text("env", "--unset").split()
+    exported = server.env | {"SANDBANK_VERCEL_URL": f"{server.url}/vercel"}
+    assert "VERCEL_TOKEN" in Cli(exported, tmp_path).text("env", "--unset").split()
+
+
 # Python's SDK reads /etc/hosts only once, so it takes over the sandbox that JavaScript's made.
 BY_DOMAIN = {
     "javascript": """

@@ -62,6 +62,17 @@ def test_a_create_that_a_kill_cuts_short_leaves_no_sandbox(start_server):
         assert Sandbox.connect(one.id, **again.access).files.exists("/vercel/sandbox")
 
 
+def test_a_tenants_deletion_takes_what_it_is_creating(start_server, stored, minio):
+    server = start_server(config=f'[buckets]\nallowed_endpoints = ["{minio.url}"]')
+    ann = server.tenant("ann")
+    mounts = {f"/mnt/m{number}": stored.mount() for number in range(40)}
+    with ThreadPoolExecutor() as threads:
+        threads.submit(ann.create, mounts=mounts)
+        wait_until(lambda: list(server.data_dir.glob("sandboxes/*")), "the create to begin")
+        assert server.call("DELETE", "/api/v1/tenants/ann").status == 200
+    assert Sandbox.list(**server.tenant("ann").access) == []
+
+
 def test_a_name_is_held_until_its_delete_has_ended(start_server, stored, gate):
     server = start_server()
     box = server.create(name="a", mounts={DATA: stored.mount(gate.url)})
