@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import TypeAlias
 
@@ -112,15 +112,32 @@ def changes(replies: Iterable[Reply]) -> list[Change]:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class ProcessInfo:
+    pid: int
+    """As the sandbox sees it."""
+    command: str
+    """The start of its command line."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class RestoreReport:
     before: Snapshot
     """The files as they were just before. Restoring this undoes the restore."""
     changed: int
     """How many paths were added, changed or removed."""
+    stopped: list[ProcessInfo] = field(default_factory=list)
+    """What `stop_processes` killed."""
+    in_use: list[str] = field(default_factory=list)
+    """Files that were left as they are, because a process is writing to them."""
 
 
 def restore_report(reply: Reply) -> RestoreReport:
-    return RestoreReport(before=snapshot_info(reply["before"]), changed=reply["changed"])
+    return RestoreReport(
+        before=snapshot_info(reply["before"]),
+        changed=reply["changed"],
+        stopped=[ProcessInfo(pid=it["pid"], command=it["command"]) for it in reply["stopped"]],
+        in_use=[_path(path) for path in reply["in_use"]],
+    )
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -275,11 +275,22 @@ class Sandbox:
         return self.store._patch(compare_request(snapshot, other, root, self.id))
 
     def restore(
-        self, snapshot: AnySnapshot, paths: Iterable[AnyPath] | None = None
+        self,
+        snapshot: AnySnapshot,
+        paths: Iterable[AnyPath] | None = None,
+        *,
+        stop_processes: bool = False,
     ) -> RestoreReport:
-        """Puts all files, or these paths and what is below them, back as the snapshot has them."""
+        """Puts all files, or these paths and what is below them, back as the snapshot has them.
+
+        It raises `Busy` if a process uses what would be replaced. `stop_processes` kills it.
+        """
         chosen = None if paths is None else [encode_path(path) for path in several("paths", paths)]
-        request = {"snapshot": reference(snapshot), "paths": chosen}
+        request = {
+            "snapshot": reference(snapshot),
+            "paths": chosen,
+            "stop_processes": stop_processes,
+        }
         return restore_report(self._sandbox.call("restore", request))
 
     def fork(

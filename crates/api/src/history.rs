@@ -94,6 +94,17 @@ pub struct RestoreSnapshot {
     pub snapshot: String,
     /// Only these paths, with all that is below them. The default is everything.
     pub paths: Option<Vec<RawPath>>,
+    /// Kill the processes that would make the call `busy`, since they use what it replaces.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub stop_processes: bool,
+}
+
+/// A process, as the sandbox sees it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct ProcessInfo {
+    pub pid: u32,
+    /// The start of its command line.
+    pub command: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -111,6 +122,12 @@ pub struct RestoreReport {
     /// From a merge: the files of the git refs under which the other side's commits are.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub refs: Vec<RawPath>,
+    /// What `stop_processes` killed.
+    #[serde(default)]
+    pub stopped: Vec<ProcessInfo>,
+    /// Files that were left as they are, because a process is writing to them.
+    #[serde(default)]
+    pub in_use: Vec<RawPath>,
 }
 
 /// Makes a sandbox with the files, environment, grants and limits of another.

@@ -46,6 +46,7 @@ fn advice(error: &Error) -> Option<&'static str> {
         NotFound if error.message.contains("no volume") => "`sandbank volume ls` lists the volumes",
         AlreadyExists if error.message.contains("a volume named") => "choose another name",
         Busy if error.message.contains("; stop or delete") => "or add --force",
+        Busy if error.message.contains("stop_processes") => "--stop-processes kills them",
         SandboxGone if error.message.contains("snapshot") => {
             "`sandbank ls` lists the sandboxes, and `sandbank snapshot --list --all` the snapshots"
         }

@@ -64,6 +64,10 @@ pub struct Identity {
 }
 
 impl Identity {
+    pub fn new(device: u64, inode: u64) -> Self {
+        Self { device, inode }
+    }
+
     pub fn of(fd: BorrowedFd) -> io::Result<Self> {
         Ok(Self::from(&rustix::fs::fstat(fd)?))
     }

@@ -30,6 +30,11 @@ impl Exclusions {
         Ok(Self { rules, terms: Terms { rule_sets, mounts } })
     }
 
+    /// Leaves these absolute paths alone too, as it does mounts.
+    pub(crate) fn add_paths(&mut self, paths: &[RawPath]) {
+        self.terms.mounts.extend_from_slice(paths);
+    }
+
     pub(crate) fn terms(&self) -> &Terms {
         &self.terms
     }

@@ -25,7 +25,7 @@ mod place;
 mod plain;
 mod view;
 
-pub use apply::{Restore, relink};
+pub use apply::{Displaced, Draft, Remedy, Restore, relink};
 pub use attributes::Owners;
 pub use capture::{
     Captured, Files, Method, Overlay, Partial, Recollection, Subject, capture, capture_partly,

@@ -34,8 +34,8 @@ impl Plain {
     /// Writes out all of `view` that is writable. It appears whole or not at all, and with `flush` that
     /// holds after a power cut too.
     pub fn fill(&self, view: &View, flush: bool, stop: Stop) -> Result<()> {
-        let scope = Scope::new(None, Exclusions::new(&[], self.read_only_paths())?);
-        let plan = Plan::new(&view.emptied(), view, scope, stop)?;
+        let mut scope = Scope::new(None, Exclusions::new(&[], self.read_only_paths())?);
+        let plan = Plan::new(&view.emptied(), view, &mut scope, stop)?;
         remove_if_there(self.folder.as_fd(), UNFINISHED_NAME)?;
         mkdirat(&self.folder, UNFINISHED_NAME, Mode::RWXU).typed()?;
         let top = open_folder(self.folder.as_fd(), UNFINISHED_NAME)?;

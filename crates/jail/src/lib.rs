@@ -41,7 +41,7 @@ use enter::{Kind, Ready, Setup};
 pub use fuse::LateMount;
 pub use grant::{GrantRule, MAX_GRANTS, OpenGrant, mountable_path};
 use group::Roll;
-pub use group::{CommandGroup, MemoryUse, SandboxGroup};
+pub use group::{CommandGroup, Hold, Holders, MemoryUse, SandboxGroup, Use};
 pub use ids::FIRST_HOST_ID;
 use image::HostImage;
 pub use image::IMAGES;
@@ -78,6 +78,7 @@ pub struct Guest {
     /// The mounts whose files the server may read and write through descriptors.
     pub data_mounts: Vec<u64>,
     pub size: Size,
+    pub holders: Holders,
 }
 
 impl Jail {
@@ -187,11 +188,12 @@ impl Jail {
             Ok::<_, Error>((data_mounts, proc, size))
         };
         let (data_mounts, proc, size) = set_up().during("cannot start the sandbox")?;
+        let holders = Holders::new(proc.try_clone()?);
         let group = match cgroup {
             Some(cgroup) => SandboxGroup::Cgroup(cgroup),
             None => SandboxGroup::Roll(Roll::new(proc, is_nested)),
         };
-        Ok((Guest { socket, process, data_mounts, size }, group))
+        Ok((Guest { socket, process, data_mounts, size, holders }, group))
     }
 
     /// Returns once every guest has ended and the cgroups are gone.

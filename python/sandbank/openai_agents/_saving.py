@@ -89,4 +89,4 @@ class SavingCalls(ArchiveCalls, EntryCalls):
             for path in self._persist_workspace_skip_relpaths():
                 if path.parts:
                     await self._discard(self._root / path)
-            await self.sandbox.restore(saved, [await self._real_root()])
+            await self.sandbox.restore(saved, [await self._real_root()], stop_processes=True)

@@ -8,6 +8,7 @@ use serde::Deserialize;
 use super::bounded::{Lines, MAX_BYTES};
 use super::{Action, Bench};
 use crate::changes::line;
+use crate::commands::restore::remarks;
 use crate::stdio::counted;
 
 const MAX_CHANGES: u64 = 100;
@@ -118,6 +119,9 @@ pub struct Undo {
     snapshot: Option<String>,
     /// Only these files and folders.
     paths: Option<Vec<String>>,
+    /// Kill the processes that use what would be replaced. Otherwise they make the call fail.
+    #[serde(default)]
+    stop_processes: bool,
 }
 
 impl Action for Undo {
@@ -138,15 +142,16 @@ impl Action for Undo {
         let mut request = RestoreSnapshot::default();
         request.snapshot =
             self.snapshot.map_or_else(last, |given| bench.own_snapshot(&given, control))?;
-        request.paths = self.paths.map(paths);
+        (request.paths, request.stop_processes) = (self.paths.map(paths), self.stop_processes);
         let report = bench.sandbox.restore(&request, control)?;
+        let remarks = remarks(&report);
         let (count, before) = (counted(report.changed, "path"), report.before.id);
         match is_step_back {
             true => drop(bench.steps().pop()),
             false => bench.steps().push(before.clone()),
         }
         let lines = changes(bench, &before, None, control).ok().flatten().unwrap_or_default();
-        Ok(format!("put {count} back; to redo, undo to the snapshot {before}\n{lines}"))
+        Ok(format!("put {count} back; to redo, undo to the snapshot {before}{remarks}\n{lines}"))
     }
 }
 

@@ -1,6 +1,7 @@
 //! Snapshots and restores of one sandbox. They take turns, and hold the sandbox still.
 
 mod full_disk;
+mod in_use;
 mod session;
 
 use std::sync::Arc;

@@ -8,13 +8,14 @@ use sandbank_api::{
     SnapshotInfo, TakeSnapshot, now_ms,
 };
 use sandbank_history::{
-    Captured, Exclusions, Files, Partial, Recollection, Restore, Scope, Subject, capture,
+    Captured, Draft, Exclusions, Files, Partial, Recollection, Scope, Subject, capture,
     capture_partly,
 };
 use sandbank_store::{Root, Snapshot, Writer, new_snapshot_id};
 use tokio::runtime::Handle;
 use tokio::sync::OwnedMutexGuard;
 
+use super::in_use::InUse;
 use super::{History, Occasion, full_disk};
 use crate::Cancel;
 use crate::lender::Lifecycle;
@@ -286,13 +287,15 @@ impl Session {
             Exclusions::new(&[&wanted.info.exclude], [self.mounts(), read_only].concat())?,
         );
         let (now, stop) = (self.image.bare.with_root(Some(present)), self.stop());
-        let ready = Restore::prepare(&self.files, &now, &then, scope, &stop)?;
+        let draft = Draft::new(&self.files, &now, &then, scope, &stop)?;
+        let (ready, in_use) =
+            InUse::prepare(draft, self.history.slot.current(), request.stop_processes)?;
         if stop() {
             return Err(Error::cancelled());
         }
         // So that a server that is killed from here on finishes the restore when it starts again.
         self.update(|record| record.restoring = Some(request_by_id))?;
-        let changed = ready.commit();
+        let changed = in_use.commit(ready);
         self.history.slot.gate.note_change();
         let known = &self.record.warnings;
         let is_whole = changed.is_ok() && request.paths.is_none();
@@ -320,6 +323,8 @@ impl Session {
             conflicts: Vec::new(),
             kept: Vec::new(),
             refs: Vec::new(),
+            stopped: in_use.stopped,
+            in_use: in_use.left,
         })
     }
 }

@@ -2,6 +2,7 @@
 //! run one. No other module knows of cgroups, pidfds or the server's privilege.
 
 mod groups;
+mod holders;
 mod link;
 mod pause;
 mod privilege;
@@ -22,7 +23,7 @@ use rustix::process::{Signal, pidfd_send_signal};
 use sandbank_api::{Context, Error, ErrorCode, Result};
 use sandbank_bucketfs::Session;
 use sandbank_guest::protocol::INLINE_BYTES;
-use sandbank_jail::{Guest, LateMount, SandboxGroup};
+use sandbank_jail::{Guest, Holders, LateMount, SandboxGroup};
 use sandbank_network::Gateway;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -32,6 +33,7 @@ use tokio::sync::{RwLockReadGuard, Semaphore, watch};
 use crate::room::Share;
 use crate::{Cancel, unless_cancelled};
 pub use groups::{PreparedGroup, Processes};
+pub use holders::{Hold, Use};
 pub use link::{Link, unexpected};
 use pause::Pauses;
 pub use privilege::{enforceable, file_owners, has_overlays, has_single_id, require_enforceable};
@@ -55,6 +57,7 @@ pub struct Machine {
     pub meter: Mutex<Meter>,
     pub shown: ShownSize,
     group: Arc<SandboxGroup>,
+    holders: Holders,
     /// The guest's pidfd.
     process: AsyncFd<OwnedFd>,
     /// Each stream occupies a thread of the guest.
@@ -94,6 +97,7 @@ impl Machine {
             meter: Mutex::default(),
             shown: ShownSize::new(guest.size),
             group: Arc::new(group),
+            holders: guest.holders,
             process,
             streams: Arc::new(Semaphore::new(MAX_STREAMS)),
             attachments: Mutex::default(),

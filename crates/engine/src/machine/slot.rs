@@ -42,7 +42,10 @@ pub struct Stillness {
 
 impl Drop for Stillness {
     fn drop(&mut self) {
-        self.to_thaw.iter().for_each(|machine| machine.thaw());
+        if let Some(machine) = &self.to_thaw {
+            machine.thaw();
+            machine.holders.await_killed();
+        }
     }
 }
 

@@ -1,11 +1,13 @@
 //! Puts the difference between two views on disk: as an overlay's layer, or over a sandbox's files.
 
 mod build;
+mod displaced;
 mod plan;
 mod relink;
 mod restore;
 
 pub use build::{Purpose, build};
+pub use displaced::{Displaced, Remedy};
 pub use plan::Plan;
 pub use relink::relink;
-pub use restore::{Restore, remove_if_there};
+pub use restore::{Draft, Restore, remove_if_there};

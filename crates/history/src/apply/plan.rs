@@ -40,7 +40,7 @@ struct Doomed {
 }
 
 impl Plan {
-    pub fn new(old: &View, new: &View, mut scope: Scope, stop: Stop) -> Result<Self> {
+    pub fn new(old: &View, new: &View, scope: &mut Scope, stop: Stop) -> Result<Self> {
         let (old_links, new_links) = (old.links()?, new.links()?);
         // A file is made afresh if its set of names has changed, even where its bytes have not.
         let [before, after] =
@@ -55,7 +55,7 @@ impl Plan {
 
         let mut plan = Self { steps: Vec::new(), changed: 0 };
         let mut doomed: Vec<Doomed> = Vec::new();
-        let mut diff = Diff::new(old, new, &scope, stop);
+        let mut diff = Diff::new(old, new, scope, stop);
         while let Some(Difference { path, depth, standing, old, new }) = diff.next().transpose()? {
             plan.settle(&mut doomed, depth);
             let [was_folder, is_folder] =

@@ -8,7 +8,7 @@ use std::os::fd::BorrowedFd;
 use rustix::fs::{AtFlags, Mode, mkdirat, statat};
 use sandbank_api::{Context, Result};
 
-use super::{Restore, remove_if_there};
+use super::{Draft, remove_if_there};
 use crate::capture::ROOT_NAME;
 use crate::{Files, Overlay, Scope, Stop, View};
 
@@ -36,6 +36,7 @@ pub fn relink(files: &Files, base: &View, stop: Stop) -> Result<()> {
     if !has(top, UNFINISHED_NAME) {
         mkdirat(top, UNFINISHED_NAME, Mode::RWXU).typed()?;
     }
-    Restore::prepare(files, &base.unlinked(), base, Scope::default(), stop)?.commit()?;
+    let unlinked = base.unlinked();
+    Draft::new(files, &unlinked, base, Scope::default(), stop)?.stage(&[], Vec::new())?.commit()?;
     Ok(remove_if_there(top, UNFINISHED_NAME)?)
 }

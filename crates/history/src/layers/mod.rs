@@ -234,7 +234,7 @@ impl Layers {
     ) -> Result<Layer> {
         let old = bare.with_root(footing.map(|(_, shown)| shown.root.clone()));
         let new = bare.with_root(Some(snapshot.root.clone()));
-        let plan = Plan::new(&old, &new, Scope::default(), stop)?;
+        let plan = Plan::new(&old, &new, &mut Scope::default(), stop)?;
         self.unflushed.mark()?;
         let unfinished = format!("new-{}", random_hex(8));
         let folder = self.folder.join(&unfinished);

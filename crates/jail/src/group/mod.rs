@@ -3,6 +3,7 @@
 
 mod census;
 mod footprint;
+mod holds;
 mod roll;
 
 use std::os::fd::OwnedFd;
@@ -16,6 +17,7 @@ use sandbank_guest::protocol::Placement;
 use crate::cgroup::{CommandCgroup, LimitChange, SandboxCgroup};
 pub(crate) use footprint::Footprint;
 pub use footprint::MemoryUse;
+pub use holds::{Hold, Holders, Use};
 use roll::CommandRoll;
 pub(crate) use roll::Roll;
 
