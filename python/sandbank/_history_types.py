@@ -13,6 +13,7 @@ from sandbank._types import (
     CommandInfo,
     FileKind,
     LogKind,
+    NoiseKind,
     Reply,
     Skipped,
     _path,
@@ -20,6 +21,10 @@ from sandbank._types import (
     command_info,
     skipped,
 )
+
+_MAX_NAMED_PLACES = 3
+# A few temporary files or logs are often what a command was run for, so they are listed.
+_MAX_UNFOLDED = 5
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -92,23 +97,57 @@ def optional_reference(snapshot: AnySnapshot | None) -> str | None:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Noise:
+    """Says that a path is one that programs make along the way."""
+
+    kind: NoiseKind
+    top: str
+    """The outermost part of the path that is noise, such as the `.git` folder."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Change:
     path: str
     """Absolute."""
     kind: ChangeKind
     file_kind: FileKind
     """What is at the path now or, if it was removed, what was."""
+    noise: Noise | None = field(default=None, repr=False, compare=False)
+    """None for source, which is all else."""
+
+
+class Changes(list[Change]):
+    """A list of every change. It prints source first, and then each kind of noise as one item."""
+
+    def __repr__(self) -> str:
+        items = [repr(change) for change in self if change.noise is None]
+        folded = []
+        for kind in NoiseKind:
+            found = [(it, it.noise.top) for it in self if it.noise and it.noise.kind is kind]
+            if kind in (NoiseKind.TEMPORARY, NoiseKind.LOG) and len(found) <= _MAX_UNFOLDED:
+                items += [repr(change) for change, _ in found]
+            elif found:
+                tops = list(dict.fromkeys(top for _, top in found))
+                named = ", ".join(map(repr, tops[:_MAX_NAMED_PLACES]))
+                more = " and more" if len(tops) > _MAX_NAMED_PLACES else ""
+                folded.append(f"<{kind.value}: {len(found)} in {named}{more}>")
+        return f"[{', '.join(items + folded)}]"
 
 
 def changes(replies: Iterable[Reply]) -> list[Change]:
-    return [
+    return Changes(
         Change(
             path=_path(reply["path"]),
             kind=ChangeKind(reply["kind"]),
             file_kind=FileKind(reply["file_kind"]),
+            noise=_noise(reply["noise"]) if "noise" in reply else None,
         )
         for reply in replies
-    ]
+    )
+
+
+def _noise(reply: Reply) -> Noise:
+    return Noise(kind=NoiseKind(reply["kind"]), top=_path(reply["top"]))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

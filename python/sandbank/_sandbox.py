@@ -38,7 +38,7 @@ from sandbank._network import (
 from sandbank._options import encode_path, several
 from sandbank._settings import AnyOnTimeout, Metrics, Settings, sample, size, update_request
 from sandbank._storage_types import PruneReport, prune_report
-from sandbank._store import Store, compare_request
+from sandbank._store import Comparable, Store
 from sandbank._streams import Content
 from sandbank._types import (
     AnyPath,
@@ -257,22 +257,23 @@ class Sandbox:
         return snapshot_info(self._sandbox.call("snapshot", request))
 
     def diff(
-        self, snapshot: AnySnapshot, other: AnySnapshot | None = None, *, root: AnyPath = "/"
+        self, snapshot: Comparable, other: Comparable | None = None, *, root: AnyPath = "/"
     ) -> builtins.list[Change]:
-        """What changed under `root` from `snapshot` to `other`, or to now."""
-        return self.store._diff(compare_request(snapshot, other, root, self.id))
+        """What changed under `root` from `snapshot` to `other`, or to this sandbox as it is now.
+
+        Either may be a sandbox, so `fork.diff(box)` is what the fork has that `box` has not.
+        """
+        return self.store.diff(snapshot, self if other is None else other, root=root)
 
     def patch(
-        self,
-        snapshot: AnySnapshot,
-        other: AnySnapshot | None = None,
-        root: AnyPath = "/workspace",
+        self, snapshot: Comparable, other: Comparable | None = None, root: AnyPath | None = None
     ) -> str:
         """The same changes as a patch for `git apply`, with paths that start at `root`.
 
-        Bytes that are not UTF-8 are kept as by `errors="surrogateescape"`.
+        The default is where the work was: /workspace, unless that is empty. Bytes that are not
+        UTF-8 are kept as by `errors="surrogateescape"`.
         """
-        return self.store._patch(compare_request(snapshot, other, root, self.id))
+        return self.store.patch(snapshot, self if other is None else other, root)
 
     def restore(
         self,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import builtins
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from sandbank import _native, _streams
 from sandbank._connection import ServerOptions, client
@@ -26,13 +26,19 @@ from sandbank._types import AnyPath, TransferReport, transfer_report
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+    from sandbank._async import AsyncSandbox
+    from sandbank._sandbox import Sandbox
 
-def compare_request(
-    old: AnySnapshot, new: AnySnapshot | None, root: AnyPath, sandbox: str | None = None
-) -> dict[str, object]:
-    """Without `new`, the comparison is with the sandbox as it is now."""
-    newer = {"sandbox": sandbox} if new is None else {"to": reference(new)}
-    return {"from": reference(old), "root": encode_path(root), **newer}
+Comparable: TypeAlias = "AnySnapshot | Sandbox | AsyncSandbox"
+"""A sandbox stands for its files as they are now."""
+
+
+def compare_request(old: Comparable, new: Comparable, root: AnyPath | None) -> dict[str, object]:
+    def side(given: Any) -> tuple[str, str]:
+        return ("sandbox", given.id) if hasattr(given, "fork") else ("to", reference(given))
+
+    (_, older), (field, newer) = side(old), side(new)
+    return {"from": older, field: newer, "root": None if root is None else encode_path(root)}
 
 
 class Store:
@@ -69,23 +75,19 @@ class Store:
         return ReadableFiles(self._client.snapshot_files(reference(snapshot)))
 
     def diff(
-        self, snapshot: AnySnapshot, other: AnySnapshot, *, root: AnyPath = "/"
+        self, snapshot: Comparable, other: Comparable, *, root: AnyPath = "/"
     ) -> builtins.list[Change]:
-        """What changed under `root` from `snapshot` to `other`."""
-        return self._diff(compare_request(snapshot, reference(other), root))
+        """What changed under `root` from `snapshot` to `other`. Either may be a sandbox."""
+        return changes(self._client.diff(compare_request(snapshot, other, root)))
 
-    def patch(self, snapshot: AnySnapshot, other: AnySnapshot, root: AnyPath = "/workspace") -> str:
+    def patch(self, snapshot: Comparable, other: Comparable, root: AnyPath | None = None) -> str:
         """The same changes as a patch for `git apply`, with paths that start at `root`.
 
-        Bytes that are not UTF-8 are kept as by `errors="surrogateescape"`.
+        The default is where the work was: /workspace, unless that is empty. Bytes that are not
+        UTF-8 are kept as by `errors="surrogateescape"`.
         """
-        return self._patch(compare_request(snapshot, reference(other), root))
-
-    def _diff(self, request: dict[str, object]) -> builtins.list[Change]:
-        return changes(self._client.diff(request))
-
-    def _patch(self, request: dict[str, object]) -> str:
-        return _streams.decode(self._client.patch(request), "utf-8", "surrogateescape")
+        patch = self._client.patch(compare_request(snapshot, other, root))
+        return _streams.decode(patch, "utf-8", "surrogateescape")
 
     def export_tar(
         self,

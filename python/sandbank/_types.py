@@ -69,6 +69,14 @@ class ChangeKind(_Kind):
     REMOVED = "removed"
 
 
+class NoiseKind(_Kind):
+    GIT = "git"
+    CACHE = "cache"
+    TEMPORARY = "temporary"
+    LOG = "log"
+    IGNORED = "ignored"
+
+
 class LogKind(_Kind):
     COMMAND = "command"
     SNAPSHOT = "snapshot"

@@ -61,7 +61,7 @@ def test_diff_compares_with_now_or_another_snapshot(cli, box, sh):
     ]
     assert cli.json("diff", first, "--root", "/etc") == []
     assert "-one\n+two\n" in cli.text("diff", first, second, "--patch")
-    assert b"is a sandbox" in cli("diff", box.id, first, status=1).stderr
+    assert b"is a sandbox" in cli("diff", box.id, status=1).stderr
     assert b"no sandbox or snapshot absent" in cli("diff", first, "absent", status=1).stderr
 
 

@@ -109,3 +109,24 @@ async def test_a_cancelled_run_ends_its_command(server, box):
         running.cancel()
         await asyncio.to_thread(wait_until, lambda: not is_running(box, "sleep"))
         assert "empty" in await call("list")
+
+
+async def test_noise_leaves_room_for_the_edit(server, box):
+    box.files.batch({".gitignore": "build\n", "src.c": "old\n"})
+    async with agent_on(server, box.id) as call:
+        script = "git init -q; mkdir build; seq 99999 | split -l100 - build/; echo new >src.c"
+        ran = await call("run", command=script + "; head -c 99999 /dev/urandom >picture")
+        patch, names = await call("diff"), await call("diff", names_only=True)
+        for text in [ran, patch, names]:
+            assert "ignored  /workspace/build/ (1001 paths)" in text and len(text) < 1000
+        assert "changed  /workspace/src.c" in ran and "changed  /workspace/src.c" in names
+        assert "-old\n+new\n" in patch and "picture (a binary file)" in patch
+        assert "\n+100\n" in await call("diff", paths=["build/aa"])
+
+
+async def test_undo_kills_a_process_only_when_told_to(server, box):
+    async with agent_on(server, box.id) as call:
+        await call("run", command="mkdir d; cd d; sleep 4321 >/dev/null 2>&1 &")
+        assert "has /workspace/d as its working folder" in await call("undo", True)
+        assert "killed process" in await call("undo", stop_processes=True)
+        assert not box.files.exists("d")

@@ -46,7 +46,7 @@ def service(machine):
 
 def main_job(machine, user, prefix, checks):
     output = machine.over_ssh(user, f"{prefix} {FIRST_COMMAND}")
-    assert "added    /workspace/examples/__pycache__/" in output
+    assert "caches   /workspace/examples/__pycache__/" in output
     machine.over_ssh(user, f"{prefix} {CHECK} readme_example {checks}")
 
 

@@ -153,6 +153,7 @@ def test_any_node_serves_every_call(cluster, kubernetes, tmp_path):
     assert [one.path for one in box.run("echo hi >index.html", track=True).changes] == [
         "/workspace/index.html"
     ]
+    assert [one.kind for one in boxes[1].diff(box, root="index.html")] == ["removed"]
 
     box.start("python3 -m http.server 8000")
     port = box.url(8000).split("/", 3)

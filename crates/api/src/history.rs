@@ -152,21 +152,25 @@ pub struct ForkSandbox {
 #[into_params(parameter_in = Query)]
 #[non_exhaustive]
 pub struct Compare {
-    /// The older snapshot. Required.
+    /// The older snapshot, or the id of a sandbox for its files as they are now. Required.
     pub from: String,
-    /// The newer snapshot.
+    /// The newer one, likewise.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub to: Option<String>,
     /// Compare with this sandbox's files as they are now.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sandbox: Option<String>,
-    /// Only what is under this folder. The default is `/` for a diff. For a patch it is
-    /// `/workspace`, and the patch's paths start there.
+    /// Only what is under this folder. The default is `/` for a diff. A patch's paths start
+    /// there, and its default is where the work was: `/workspace`, unless that is empty.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub root: Option<RawPath>,
     /// Only these paths, with all that is below them. A diff takes either this or `root`.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub paths: Vec<RawPath>,
+    /// For a reader who may stop early. A diff gives noise last, even after what its folders hold.
+    /// A patch only counts noise, and only names binary files.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub brief: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -185,6 +189,31 @@ pub struct Change {
     pub kind: ChangeKind,
     /// What is at the path now or, if it was removed, what was.
     pub file_kind: FileKind,
+    /// Absent for source, which is all else.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub noise: Option<Noisy>,
+}
+
+/// Says that a path is one that programs make along the way, which a summary folds.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Noisy {
+    pub kind: NoiseKind,
+    /// The outermost part of the path that is noise, such as the `.git` folder.
+    pub top: RawPath,
+}
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, ToSchema,
+)]
+#[serde(rename_all = "snake_case")]
+pub enum NoiseKind {
+    /// A `.git` folder.
+    Git,
+    Cache,
+    Temporary,
+    Log,
+    /// By a `.gitignore`.
+    Ignored,
 }
 
 /// One line of a streamed diff, in which each folder comes before its content. A stream that ends

@@ -1,28 +1,17 @@
 //! What changed, as people see it: a short summary, or a patch.
 
-use std::collections::HashMap;
 use std::io::{self, Write};
 use std::path::Path;
 use std::time::Duration;
 
-use sandbank_api::{Change, ChangeKind, Compare, Context, FileKind, RawPath, Result};
+use sandbank_api::{ChangeKind, Compare, Context, RawPath, Result};
 use sandbank_client::{Changes, Client, Command, Sandbox};
 
 use crate::output::write_whole;
 use crate::stdio::{Outlet, counted, note, printable};
-use crate::{failure, signals};
+use crate::{failure, signals, summary};
 
 const MAX_SUMMARY_LINES: usize = 20;
-
-pub fn line(change: &Change) -> String {
-    let kind = match change.kind {
-        ChangeKind::Added => "added",
-        ChangeKind::Modified => "changed",
-        ChangeKind::Removed => "removed",
-    };
-    let is_folder = change.file_kind == FileKind::Directory;
-    format!("{kind:7}  {}", if is_folder { change.path.join("") } else { change.path.clone() })
-}
 
 /// Fetches and summarizes what a tracked command changed. A failure is reported here, because it
 /// must not hide the command's own status.
@@ -51,7 +40,7 @@ pub fn tell_retention(sandbox: &Sandbox) {
     ));
 }
 
-/// Says nothing if nothing changed. What is under `focus` comes first, and so is the last to be cut.
+/// Says nothing if nothing changed.
 fn summarize(done: &Changes, focus: &RawPath) {
     if done.changes.is_empty() {
         return;
@@ -60,38 +49,11 @@ fn summarize(done: &Changes, focus: &RawPath) {
     let [added, changed, removed] =
         [ChangeKind::Added, ChangeKind::Modified, ChangeKind::Removed].map(count);
     let mut lines = vec![format!("{added} added, {changed} changed, {removed} removed")];
-    let mut folded = fold(&done.changes);
-    folded.sort_by_key(|(change, _)| !change.path.is_within(focus));
-    let (shown, cut) = folded.split_at(folded.len().min(MAX_SUMMARY_LINES));
-    lines.extend(shown.iter().map(|(change, inside)| match inside {
-        0 => line(change),
-        _ => format!("{} ({inside} inside)", line(change)),
-    }));
-    if !cut.is_empty() {
-        lines.push(format!("and {} more", cut.iter().map(|(_, inside)| 1 + inside).sum::<usize>()));
-    }
+    let cut = |count| format!("and {count} more");
+    lines.extend(summary::lines(&done.changes, focus, MAX_SUMMARY_LINES, cut));
     let (before, after) = (printable(&done.before.id), printable(&done.after.id));
-    lines.push(format!("in full: sandbank diff {before} {after}"));
+    lines.push(format!("in full: sandbank diff --all {before} {after}"));
     note(lines.join("\n  "));
-}
-
-/// Leaves out what is in an added or removed folder, and counts it with that folder.
-fn fold(changes: &[Change]) -> Vec<(&Change, usize)> {
-    let mut folded: Vec<(&Change, usize)> = Vec::new();
-    let mut line_of_folder = HashMap::<&[u8], usize>::new();
-    for change in changes {
-        let path = change.path.as_bytes();
-        let parent = &path[..path.iter().rposition(|byte| *byte == b'/').unwrap_or(0)];
-        let line = line_of_folder.get(parent).copied().unwrap_or(folded.len());
-        match folded.get_mut(line) {
-            Some((_, inside)) => *inside += 1,
-            None => folded.push((change, 0)),
-        }
-        if change.file_kind == FileKind::Directory && change.kind != ChangeKind::Modified {
-            line_of_folder.insert(path, line);
-        }
-    }
-    folded
 }
 
 pub fn save_patch(client: &Client, request: &Compare, file: &Path) -> Result<()> {

@@ -15,6 +15,7 @@ mod output;
 mod progress;
 mod signals;
 mod stdio;
+mod summary;
 mod terminal;
 mod tools;
 
@@ -93,7 +94,7 @@ enum Action {
     Snapshot(snapshot::Arguments),
     /// List a sandbox's commands, snapshots and restores
     Log(log::Arguments),
-    /// Show what changed since a snapshot
+    /// Show what differs between two snapshots or sandboxes
     Diff(diff::Arguments),
     /// Put a sandbox's files, or some of them, back as a snapshot has them
     Restore(restore::Arguments),

@@ -97,7 +97,7 @@ impl Difference {
             (Some(_), Some(new)) => (ChangeKind::Modified, new),
             (old, None) => (ChangeKind::Removed, old.as_ref()?),
         };
-        Some(Change { path: self.path.clone(), kind, file_kind: node.kind() })
+        Some(Change { path: self.path.clone(), kind, file_kind: node.kind(), noise: None })
     }
 }
 

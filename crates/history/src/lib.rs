@@ -10,6 +10,7 @@ pub mod archive;
 mod attributes;
 pub mod browse;
 mod capture;
+mod changes;
 mod diff;
 mod exclusions;
 mod image;
@@ -31,6 +32,7 @@ pub use capture::{
     Captured, Files, Method, Overlay, Partial, Recollection, Subject, capture, capture_partly,
     rejoin, settle,
 };
+pub use changes::changes;
 pub use diff::{Diff, Difference, Scope, Standing};
 pub use exclusions::Exclusions;
 pub use image::Image;
@@ -38,7 +40,7 @@ pub use journal::Journals;
 pub use layer_record::Unflushed;
 pub use layers::{Layers, Stack};
 pub use merge::{MergeOptions, Merged, Sides, merge};
-pub use noise::{Noise, NoiseKind};
+pub use noise::Noise;
 pub use patch::{write_patch, write_patch_in};
 pub use plain::Plain;
 pub use sandbank_store::Stop;

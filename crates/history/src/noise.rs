@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use sandbank_api::{RawPath, Result};
+use sandbank_api::{NoiseKind, RawPath, Result};
 use sandbank_archive::Exclude;
 
 use crate::View;
@@ -24,17 +24,6 @@ const CACHE_NAMES: [&str; 8] = [
 ];
 const LOG_NAMES: [&str; 6] =
     [".bash_history", ".lesshst", ".node_repl_history", ".python_history", ".viminfo", "nohup.out"];
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum NoiseKind {
-    /// A `.git` folder.
-    Git,
-    Cache,
-    Temporary,
-    Log,
-    /// By a `.gitignore`.
-    Ignored,
-}
 
 pub struct Noise<'a> {
     views: Vec<&'a View>,

@@ -39,18 +39,18 @@ async function difference(from, to, { path, kind }) {
     return h(".sides", await Promise.all(sides));
   }
   const { blob, more } = await head("patch", PATCH_BYTES, {
-    query: { from, to, root: "/", paths: path },
+    query: { from, to, root: "/", paths: path, brief: true },
   });
   const patch = await blob.text();
   const rows = hunks(patch);
   if (rows.length)
     return [h(".scroll", h("table.diff", h("tbody", rows))), more && hint("The rest is cut.")];
-  if (patch.includes("GIT binary patch")) return hint("It is not text.");
+  if (patch.includes("(a binary file)")) return hint("It is not text.");
   return hint(shown(patch.match(/^(#|old mode|new mode).*/gm)?.join("; ") ?? "No line differs."));
 }
 
 async function paths(from, to) {
-  if (from) return collect("diff", "change", MOST_PATHS, { query: { from, to } });
+  if (from) return collect("diff", "change", MOST_PATHS, { query: { from, to, brief: true } });
   const query = { path: "/workspace", depth: 100 };
   const { items, more } = await collect(
     route("snapshots", to, "files", "list"),

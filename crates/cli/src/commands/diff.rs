@@ -8,43 +8,51 @@ use sandbank_api::{Compare, Context, Error, Result};
 use crate::arguments::raw;
 use crate::holder::Holder;
 use crate::stdio::{STDOUT, print_json, printable};
+use crate::summary::{Folds, line};
 use crate::{changes, signals};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The older state
-    #[arg(value_name = "SNAPSHOT")]
+    /// The older state: a snapshot, or a sandbox as it is now
+    #[arg(value_name = "SNAPSHOT|ID")]
     from: String,
-    /// The newer one: a snapshot, or a sandbox as it is now [default: the sandbox that the first
-    /// was taken of]
+    /// The newer one [default: the sandbox that the first was taken of]
     #[arg(value_name = "SNAPSHOT|ID")]
     to: Option<String>,
-    /// Only what is in this folder. A patch's paths start there [default: /, or /workspace for a
-    /// patch]
+    /// Only what is in this folder. A patch's paths start there [default: /, or for a patch
+    /// where the work was]
     #[arg(long, value_name = "PATH")]
     root: Option<OsString>,
     /// Print a patch that `git apply` accepts
     #[arg(long, conflicts_with = "json")]
     patch: bool,
-    /// Print JSON
+    /// List each path in .git, caches and what git ignores, in place of one line for each kind
+    #[arg(long, conflicts_with = "patch")]
+    all: bool,
+    /// Print JSON, with every path
     #[arg(long)]
     json: bool,
 }
 
-pub fn main(Arguments { from, to, root, patch, json }: Arguments) -> Result<u8> {
+pub fn main(Arguments { from, to, root, patch, all, json }: Arguments) -> Result<u8> {
     let (client, control) = (crate::client()?, signals::control());
-    let Holder::Snapshot(older) = Holder::find(&client, &from)? else {
-        let id = printable(&from);
-        return Err(Error::invalid(format!(
-            "{id} is a sandbox; write `sandbank diff SNAPSHOT {id}`, with one from `sandbank log {id}`"
-        )));
+    let (from, to) = match (Holder::find(&client, &from)?, to) {
+        (Holder::Sandbox(older), Some(to)) => (older.id().to_owned(), to),
+        (Holder::Sandbox(_), None) => {
+            let id = printable(&from);
+            return Err(Error::invalid(format!(
+                "{id} is a sandbox; name another, or write `sandbank diff SNAPSHOT {id}`, with one from `sandbank log {id}`"
+            )));
+        }
+        (Holder::Snapshot(older), to) => {
+            let older = older.info(&control)?;
+            let imported =
+                "the snapshot was imported; name a snapshot or sandbox to compare it with";
+            (older.id, to.or(older.sandbox).ok_or_else(|| Error::invalid(imported))?)
+        }
     };
-    let older = older.info(&control)?;
-    let to = to.or(older.sandbox).ok_or_else(|| {
-        Error::invalid("the snapshot was imported; name a snapshot or sandbox to compare it with")
-    })?;
     let mut request = Compare::default();
-    (request.from, request.root) = (older.id, root.as_deref().map(raw));
+    (request.from, request.root) = (from, root.as_deref().map(raw));
     match Holder::find(&client, &to)? {
         Holder::Sandbox(_) => request.sandbox = Some(to),
         Holder::Snapshot(_) => request.to = Some(to),
@@ -53,13 +61,16 @@ pub fn main(Arguments { from, to, root, patch, json }: Arguments) -> Result<u8> 
         return changes::print_patch(&client, &request, STDOUT).map(|()| 0);
     }
     let (mut listed, mut lines) = (Vec::new(), BufWriter::new(STDOUT));
+    let mut folds = Folds::default();
     let mut show = |change| {
-        if !json {
-            return writeln!(lines, "{}", changes::line(&change)).typed();
+        if json {
+            listed.push(change);
+        } else if all || !folds.take(&change) {
+            writeln!(lines, "{}", line(&change)).typed()?;
         }
-        listed.push(change);
         Ok(())
     };
     client.diff(&request, &mut show, &control)?;
+    folds.lines().iter().try_for_each(|line| writeln!(lines, "{line}")).typed()?;
     if json { print_json(&listed) } else { lines.flush().typed() }.map(|()| 0)
 }

@@ -23,7 +23,7 @@ impl Side {
         let wanted: HashSet<_> = present().map(|change| &change.path).collect();
         let mut side = Self { snapshot, listed: HashMap::new() };
         let (mut counts, mut tree) = (HashMap::<_, usize>::new(), None::<&RawPath>);
-        for Change { path, kind, file_kind } in present() {
+        for Change { path, kind, file_kind, .. } in present() {
             if tree.is_some_and(|top| path.is_within(top)) {
                 continue;
             }

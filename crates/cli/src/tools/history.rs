@@ -1,17 +1,20 @@
 //! Snapshots, diffs, undo and forks.
 
 use rmcp::schemars::{self, JsonSchema};
-use sandbank_api::{Compare, Error, ForkSandbox, RawPath, RestoreSnapshot, Result, TakeSnapshot};
+use sandbank_api::{
+    Change, Compare, Error, ForkSandbox, RawPath, RestoreSnapshot, Result, TakeSnapshot, WORKSPACE,
+};
 use sandbank_client::Control;
 use serde::Deserialize;
 
-use super::bounded::{Lines, MAX_BYTES};
+use super::bounded::{Lines, clipped};
 use super::{Action, Bench};
-use crate::changes::line;
 use crate::commands::restore::remarks;
 use crate::stdio::counted;
+use crate::summary::{self, Folds};
 
-const MAX_CHANGES: u64 = 100;
+const MAX_CHANGES: usize = 100;
+const MAX_NAMES: usize = 500;
 
 fn comparison(bench: &Bench, from: &str, to: Option<String>) -> Compare {
     let mut request = Compare::default();
@@ -20,28 +23,35 @@ fn comparison(bench: &Bench, from: &str, to: Option<String>) -> Compare {
     request
 }
 
-/// One line for each path that differs, if any does. With no `to`, up to now.
+fn listed(bench: &Bench, request: &Compare, control: &Control) -> Result<Vec<Change>> {
+    let mut changes = Vec::new();
+    let mut keep = |change| {
+        changes.push(change);
+        Ok(())
+    };
+    bench.sandbox.client().diff(request, &mut keep, control)?;
+    Ok(changes)
+}
+
+/// A summary of the paths that differ, if any does. With no `to`, up to now.
 pub fn changes(
     bench: &Bench,
     from: &str,
     to: Option<String>,
     control: &Control,
 ) -> Result<Option<String>> {
-    let (mut text, mut shown, mut more) = (String::new(), 0, 0u64);
-    let mut keep = |change| {
-        if shown < MAX_CHANGES && text.len() < MAX_BYTES {
-            text += &(line(&change) + "\n");
-            shown += 1;
-        } else {
-            more += 1;
-        }
-        Ok(())
-    };
-    bench.sandbox.client().diff(&comparison(bench, from, to), &mut keep, control)?;
-    if more > 0 {
-        text += &format!("[cut: {more} more paths changed]\n");
+    let changes = listed(bench, &comparison(bench, from, to), control)?;
+    Ok((!changes.is_empty()).then(|| summarized(&changes, MAX_CHANGES)))
+}
+
+/// New and removed folders are folded too, if there would else be over `most` lines.
+pub fn summarized(changes: &[Change], most: usize) -> String {
+    let mut lines = summary::all_lines(changes);
+    if lines.len() > most {
+        let cut = |count| format!("[cut: {count} more paths changed]");
+        lines = summary::lines(changes, &WORKSPACE.into(), most, cut);
     }
-    Ok((shown > 0).then_some(text))
+    clipped(&(lines.join("\n") + "\n"))
 }
 
 fn paths(given: Vec<String>) -> Vec<RawPath> {
@@ -82,32 +92,28 @@ pub struct Diff {
 
 impl Action for Diff {
     const NAME: &str = "diff";
-    const DESCRIPTION: &str = "Show what has changed since a snapshot, as a unified diff.";
+    const DESCRIPTION: &str = "Show what has changed since a snapshot, as a unified diff. Caches, logs, temporary and ignored files are only named, unless they are among the paths.";
     const CHANGES_FILES: bool = false;
 
     fn act(self, bench: &Bench, control: &Control) -> Result<String> {
         let from = bench.own_snapshot(self.snapshot.as_ref().unwrap_or(&bench.start), control)?;
-        let (mut request, mut lines) =
-            (comparison(bench, &from, None), Lines::new(0, u64::MAX, false));
+        let mut request = comparison(bench, &from, None);
         request.paths = paths(self.paths);
-        let client = bench.sandbox.client();
-        let written = if self.names_only {
-            let mut keep = |change| {
-                Ok(std::io::Write::write_all(&mut lines, (line(&change) + "\n").as_bytes())?)
-            };
-            client.diff(&request, &mut keep, control)
+        let changes = listed(bench, &request, control)?;
+        let text = if self.names_only {
+            if changes.is_empty() { String::new() } else { summarized(&changes, MAX_NAMES) }
         } else {
-            request.root = Some("/".into());
-            client.patch(&request, &mut lines, control).map(drop)
-        };
-        lines.finish(written)?;
-        Ok(match lines {
-            Lines { is_cut: true, text, .. } => {
-                text + "[cut: there is more; give paths, or names_only]"
+            (request.root, request.brief) = (Some("/".into()), true);
+            let (mut lines, mut folds) = (Lines::new(0, u64::MAX, false), Folds::default());
+            let written = bench.sandbox.client().patch(&request, &mut lines, control);
+            lines.finish(written)?;
+            if lines.is_cut {
+                lines.text += "[cut: there is more; give paths, or names_only]\n";
             }
-            Lines { seen: 0, .. } => "[nothing has changed]".into(),
-            Lines { text, .. } => text,
-        })
+            changes.iter().for_each(|change| _ = folds.take(change));
+            folds.lines().iter().fold(lines.text, |text, line| text + "# " + line + "\n")
+        };
+        Ok(if text.is_empty() { "[nothing has changed]".into() } else { text })
     }
 }
 

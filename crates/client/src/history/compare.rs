@@ -4,7 +4,8 @@ use std::cell::Cell;
 use std::io::Write;
 
 use sandbank_api::{
-    Change, ChangeLine, Compare, Context, Error, RawPath, Result, SnapshotInfo, Tracking,
+    Change, ChangeLine, Compare, Context, Error, ErrorCode, RawPath, Result, SnapshotInfo,
+    TakeSnapshot, Tracking, is_sandbox_id,
 };
 
 use crate::call::{Attempt, Call, Fault};
@@ -31,7 +32,7 @@ impl Client {
         control: &Control,
     ) -> Result<()> {
         let (call, begun) = (Call::new(control), Cell::new(false));
-        self.compare(&call, "/api/v1/diff", request, &begun, |reply| {
+        self.compare((&call, control), "/api/v1/diff", request, &begun, |reply| {
             let mut lines = reply.records();
             loop {
                 match lines.line(&call)? {
@@ -52,7 +53,7 @@ impl Client {
     pub fn patch(&self, request: &Compare, into: &mut dyn Write, control: &Control) -> Result<u64> {
         let (call, begun) = (Call::new(control), Cell::new(false));
         let mut piece = vec![0; call.piece_bytes()];
-        self.compare(&call, "/api/v1/patch", request, &begun, |mut reply| {
+        self.compare((&call, control), "/api/v1/patch", request, &begun, |mut reply| {
             let mut done = 0;
             loop {
                 let count = reply.read(&call, &mut piece)?;
@@ -67,8 +68,32 @@ impl Client {
         })
     }
 
-    /// It changes nothing, yet is an operation: that tells a long capture from a dead server.
     fn compare<T>(
+        &self,
+        (call, control): (&Call, &Control),
+        route: &str,
+        request: &Compare,
+        begun: &Cell<bool>,
+        mut read: impl FnMut(Reply) -> Attempt<T>,
+    ) -> Result<T> {
+        match self.compare_on_one_node(call, route, request, begun, &mut read) {
+            // In a cluster, the older side may be on another node than the newer.
+            Err(error)
+                if error.code == ErrorCode::SandboxGone
+                    && is_sandbox_id(&request.from)
+                    && !begun.get() =>
+            {
+                let (mut automatic, mut request) = (TakeSnapshot::default(), request.clone());
+                automatic.automatic = true;
+                request.from = self.sandbox(&request.from).snapshot(&automatic, control)?.id;
+                self.compare_on_one_node(call, route, &request, begun, read)
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// It changes nothing, yet is an operation: that tells a long capture from a dead server.
+    fn compare_on_one_node<T>(
         &self,
         call: &Call,
         route: &str,

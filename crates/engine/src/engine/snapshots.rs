@@ -10,10 +10,10 @@ use sandbank_api::limits::MAX_TENANT_SNAPSHOT_CALLS;
 use sandbank_api::{
     Change, Compare, Error, ErrorCode, ExportSnapshot, FileInfo, ImportSnapshot, ListFolder,
     ListSnapshots, NameSnapshot, RawPath, ReadFile, Result, SnapshotInfo, StatFile, TakeSnapshot,
-    WORKSPACE, now_ms,
+    is_sandbox_id, now_ms,
 };
 use sandbank_history::browse::Opened;
-use sandbank_history::{Diff, Exclusions, Scope, Stop, View, archive, browse, write_patch_in};
+use sandbank_history::{Exclusions, Scope, Stop, View, archive, browse, changes, write_patch_in};
 use sandbank_store::{Snapshot, new_snapshot_id};
 use tokio::sync::OwnedSemaphorePermit;
 
@@ -22,6 +22,7 @@ use crate::files::FileContent;
 use crate::history::{Occasion, plain_path};
 use crate::operations::Operation;
 use crate::outlet::{Inlet, PIECE_BYTES, on_own_thread, outflow};
+use crate::sandbox::Sandbox;
 use crate::services::{BaseImage, HOST_IMAGE, OpenImage, Scans, Services, check_name};
 use crate::tenant::Viewer;
 use crate::{Cancel, Outflow, Source, blocking};
@@ -71,6 +72,12 @@ impl SnapshotAccess {
 fn chosen_paths(request: &Compare) -> Result<Option<Vec<RawPath>>> {
     let paths = request.paths.iter().map(plain_path).collect::<Result<Vec<_>>>()?;
     Ok(Some(paths).filter(|paths| !paths.is_empty()))
+}
+
+async fn present_of(sandbox: &Sandbox, cancel: &Cancel) -> Result<String> {
+    sandbox.tell_of_rollback().await?;
+    let taken = sandbox.history.take_snapshot(TakeSnapshot::default(), Occasion::Passing, cancel);
+    Ok(taken.await?.info.id)
 }
 
 impl Engine {
@@ -152,27 +159,27 @@ impl Engine {
         .await
     }
 
-    /// The id of the comparison's newer side. For a sandbox, that takes a snapshot.
-    pub async fn newer_side(&self, request: &Compare, cancel: &Cancel) -> Result<String> {
+    /// The snapshots for a comparison's `from` and `to`. For a sandbox, that takes one.
+    pub async fn sides_of(&self, request: &Compare, cancel: &Cancel) -> Result<[String; 2]> {
         request.root.as_ref().map(plain_path).transpose()?;
-        match (&request.to, &request.sandbox) {
-            (Some(to), None) => Ok(to.clone()),
-            (None, Some(sandbox)) => {
-                let sandbox = self.find(sandbox).await?;
-                sandbox.tell_of_rollback().await?;
-                self.snapshot_info(request.from.clone()).await?;
-                Ok(sandbox
-                    .history
-                    .take_snapshot(TakeSnapshot::default(), Occasion::Passing, cancel)
-                    .await?
-                    .info
-                    .id)
+        let newer = match (&request.to, &request.sandbox) {
+            (Some(to), None) if !is_sandbox_id(to) => {
+                return Ok([self.older_side(request, cancel).await?, to.clone()]);
             }
-            _ => Err(Error::invalid("compare with either another snapshot or a sandbox")),
+            (Some(sandbox), None) | (None, Some(sandbox)) => self.find(sandbox).await?,
+            _ => return Err(Error::invalid("compare with either another snapshot or a sandbox")),
+        };
+        Ok([self.older_side(request, cancel).await?, present_of(&newer, cancel).await?])
+    }
+
+    async fn older_side(&self, Compare { from, .. }: &Compare, cancel: &Cancel) -> Result<String> {
+        match is_sandbox_id(from) {
+            true => present_of(&*self.find(from).await?, cancel).await,
+            false => Ok(self.snapshot_info(from.clone()).await?.id),
         }
     }
 
-    /// The changes, in batches. `request.to` must come from [`Self::newer_side`].
+    /// The changes, in batches. The request's sides must come from [`Self::sides_of`].
     pub async fn diff(&self, request: Compare) -> Result<Outflow<Vec<Change>>> {
         let access = self.access()?;
         outflow(access.stopping.clone(), move |outlet| {
@@ -184,8 +191,16 @@ impl Engine {
             };
             let scope = Scope::new(paths, exclusions);
             outlet.batches(|emit| {
-                Diff::new(&old, &new, &scope, &|| outlet.is_stopped())
-                    .try_for_each(|difference| difference?.change().map_or(Ok(()), &mut *emit))
+                let mut walk = |is_wanted: fn(&Change) -> bool| {
+                    changes(&old, &new, &scope, &|| outlet.is_stopped()).try_for_each(|change| {
+                        Some(change?).filter(is_wanted).map_or(Ok(()), &mut *emit)
+                    })
+                };
+                if !request.brief {
+                    return walk(|_| true);
+                }
+                walk(|change| change.noise.is_none())?;
+                walk(|change| change.noise.is_some())
             })
         })
         .await
@@ -197,9 +212,10 @@ impl Engine {
         outflow(access.stopping.clone(), move |outlet| {
             let (old, new, exclusions) = access.sides(&request)?;
             let scope = Scope::new(chosen_paths(&request)?, exclusions);
-            let root = request.root.map_or(WORKSPACE.into(), |root| root.absolute());
+            let root = request.root.map(|root| root.absolute());
             outlet.bytes(|into| {
-                write_patch_in(scope, (&old, &new), &root, into, &|| outlet.is_stopped())
+                let stop = || outlet.is_stopped();
+                write_patch_in(scope, (&old, &new), root.as_ref(), request.brief, into, &stop)
             })
         })
         .await

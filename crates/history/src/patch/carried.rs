@@ -15,7 +15,12 @@ const OWNER_MAY_EXECUTE: u32 = 0o100;
 /// What a patch carries, or else why it cannot.
 pub type Carried<T> = Result<T, &'static str>;
 
-pub fn blob(view: &View, node: &Node) -> Result<Carried<Blob>> {
+/// A binary file is carried unless there is a `reason_against` that.
+pub fn blob(
+    view: &View,
+    node: &Node,
+    reason_against: Option<&'static str>,
+) -> Result<Carried<Blob>> {
     let file = match &node.body {
         Body::File(file) if file.size() > MAX_FILE_BYTES => return Ok(Err("a file over 64 MiB")),
         Body::File(file) => file,
@@ -26,11 +31,11 @@ pub fn blob(view: &View, node: &Node) -> Result<Carried<Blob>> {
     // Most binary files give themselves away at once.
     for length in [8 << 10, MAX_FILE_BYTES] {
         reader.by_ref().take(length).read_to_end(&mut bytes)?;
-        if bytes.contains(&0) {
-            return Ok(Err("a binary file"));
+        if let Some(reason) = reason_against.filter(|_| bytes.contains(&0)) {
+            return Ok(Err(reason));
         }
     }
-    if bytes.iter().filter(|byte| **byte == b'\n').count() > MAX_FILE_LINES {
+    if !bytes.contains(&0) && bytes.iter().filter(|byte| **byte == b'\n').count() > MAX_FILE_LINES {
         return Ok(Err("a file of over 2,000,000 lines"));
     }
     Ok(Ok(Blob { mode: git_mode(&node.meta), bytes }))

@@ -3,20 +3,24 @@
 //! Each change is either carried or named in a `#` line, which git passes over. A change that
 //! depends on one that was not carried is not carried either, so the patch always applies.
 
+mod binary;
 mod carried;
 mod names;
+mod root;
 mod text;
 
 use std::io::{BufWriter, Write};
 
 use sandbank_api::limits::MAX_PATH_BYTES;
-use sandbank_api::{Context, ErrorCode, RawPath, Result};
+use sandbank_api::{Context, ErrorCode, NoiseKind, RawPath, Result, WORKSPACE};
 use sandbank_store::Meta;
 
-use crate::browse::resolve::{Follow, as_folder, resolve};
+use crate::browse::resolve::{Follow, resolve};
+use crate::changes::Labels;
 use crate::diff::same_bytes;
 use crate::{Body, Diff, Difference, Exclusions, FileData, Node, Scope, Standing, Stop, View};
 use carried::{Carried, blob, git_mode, is_empty_folder, unseen_by_git};
+use root::{real_folder, where_the_work_was};
 use text::{Blob, SYMLINK, quote, write_change};
 
 /// Git refuses a patch of 1,023 MiB. This leaves room for one more file, and for comments.
@@ -31,52 +35,66 @@ pub fn write_patch(
     into: &mut dyn Write,
     stop: Stop,
 ) -> Result<()> {
-    write_patch_in(Scope::new(None, exclusions), (old, new), root, into, stop)
+    write_patch_in(Scope::new(None, exclusions), (old, new), Some(root), false, into, stop)
 }
 
-/// As [`write_patch`], for a part of the tree.
+/// As [`write_patch`], for a part of the tree. With no `root`, paths start where the work was. A
+/// brief patch is for reading: it has no noise and no binary file.
 pub fn write_patch_in(
     scope: Scope,
     (old, new): (&View, &View),
-    root: &RawPath,
+    root: Option<&RawPath>,
+    is_brief: bool,
     into: &mut dyn Write,
     stop: Stop,
 ) -> Result<()> {
-    root.check()?;
-    let root = real_folder(old, new, root)
-        .during(format_args!("cannot make a patch of {}", root.absolute()))?;
-    let out = BufWriter::new(Counted { into, bytes: 0 });
+    let mut out = BufWriter::new(Counted { into, bytes: 0 });
+    let chosen = root.map_or_else(|| where_the_work_was(old, new, stop), |it| Ok(it.clone()))?;
+    chosen.check()?;
+    if root.is_none() && chosen != WORKSPACE.into() {
+        writeln!(out, "# paths start at {chosen}")?;
+    }
+    let root = real_folder(old, new, &chosen)
+        .during(format_args!("cannot make a patch of {}", chosen.absolute()))?;
+    let asked = scope.paths.iter().flatten().chain([&root]).cloned().collect();
+    let mut labels = Labels::new(old, new, asked);
     let mut patch =
         Patch { old, new, stop, out, waiting: None, blocked_below: None, former_link: None };
-    let (start, mut outside) = (root.join(""), 0u64);
-    for difference in Diff::new(old, new, &scope, stop) {
-        let difference = difference?;
+    let (start, mut outside, mut noise) = (root.join(""), 0u64, 0u64);
+    let mut diff = Diff::new(old, new, &scope, stop);
+    while let Some(difference) = diff.next().transpose()? {
         patch.leave_folders(difference.depth)?;
-        match difference.path.as_bytes().strip_prefix(start.as_bytes()) {
-            _ if difference.standing == Standing::OnTheWay => {}
-            _ if difference.path == root => patch.add(b".", &difference)?,
-            Some(path) => patch.add(path, &difference)?,
-            None => outside += u64::from(patch.is_change(&difference)?),
+        let path = match difference.path.as_bytes().strip_prefix(start.as_bytes()) {
+            _ if difference.standing == Standing::OnTheWay => continue,
+            _ if difference.path == root => b".",
+            Some(path) => path,
+            None => {
+                outside += u64::from(patch.is_change(&difference)?);
+                continue;
+            }
+        };
+        match labels.of(&difference)?.map(|noisy| noisy.kind) {
+            Some(_) if is_brief => {
+                patch.block_successor();
+                noise += u64::from(patch.is_change(&difference)?);
+            }
+            Some(NoiseKind::Git) => {
+                patch.leave_out(path, "it is git's own")?;
+                diff.skip_content(difference.depth);
+            }
+            // Where the patch is applied, a cache has other bytes, and git would refuse it all.
+            Some(NoiseKind::Cache) => patch.add(path, &difference, Some("a binary cache"))?,
+            _ => patch.add(path, &difference, is_brief.then_some("a binary file"))?,
         }
     }
     patch.leave_folders(0)?;
+    if noise > 0 {
+        writeln!(patch.out, "# changes to caches, ignored paths and the like: {noise}")?;
+    }
     if outside > 0 {
         writeln!(patch.out, "# changes outside {}: {outside}", quote(root.as_bytes()))?;
     }
     Ok(patch.out.flush()?)
-}
-
-/// Where `path` leads, in whichever view has a folder there.
-fn real_folder(old: &View, new: &View, path: &RawPath) -> Result<RawPath> {
-    let in_view = |view| {
-        let found = resolve(view, path, Follow::Yes)?;
-        as_folder(&found.node)?;
-        Ok(found.real)
-    };
-    in_view(new).or_else(|error: sandbank_api::Error| match error.code {
-        ErrorCode::NotFound | ErrorCode::NotADirectory => in_view(old).map_err(|_| error),
-        _ => Err(error),
-    })
 }
 
 /// The old and the new, where there is one.
@@ -118,7 +136,13 @@ impl Patch<'_> {
         }
     }
 
-    fn add(&mut self, path: &[u8], difference: &Difference) -> Result<()> {
+    /// `no_binary` is the reason, if there is one, for which a binary file is only named.
+    fn add(
+        &mut self,
+        path: &[u8],
+        difference: &Difference,
+        no_binary: Option<&'static str>,
+    ) -> Result<()> {
         let (old, new) = (difference.old.as_ref(), difference.new.as_ref());
         if matches!(difference.standing, Standing::Excluded | Standing::HalfExcluded) {
             return self.leave_out(path, "it is excluded");
@@ -150,7 +174,7 @@ impl Patch<'_> {
             }
             return Ok(());
         }
-        let (old, new) = match self.blobs(path, old, new)? {
+        let (old, new) = match self.blobs(path, old, new, no_binary)? {
             Ok(blobs) => blobs,
             Err(reason) => {
                 if is_folder {
@@ -191,7 +215,13 @@ impl Patch<'_> {
         }
     }
 
-    fn blobs(&self, path: &[u8], old: Option<&Node>, new: Option<&Node>) -> Result<Carried<Sides>> {
+    fn blobs(
+        &self,
+        path: &[u8],
+        old: Option<&Node>,
+        new: Option<&Node>,
+        no_binary: Option<&'static str>,
+    ) -> Result<Carried<Sides>> {
         let is_link = [old, new].iter().flatten().any(|node| matches!(node.body, Body::Symlink(_)));
         if names::is_gits_own(path) {
             return Ok(Err("it is git's own"));
@@ -213,8 +243,8 @@ impl Patch<'_> {
             let bare = |node: &Node| Some(Blob { mode: git_mode(&node.meta), bytes: Vec::new() });
             return Ok(Ok((bare(old), bare(new))));
         }
-        let old = old.map(|node| blob(self.old, node)).transpose()?.transpose();
-        let new = new.map(|node| blob(self.new, node)).transpose()?.transpose();
+        let old = old.map(|node| blob(self.old, node, no_binary)).transpose()?.transpose();
+        let new = new.map(|node| blob(self.new, node, no_binary)).transpose()?.transpose();
         Ok(old.and_then(|old| Ok((old, new?))))
     }
 
@@ -242,10 +272,14 @@ impl Patch<'_> {
         same_bytes([self.old, self.new], old, new, self.stop)
     }
 
-    fn leave_out(&mut self, path: &[u8], reason: &str) -> Result<()> {
+    fn block_successor(&mut self) {
         if let Some(successor) = &mut self.waiting {
             successor.is_blocked = true;
         }
+    }
+
+    fn leave_out(&mut self, path: &[u8], reason: &str) -> Result<()> {
+        self.block_successor();
         Ok(writeln!(self.out, "# not in this patch: {} ({reason})", quote(path))?)
     }
 }

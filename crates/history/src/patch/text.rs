@@ -8,6 +8,8 @@ use std::time::{Duration, Instant};
 
 use similar::{Algorithm, DiffOp, DiffTag, capture_diff_slices_deadline, group_diff_ops};
 
+use super::binary::write_binary;
+
 const CONTEXT_LINES: usize = 3;
 /// After this long, the rest of a file's edits are still right, but no longer small.
 const SEARCH_TIME: Duration = Duration::from_secs(2);
@@ -46,6 +48,8 @@ pub fn write_change(
     write!(out, "diff --git {a} {b}\n{modes}")?;
     if before == after {
         return Ok(());
+    } else if before.contains(&0) || after.contains(&0) {
+        return write_binary(out, old.map(|_| before), new.map(|_| after));
     }
     // The tab says where a name with spaces ends.
     let end = if path.contains(&b' ') { "\t" } else { "" };

@@ -64,7 +64,8 @@ fn in_tree(tree: &Tree, path: &[u8]) -> Seen {
 }
 
 fn contents() -> impl Strategy<Value = Vec<u8>> {
-    let pieces: [&[u8]; 10] = [
+    let pieces: [&[u8]; 11] = [
+        b"\0",
         b"a\n",
         b"a\n",
         b"b\n",
@@ -129,7 +130,9 @@ proptest! {
         let world = World::empty();
         let (folder, comments) = apply(&world, &old, &new);
         for path in old.0.keys().chain(new.0.keys()) {
-            let named = format!(": {} (", path.escape_ascii());
+            // One comment stands for a whole repository.
+            let end = path.windows(5).position(|part| part == b".git/").map_or(path.len(), |at| at + 4);
+            let named = format!(": {} (", path[..end].escape_ascii());
             let is_named = comments.iter().any(|comment| comment.contains(&named));
             prop_assert!(is_named || on_disk(&folder, path) == in_tree(&new, path), "{named}");
         }
@@ -198,7 +201,6 @@ fn what_git_cannot_take_is_named_and_the_rest_applies() {
         ".gitmodules (git refuses its path)",
         "GITMOD~1 (git refuses its path)",
         r#""a\\.git" (it is git's own)"#,
-        r#""bin\ndiff --git" (a binary file)"#,
         "emptied (an empty folder)",
         "git~1 (it is git's own)",
         "huge (a file over 64 MiB)",

@@ -72,7 +72,7 @@ async fn diff(
     Query(request): Query<Compare>,
     tracked: Tracked,
 ) -> Result<Response, Failure> {
-    let changes = engine.diff(with_newer_side(&engine, request, tracked).await?).await?;
+    let changes = engine.diff(with_sides(&engine, request, tracked).await?).await?;
     Ok(batches_as_lines(changes, ChangeLine::Change, |failure| {
         failure.map_or(ChangeLine::End {}, ChangeLine::Error)
     }))
@@ -85,18 +85,18 @@ async fn patch(
     Query(request): Query<Compare>,
     tracked: Tracked,
 ) -> Result<Response, Failure> {
-    Ok(streamed(PATCH, engine.patch(with_newer_side(&engine, request, tracked).await?).await?))
+    Ok(streamed(PATCH, engine.patch(with_sides(&engine, request, tracked).await?).await?))
 }
 
-/// The operation is the snapshot that a comparison with "now" takes.
-async fn with_newer_side(
+/// The operation is the snapshots that a comparison with "now" takes.
+async fn with_sides(
     engine: &Arc<Engine>,
     mut request: Compare,
     tracked: Tracked,
 ) -> Result<Compare, Failure> {
     let (engine, asked) = (Arc::clone(engine), request.clone());
-    let Json(newer) =
-        tracked.run(|cancel| async move { engine.newer_side(&asked, &cancel).await }).await?;
-    request.to = Some(newer);
+    let Json([from, to]) =
+        tracked.run(|cancel| async move { engine.sides_of(&asked, &cancel).await }).await?;
+    (request.from, request.to) = (from, Some(to));
     Ok(request)
 }
