@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
 
 from sandbank import _native, _streams
-from sandbank._history_types import changes, snapshot_info
+from sandbank._history_types import changes, snapshot_info, uncovered
 from sandbank._options import encode_path
 from sandbank._types import (
     AnyPath,
@@ -46,7 +46,8 @@ class CommandOptions(TypedDict, total=False):
     pty: bool | tuple[int, int]
     """Run on a terminal: 80 by 24, or of these columns and rows. All output is then stdout."""
     track: bool
-    """Take a snapshot before and after, and give the changes in the result."""
+    """Take a snapshot before and after, and give the changes in the result. A tracked sandbox
+    always does."""
 
 
 def command_request(command: CommandLine, options: CommandOptions) -> dict[str, object]:
@@ -81,22 +82,31 @@ class _Capture:
 
 
 class Tracker:
-    """Learns what a tracked command changed, once it has ended."""
+    """Learns what a tracked command changed, once it has ended.
 
-    def __init__(self, sandbox: _native.Sandbox, id: str) -> None:
-        self._client, self._command = sandbox.client, sandbox.command(id)
+    Unless the caller `asked` for that, not learning it is no reason to raise.
+    """
+
+    def __init__(self, sandbox: _native.Sandbox, id: str, *, asked: bool) -> None:
+        self._client, self._command, self._asked = sandbox.client, sandbox.command(id), asked
 
     def complete(self, result: CommandResult) -> CommandResult:
         try:
-            tracking = self._command.info()["tracking"]
-            before = snapshot_info(tracking["before"])
-            result = dataclasses.replace(result, before=before)
+            info = self._command.info()
+            if tracking := info["tracking"]:
+                before = snapshot_info(tracking["before"])
+                result = dataclasses.replace(result, before=before, uncovered=uncovered(tracking))
+            if gap := info.get("gap"):
+                return dataclasses.replace(result, gap=gap["message"])
             if tracking["error"] is not None:
                 raise _from_reply(tracking["error"])
             after = snapshot_info(tracking["after"])
             result = dataclasses.replace(result, after=after)
-            replies = self._client.diff({"from": before.id, "to": after.id})
+            sides = {"from": before.id, "to": after.id}
+            replies = [] if before == after else self._client.diff(sides)
         except SandbankError as error:
+            if not self._asked:
+                return dataclasses.replace(result, gap=str(error))
             # The command has run, whatever became of the snapshot.
             error.result, error.partial = result, True
             raise
@@ -118,11 +128,12 @@ class Collector:
         capture.dropped += dropped
         capture.add(data)
 
-    def finish(self, exit: Reply, tracker: Tracker | None) -> CommandResult:
+    def finish(self, id: str, exit: Reply, tracker: Tracker | None) -> CommandResult:
         self._stdout.add(b"", final=True)
         self._stderr.add(b"", final=True)
         stdout, stderr = self._stdout.kept.getvalue(), self._stderr.kept.getvalue()
         result = CommandResult(
+            step=id,
             exit_code=exit["code"],
             stdout=_streams.decode(stdout, "utf-8", "replace"),
             stderr=_streams.decode(stderr, "utf-8", "replace"),
@@ -143,8 +154,8 @@ class Collector:
 
 def run(
     sandbox: _native.Sandbox, request: Reply, stdin: Any, collector: Collector
-) -> tuple[str, Reply]:
-    """Gives the command's id and how it ended."""
+) -> tuple[str, bool, Reply]:
+    """Gives the command's id, whether it was tracked, and how it ended."""
     request["stdin"] = stdin is not None
     if isinstance(stdin, io.TextIOWrapper):
         stdin = stdin.buffer
@@ -225,9 +236,10 @@ class Command:
     pid: int
     """As seen inside the sandbox."""
 
-    def __init__(self, sandbox: _native.Sandbox, reply: Reply) -> None:
+    def __init__(self, sandbox: _native.Sandbox, reply: Reply, *, asked: bool = False) -> None:
         self._command, self.id, self.pid = sandbox.command(reply["id"]), reply["id"], reply["pid"]
-        self._tracker = Tracker(sandbox, self.id) if reply["tracking"] else None
+        is_tracked = reply["tracking"] or reply.get("gap")
+        self._tracker = Tracker(sandbox, self.id, asked=asked) if is_tracked else None
 
     def __repr__(self) -> str:
         return f"<Command {self.id}>"
@@ -245,7 +257,7 @@ class Command:
         collector, stream = Collector(None), self._command.output(0)
         while (piece := stream.next()) is not None:
             collector.add(*piece)
-        return collector.finish(exit, self._tracker)
+        return collector.finish(self.id, exit, self._tracker)
 
     def output(self, *, offset: int = 0) -> OutputStream:
         """Replays the output from byte `offset`, then follows it."""

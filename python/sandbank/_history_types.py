@@ -168,6 +168,14 @@ class RestoreReport:
     """What `stop_processes` killed."""
     in_use: list[str] = field(default_factory=list)
     """Files that were left as they are, because a process is writing to them."""
+    step: str = ""
+    """The id of its own entry in the log."""
+    uncovered: list[str] = field(default_factory=list)
+    """The mounts, in which nothing was put back."""
+
+
+def uncovered(reply: Reply) -> list[str]:
+    return [_path(path) for path in reply.get("uncovered", ())]
 
 
 def restore_report(reply: Reply) -> RestoreReport:
@@ -176,39 +184,71 @@ def restore_report(reply: Reply) -> RestoreReport:
         changed=reply["changed"],
         stopped=[ProcessInfo(pid=it["pid"], command=it["command"]) for it in reply["stopped"]],
         in_use=[_path(path) for path in reply["in_use"]],
+        step=reply["step"],
+        uncovered=uncovered(reply),
     )
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class LogEntry:
-    """Something that was done in a sandbox. It names snapshots by id; they may be gone by now."""
+    """One step in a sandbox. It names snapshots by id; they may be gone by now."""
 
+    id: str
     kind: LogKind
     time: datetime
-    command: CommandInfo | None = None
-    snapshot: str | None = None
-    """The one that was taken or restored."""
-    paths: list[str] | None = None
-    """Of a restore that was not of everything."""
-    before: str | None = None
-    """The one that undoes a restore or a tracked command."""
-    after: str | None = None
-    """The one taken after a tracked command."""
+    changes: list[Change]
+    """What it changed, if it was tracked: the first 100,000 paths."""
+    change_count: int
+    command: CommandInfo | None
+    call: str | None
+    """Which file call it was, such as "write", "import" or "remove"."""
+    paths: list[str] | None
+    """Those that a file call named, or that a restore, an undo or a merge was limited to."""
+    snapshot: str | None
+    """The one that was taken, restored or merged."""
+    undid: str | None
+    """The id of the step that an undo took back."""
+    sandbox: str | None
+    """The id of the one that was merged."""
+    before: str | None
+    """The snapshot of the files just before it, if it was tracked."""
+    after: str | None
+    running: bool
+    """It has not ended, so its changes are those so far."""
+    overlaps: list[str]
+    """The ids of the steps that were under way meanwhile."""
+    uncovered: list[str]
+    """The mounts, in which changes are not recorded."""
+    contacted: list[str]
+    """The hosts that the sandbox connected to meanwhile."""
+    refused: list[str]
+    gap: str | None
+    """Why its changes could not be recorded. They show in a later step."""
 
 
 def log_entry(reply: Reply) -> LogEntry:
-    kind, time = LogKind(reply["kind"]), _time(reply["at_ms"])
-    if kind is LogKind.SNAPSHOT:
-        return LogEntry(kind=kind, time=time, snapshot=reply["snapshot"]["id"])
-    if kind is LogKind.RESTORE:
-        paths = None if reply["paths"] is None else [_path(path) for path in reply["paths"]]
-        return LogEntry(
-            kind=kind, time=time, snapshot=reply["snapshot"], paths=paths, before=reply["before"]
-        )
-    tracking = reply["command"]["tracking"] or {}
-    before, after = ((tracking.get(side) or {}).get("id") for side in ("before", "after"))
-    command = command_info(reply["command"])
-    return LogEntry(kind=kind, time=time, command=command, before=before, after=after)
+    kind, paths = LogKind(reply["kind"]), reply.get("paths")
+    return LogEntry(
+        id=reply["id"],
+        kind=kind,
+        time=_time(reply["at_ms"]),
+        changes=changes(reply["changes"]),
+        change_count=reply["change_count"],
+        command=command_info(reply["command"]) if kind is LogKind.COMMAND else None,
+        call=reply.get("call"),
+        paths=None if paths is None else [_path(path) for path in paths],
+        snapshot=reply["id"] if kind is LogKind.SNAPSHOT else reply.get("snapshot"),
+        undid=reply.get("step"),
+        sandbox=reply.get("sandbox"),
+        before=reply["before"],
+        after=reply["after"],
+        running=reply["running"],
+        overlaps=reply["overlaps"],
+        uncovered=uncovered(reply),
+        contacted=reply["contacted"],
+        refused=reply["refused"],
+        gap=reply["gap"] and reply["gap"]["message"],
+    )
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

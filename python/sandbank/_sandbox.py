@@ -111,6 +111,7 @@ class Sandbox:
         disk: int | str | None = None,
         nested: bool = False,
         durable: bool | None = None,
+        track: bool | None = None,
         **server: Unpack[ServerOptions],
     ) -> Sandbox:
         """Makes a sandbox, which is deleted, paused or stopped after `timeout` seconds, if given.
@@ -122,6 +123,7 @@ class Sandbox:
         `memory` and `disk` are bytes, or text like "2 GiB". Absent limits are the server's.
         `nested` lets commands make user namespaces and mounts, as bubblewrap and Chromium do.
         `durable=False` makes writes quicker, and promises nothing after a crash of the machine.
+        With `track=True`, every command and file call is a step of the log, with its changes.
         `manifest` names a TOML, YAML or JSON file. Where both give a setting, the argument stands.
         """
         limits = {
@@ -149,6 +151,7 @@ class Sandbox:
             "limits": limits,
             "nested": nested,
             "durable": durable,
+            "track": track,
             "timeout": timeout,
             "lifetime": {
                 "on_timeout": on_timeout,
@@ -212,9 +215,10 @@ class Sandbox:
         """
         request = _commands.command_request(command, options)
         collector = _commands.Collector(max_output, on_stdout, on_stderr)
-        id, exit = _commands.run(self._sandbox, request, stdin, collector)
-        tracker = _commands.Tracker(self._sandbox, id) if options.get("track") else None
-        return collector.finish(exit, tracker)
+        id, is_tracked, exit = _commands.run(self._sandbox, request, stdin, collector)
+        asked = options.get("track", False)
+        tracker = _commands.Tracker(self._sandbox, id, asked=asked) if is_tracked else None
+        return collector.finish(id, exit, tracker)
 
     def start(
         self, command: CommandLine, *, stdin: bool = False, **options: Unpack[CommandOptions]
@@ -222,7 +226,9 @@ class Sandbox:
         """Starts a command in the background. `stdin=True` or `pty` keeps its input open."""
         request = _commands.command_request(command, options)
         request["stdin"] = stdin or request["pty"] is not None
-        return Command(self._sandbox, self._sandbox.start(request))
+        return Command(
+            self._sandbox, self._sandbox.start(request), asked=options.get("track", False)
+        )
 
     def commands(self) -> builtins.list[CommandInfo]:
         """Describes the commands that are running, and those that ended lately."""
@@ -314,9 +320,23 @@ class Sandbox:
         }
         return _new(self._sandbox.fork(request))
 
-    def log(self) -> builtins.list[LogEntry]:
-        """Its commands, snapshots and restores, oldest first."""
-        return [log_entry(reply) for reply in self._sandbox.call("log", {})]
+    def log(
+        self,
+        path: AnyPath | None = None,
+        *,
+        limit: int | None = None,
+        older_than: LogEntry | str | None = None,
+    ) -> builtins.list[LogEntry]:
+        """Its steps, oldest first: all, or those that changed `path` or something below it.
+
+        `limit` keeps only the newest. `older_than` passes over a step and all after it.
+        """
+        request = {
+            "path": None if path is None else encode_path(path),
+            "limit": limit,
+            "older_than": older_than.id if isinstance(older_than, LogEntry) else older_than,
+        }
+        return [log_entry(reply) for reply in self._sandbox.call("log", request)]
 
     def mount(self, path: AnyPath, mount: Mount) -> MountInfo:
         """Shows a bucket as the folder `path`."""

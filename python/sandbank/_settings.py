@@ -27,6 +27,8 @@ class Settings(TypedDict, total=False):
     on_timeout: AnyOnTimeout
     auto_resume: bool
     retention: float | None
+    track: bool
+    """Whether every command and file call from now on is a step of the log."""
 
 
 def size(amount: int | str | None) -> int | None:
@@ -44,6 +46,7 @@ def update_request(settings: Settings, present: Callable[[], Reply]) -> dict[str
     return {
         "metadata": dict(settings["metadata"]) if "metadata" in settings else None,
         "env": dict(settings.get("env", {})),
+        "track": settings.get("track"),
         "limits": {
             "memory": size(settings.get("memory")),
             "cpus": settings.get("cpus"),

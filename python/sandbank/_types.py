@@ -81,6 +81,11 @@ class LogKind(_Kind):
     COMMAND = "command"
     SNAPSHOT = "snapshot"
     RESTORE = "restore"
+    FILE = "file"
+    UNDO = "undo"
+    MERGE = "merge"
+    UNEXPLAINED = "unexplained"
+    """Changes that no other step explains, such as a background process's."""
 
 
 class SandboxState(_Kind):
@@ -241,6 +246,7 @@ class SandboxInfo:
     retention: float | None = None
     nested: bool = False
     durable: bool = True
+    track: bool = False
     node: str | None = None
     """In a cluster: the node that has it."""
 
@@ -272,6 +278,7 @@ def sandbox_info(reply: Reply) -> SandboxInfo:
         snapshot=reply["snapshot"],
         warnings=reply["warnings"],
         durable=reply.get("durable", False),
+        track=reply.get("track", False),
         nested=reply.get("nested", False),
         node=reply.get("node"),
         name=reply["name"],
@@ -323,9 +330,15 @@ class CommandResult:
     dropped: int
     """How many bytes of output are missing here."""
     changes: list[Change] | None = None
-    """With `track=True`, like the two snapshots below: what differs between them."""
+    """If it was tracked, like the two snapshots below: what differs between them."""
     before: Snapshot | None = None
     after: Snapshot | None = None
+    step: str = field(default="", compare=False)
+    """The id of its entry in the log."""
+    uncovered: list[str] = field(default_factory=list)
+    """If it was tracked: the mounts, in which changes are not recorded."""
+    gap: str | None = None
+    """In a tracked sandbox: why its changes could not be recorded."""
 
     @property
     def truncated(self) -> bool:

@@ -158,7 +158,7 @@ def test_gc_frees_and_verify_finds_damage(start_server, tmp_path):
     cli = Cli(start_server(config=f'store = "{store.as_uri()}"').env, tmp_path)
     snapshots = []
     for seed in range(2):
-        sandbox = cli.text("create")
+        sandbox = cli.text("create", "--track=false")
         cli("cp", "-", f"{sandbox}:data", input=random.Random(seed).randbytes(3_000_000))
         snapshots.append(cli.text("snapshot", sandbox))
         cli("rm", sandbox)

@@ -37,7 +37,7 @@ async def test_an_agent_edits_runs_and_takes_it_all_back(server, box):
     box.files.write("app.py", "print('one')\nprint('one')\nprint('two')\n", mode=0o755)
     async with agent_on(server, box.id) as call:
         tools = {tool.name: tool for tool in (await call.session.list_tools()).tools}
-        assert " ".join(tools) == "run read write edit list search snapshot diff undo fork"
+        assert " ".join(tools) == "run read write edit list search snapshot log diff undo fork"
         assert tools["read"].annotations.read_only_hint
         assert tools["edit"].input_schema["required"] == ["path", "old_text", "new_text"]
 
@@ -130,3 +130,16 @@ async def test_undo_kills_a_process_only_when_told_to(server, box):
         assert "has /workspace/d as its working folder" in await call("undo", True)
         assert "killed process" in await call("undo", stop_processes=True)
         assert not box.files.exists("d")
+
+
+async def test_the_log_has_each_step_with_its_changes(server):
+    async with agent_on(server, "--rm") as call:
+        assert await call("log") == "[no steps]"
+        await call("write", path="a", content="a")
+        await call("run", command="touch f{10..29}")
+        first = r"(st\w+) write /workspace/a\n  added    /workspace/a\n"
+        second = r"(cm\w+) command touch .*/f19\n  \[cut: 20 paths changed in all\]\n"
+        _, last = re.fullmatch(first + second, await call("log"), re.S).groups()
+        assert re.fullmatch(first, await call("log", path="a"))
+        assert f"give older_than {last}]\n{last} " in await call("log", limit=1)
+        assert re.fullmatch(first, await call("log", older_than=last))

@@ -35,7 +35,7 @@ pub struct StartCommand {
     pub pty: Option<TerminalSize>,
     /// Kill the command and all its children after this many seconds.
     pub timeout: Option<f64>,
-    /// Take a snapshot before the command and another after it.
+    /// Take a snapshot before the command and another after it. A tracked sandbox always does.
     pub track: bool,
     /// Keep the output from its first byte, on the server's disk, so that it can be replayed whole
     /// and the command waits for no reader.
@@ -57,6 +57,7 @@ pub struct Exit {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct CommandInfo {
+    /// Also that of its step in the log.
     pub id: String,
     /// As seen inside the sandbox.
     pub pid: u32,
@@ -69,8 +70,11 @@ pub struct CommandInfo {
     pub started_at_ms: u64,
     /// Absent while it runs.
     pub exit: Option<Exit>,
-    /// With `track`.
+    /// With `track`, here or on the sandbox.
     pub tracking: Option<Box<crate::Tracking>>,
+    /// In a tracked sandbox: why its changes could not be recorded. It ran all the same.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gap: Option<Box<crate::Error>>,
 }
 
 /// What a command's stream carries besides output.

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use crate::{CommandInfo, Compression, FileKind, NetworkRules, RawPath, Skipped};
+use crate::{Compression, FileKind, NetworkRules, RawPath, Skipped};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct SnapshotInfo {
@@ -128,6 +128,12 @@ pub struct RestoreReport {
     /// Files that were left as they are, because a process is writing to them.
     #[serde(default)]
     pub in_use: Vec<RawPath>,
+    /// The id of its own step in the log.
+    #[serde(default)]
+    pub step: String,
+    /// Where a volume, a bucket or a grant is mounted. Nothing there was put back.
+    #[serde(default)]
+    pub uncovered: Vec<RawPath>,
 }
 
 /// Makes a sandbox with the files, environment, grants and limits of another.
@@ -234,33 +240,9 @@ pub struct Tracking {
     pub after: Option<SnapshotInfo>,
     /// Why no snapshot could be taken after the command.
     pub error: Option<crate::Error>,
-}
-
-/// Something that was done in a sandbox.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
-pub struct LogEntry {
-    /// Milliseconds since the Unix epoch.
-    pub at_ms: u64,
-    #[serde(flatten)]
-    pub event: LogEvent,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
-#[serde(tag = "kind", rename_all = "snake_case")]
-#[allow(clippy::large_enum_variant, reason = "a box would break programs that build one")]
-pub enum LogEvent {
-    Command {
-        command: Box<CommandInfo>,
-    },
-    Snapshot {
-        snapshot: SnapshotInfo,
-    },
-    /// `before` is the id of the snapshot that undoes it.
-    Restore {
-        snapshot: String,
-        paths: Option<Vec<RawPath>>,
-        before: String,
-    },
+    /// Where a volume, a bucket or a grant was mounted. The snapshots hold nothing of those.
+    #[serde(default)]
+    pub uncovered: Vec<RawPath>,
 }
 
 /// Streams a snapshot out as a tar.

@@ -67,6 +67,10 @@ pub struct CreateSandbox {
     /// absent after one. False is quicker, and promises nothing after a crash of the machine.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub durable: Option<bool>,
+    /// Make every command and file call a step of the log, with what it changed. The default is
+    /// the server's, which is false unless its config says otherwise.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub track: Option<bool>,
     /// Delete the sandbox, or do what `lifetime` says, after this many seconds. The default is never.
     pub timeout: Option<f64>,
     #[serde(skip_serializing_if = "Lifetime::is_default")]
@@ -119,6 +123,9 @@ pub struct UpdateSandbox {
     pub lifetime: Option<Lifetime>,
     /// They hold at once, for processes that are running too. `disk` cannot change.
     pub limits: Limits,
+    /// Whether every command and file call from now on is a step of the log.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub track: Option<bool>,
 }
 
 /// What a sandbox used at one moment.
@@ -182,6 +189,9 @@ pub struct SandboxInfo {
     /// What is synced in it outlives a power cut.
     #[serde(default)]
     pub durable: bool,
+    /// Every command and file call is a step of its log.
+    #[serde(default)]
+    pub track: bool,
     /// Milliseconds since the Unix epoch.
     pub created_at_ms: u64,
     /// When it last entered its state.

@@ -9,7 +9,7 @@ use sandbank_client::{Changes, Client, Command, Sandbox};
 
 use crate::output::write_whole;
 use crate::stdio::{Outlet, counted, note, printable};
-use crate::{failure, signals, summary};
+use crate::{failure, signals, steps, summary};
 
 const MAX_SUMMARY_LINES: usize = 20;
 
@@ -19,7 +19,10 @@ pub fn tell(command: &Command, focus: &RawPath) -> Result<Option<Changes>> {
     let done = command.changes(&signals::control());
     signals::check()?;
     match &done {
-        Ok(done) => summarize(done, focus),
+        Ok(done) => {
+            summarize(done, focus);
+            steps::uncovered(&done.uncovered).into_iter().for_each(note);
+        }
         Err(error) => {
             failure::report(&error.clone().during("cannot tell what the command changed"))
         }

@@ -15,6 +15,7 @@ mod output;
 mod progress;
 mod signals;
 mod stdio;
+mod steps;
 mod summary;
 mod terminal;
 mod tools;
@@ -92,7 +93,7 @@ enum Action {
     Image(image::Action),
     /// Take a snapshot of a sandbox's files and print its id, or list, name or remove snapshots
     Snapshot(snapshot::Arguments),
-    /// List a sandbox's commands, snapshots and restores
+    /// List a sandbox's steps, or those that changed a path
     Log(log::Arguments),
     /// Show what differs between two snapshots or sandboxes
     Diff(diff::Arguments),

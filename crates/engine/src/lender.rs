@@ -28,6 +28,9 @@ pub type RecordChange<'a> = Box<dyn FnOnce(&mut Record) + Send + 'a>;
 pub trait Lifecycle: Lender {
     fn current_record(&self) -> Record;
 
+    /// Whether every command and file call is a step. Those that set up a new sandbox are not.
+    fn is_tracked(&self) -> bool;
+
     fn update<'a>(&'a self, change: RecordChange<'a>) -> BoxFuture<'a, Result<()>>;
 
     /// The root filesystem, mounted first if it is not.

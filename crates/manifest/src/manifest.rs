@@ -21,6 +21,7 @@ const KEYS: &[&str] = &[
     "limits",
     "nested",
     "durable",
+    "track",
     "network",
     "repositories",
     "folders",
@@ -97,6 +98,7 @@ impl Manifest {
         settings.limits = top.optional("limits", limits)?.unwrap_or_default();
         settings.nested = top.optional("nested", Field::flag)?.unwrap_or_default();
         settings.durable = top.optional("durable", Field::flag)?;
+        settings.track = top.optional("track", Field::flag)?;
         settings.network = top.optional("network", network)?;
         settings.grants = top.each("grants", |field| grant(field, base))?;
         settings.mounts = top.each("mounts", |field| mount(field, base))?;
@@ -114,6 +116,7 @@ impl Manifest {
         request.network = request.network.or(network);
         request.nested |= self.settings.nested;
         request.durable = request.durable.or(self.settings.durable);
+        request.track = request.track.or(self.settings.track);
         env.append(&mut request.env);
         request.limits = Limits {
             memory: request.limits.memory.or(limits.memory),

@@ -26,14 +26,14 @@ fn piece(output: Output) -> Option<Piece> {
     }
 }
 
-/// Gives the command's id and how it ended.
+/// Gives the command's id, whether it was tracked, and how it ended.
 pub fn run(
     py: Python<'_>,
     sandbox: &sandbank_client::Sandbox,
     request: Request,
     stdin: &Stdin,
     on_output: &Py<PyAny>,
-) -> PyResult<(String, Reply)> {
+) -> PyResult<(String, bool, Reply)> {
     let call = Call::new();
     call.run(py, |control| {
         let mut source;
@@ -50,10 +50,11 @@ pub fn run(
             }
             Stdin(_, None) => ClientStdin::None,
         };
-        let mut id = String::new();
+        let (mut id, mut is_tracked) = (String::new(), false);
         let mut sink = |output| {
             if let Output::Started(info) = &output {
                 id.clone_from(&info.id);
+                is_tracked = info.tracking.is_some() || info.gap.is_some();
             }
             match piece(output) {
                 Some(piece) => call.interpreter.enter(|py| on_output.call1(py, piece).map(drop)),
@@ -61,7 +62,7 @@ pub fn run(
             }
         };
         let exit = Reply::of(sandbox.run(&request.parse()?, stdin, &mut sink, control))?;
-        Ok((id, exit))
+        Ok((id, is_tracked, exit))
     })
 }
 

@@ -95,7 +95,7 @@ impl Sandbox {
             "commands" => Reply::of(sandbox.commands(control)),
             "snapshot" => Reply::of(sandbox.snapshot(&request.parse()?, control)),
             "restore" => Reply::of(sandbox.restore(&request.parse()?, control)),
-            "log" => Reply::of(sandbox.log(control)),
+            "log" => Reply::of(sandbox.log(&request.parse()?, control)),
             "pause" => Reply::of(sandbox.pause(control)),
             "stop" => Reply::of(sandbox.stop(control)),
             "resume" => Reply::of(sandbox.resume(control)),
@@ -240,7 +240,7 @@ impl Sandbox {
         request: Request,
         stdin: command::Stdin,
         on_output: Py<PyAny>,
-    ) -> PyResult<(String, Reply)> {
+    ) -> PyResult<(String, bool, Reply)> {
         command::run(py, &self.0, request, &stdin, &on_output)
     }
 

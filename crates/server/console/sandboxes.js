@@ -60,6 +60,7 @@ function create() {
       name: name.trim() || null,
       image: image.trim() || null,
       limits,
+      track: true,
     });
     location.hash = `#/${made.id}`;
   });

@@ -35,12 +35,19 @@ function describe(entry) {
       after: id,
     };
   }
-  if (entry.kind === "restore") {
-    const what = entry.paths?.map(shown).join(", ") ?? "everything";
-    const title = h("span", `Restored ${what} from `, h("code", entry.snapshot));
-    return { id: `${entry.at_ms}`, title, before: entry.before };
+  const { id, kind, before, after } = entry;
+  if (kind !== "command") {
+    const what = entry.paths?.slice(0, 5).map(shown).join(", ") ?? "everything";
+    const words = {
+      restore: [`Restored ${what} from `, h("code", entry.snapshot)],
+      undo: [`Undid ${what} of `, h("code", entry.step)],
+      merge: [`Merged ${what} from `, h("code", entry.sandbox ?? entry.snapshot)],
+      file: [h("code", entry.call), ` ${what}`],
+    };
+    const title = h("span", words[kind] ?? "Changes that no other step explains");
+    return { id, title, before, after };
   }
-  const { id, argv, script, exit, tracking } = entry.command;
+  const { argv, script, exit } = entry.command;
   const text = exit?.timed_out
     ? "timed out"
     : exit?.out_of_memory
@@ -48,9 +55,9 @@ function describe(entry) {
       : `exit ${exit?.code}`;
   const status = exit
     ? h(exit.code ? "span.badge.failed" : "span.badge", text)
-    : h("span.badge.running", "running");
+    : h(entry.running ? "span.badge.running" : "span.badge", entry.running ? "running" : "ended");
   const title = h("code", shown((script ?? argv.join(" ")).slice(0, 2000).replaceAll("\n", " ⏎ ")));
-  return { id, title, status, before: tracking?.before.id, after: tracking?.after?.id };
+  return { id, title, status, before, after };
 }
 
 /** Both outputs of a command that has ended, out of their frames. */
@@ -80,7 +87,9 @@ export function timelineTab(id, signal) {
   async function restore(snapshot, paths) {
     const report = await post(`${path}/restore`, { snapshot, paths });
     const action = button("Redo", () => restore(report.before.id, paths));
-    toast(`put ${counted(report.changed, "path")} back`, { action });
+    const mounts = report.uncovered.map(shown).join(", ");
+    const told = `put ${counted(report.changed, "path")} back`;
+    toast(mounts ? `${told}; mounts not covered: ${mounts}` : told, { action });
     await refresh();
   }
 
@@ -107,12 +116,12 @@ export function timelineTab(id, signal) {
       after && [go("Restore to here", after), button("Fork from here", () => fork(id, after))],
       command?.exit && button("Output", showOutput, ".quiet"),
     );
-    if (after) return [changes(before, after, (file) => restore(before, [file])), buttons, printed];
+    const mounts = entry.uncovered.map(shown).join(", ");
+    const rest = [mounts && hint(`Mounts not covered: ${mounts}`), buttons, printed];
+    if (after) return [changes(before, after, (file) => restore(before, [file])), rest];
     const untracked = "It ran without track, so its changes show in the next snapshot.";
-    const why =
-      command?.tracking?.error?.message ??
-      (before ? !command?.exit && "It is still running." : untracked);
-    return [command && why && hint(why), buttons, printed];
+    const why = entry.gap?.message ?? (before ? entry.running && "It is still running." : untracked);
+    return [why && hint(why), rest];
   }
 
   function item({ entry, index }) {
@@ -152,7 +161,7 @@ export function timelineTab(id, signal) {
   }
 
   async function load() {
-    const log = await get(`${path}/log`, { signal });
+    const log = await get(`${path}/log`, { signal, query: { limit: most + 1, max_changes: 0 } });
     return { entries: log.slice(-most).reverse(), total: log.length };
   }
 

@@ -23,6 +23,9 @@ pub struct Arguments {
     /// A note of your own, shown by `ls`
     #[arg(long, value_name = "KEY=VALUE", value_parser = parse_note)]
     metadata: Vec<(String, String)>,
+    /// Make every command and file call a step of the log [default: true]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    track: Option<bool>,
     /// Print all about the sandbox, as JSON
     #[arg(long)]
     json: bool,
@@ -41,6 +44,7 @@ pub fn parse_note(text: &str) -> Result<(String, String)> {
 pub fn main(arguments: Arguments) -> Result<u8> {
     let (mut request, manifest) = arguments.sandbox.request()?;
     (request.name, request.timeout) = (arguments.name, arguments.timeout);
+    request.track = arguments.track.or(request.track).or(Some(true));
     arguments.lifetime.apply(&mut request.lifetime);
     request.env.extend(environment(&arguments.env)?);
     request.metadata = arguments.metadata.into_iter().collect();

@@ -7,6 +7,7 @@ use sandbank_api::{CommandInfo, Result, WORKSPACE};
 
 use crate::execution::{self, CommandArguments};
 use crate::stdio::{print_json, print_line, print_table, printable, timestamp};
+use crate::steps::{command_line, state};
 use crate::{changes, signals};
 
 const FOR_A_NEW_COMMAND: [&str; 3] = ["CommandArguments", "detach", "track"];
@@ -80,13 +81,4 @@ fn row(command: &CommandInfo) -> [String; 5] {
         timestamp(command.started_at_ms as i64),
         command_line(command),
     ]
-}
-
-pub fn state(command: &CommandInfo) -> String {
-    command.exit.map_or("running".into(), |exit| format!("exited {}", exit.code))
-}
-
-pub fn command_line(command: &CommandInfo) -> String {
-    let words = command.script.iter().chain(&command.argv);
-    words.map(ToString::to_string).collect::<Vec<_>>().join(" ")
 }

@@ -1,46 +1,66 @@
 //! `sandbank log`
 
-use sandbank_api::{LogEntry, LogEvent, Result};
+use std::ffi::OsString;
 
-use super::exec::{command_line, state};
+use sandbank_api::{LogEntry, ReadLog, Result};
+
+use crate::arguments::raw;
 use crate::signals;
 use crate::stdio::{print_json, print_table, printable, timestamp};
+use crate::steps::{describe, remarks};
+use crate::summary::line;
 
 #[derive(clap::Args)]
 pub struct Arguments {
     /// The sandbox
     id: String,
+    /// Only the steps that changed this file, or something in this folder
+    path: Option<OsString>,
+    /// Only this many steps: the newest
+    #[arg(short = 'n', long, value_name = "COUNT")]
+    limit: Option<u64>,
+    /// Only the steps before this one
+    #[arg(long, value_name = "STEP")]
+    older_than: Option<String>,
+    /// List the changed paths below each step
+    #[arg(long)]
+    changes: bool,
     /// Print JSON
     #[arg(long)]
     json: bool,
 }
 
-pub fn main(Arguments { id, json }: Arguments) -> Result<u8> {
-    let log = crate::client()?.sandbox(&id).log(&signals::control())?;
-    let heading = ["TIME", "EVENT", "BEFORE", "AFTER", "DETAIL"].map(String::from);
-    let rows: Vec<_> = [heading].into_iter().chain(log.iter().map(row)).collect();
-    if json { print_json(&log) } else { print_table(&rows) }.map(|()| 0)
+pub fn main(Arguments { id, path, limit, older_than, changes, json }: Arguments) -> Result<u8> {
+    let mut request = ReadLog::default();
+    (request.path, request.limit, request.older_than) =
+        (path.as_deref().map(raw), limit, older_than);
+    request.max_changes = (!json && !changes).then_some(0);
+    let log = crate::client()?.sandbox(&id).log(&request, &signals::control())?;
+    if json {
+        return print_json(&log).map(|()| 0);
+    }
+    let heading = ["STEP", "TIME", "CHANGES", "EVENT", "BEFORE", "AFTER", "DETAIL"];
+    let mut rows = vec![heading.map(String::from)];
+    for entry in &log {
+        rows.push(row(entry));
+        for text in remarks(entry).into_iter().chain(entry.changes.iter().map(line)) {
+            let mut below: [String; 7] = Default::default();
+            below[6] = format!("  {text}");
+            rows.push(below);
+        }
+    }
+    print_table(&rows).map(|()| 0)
 }
 
-fn row(entry: &LogEntry) -> [String; 5] {
-    let (event, before, after, detail) = match &entry.event {
-        LogEvent::Command { command } => {
-            let tracking = command.tracking.as_deref();
-            let before = tracking.map(|tracking| &tracking.before.id);
-            let after = tracking.and_then(|tracking| tracking.after.as_ref());
-            let detail = format!("{} ({})", command_line(command), state(command));
-            ("command", before, after.map(|after| &after.id), detail)
-        }
-        LogEvent::Snapshot { snapshot } => {
-            let name = printable(snapshot.name.as_deref().unwrap_or("-"));
-            ("snapshot", None, Some(&snapshot.id), name)
-        }
-        LogEvent::Restore { snapshot, paths, before } => {
-            let paths: Vec<_> = paths.iter().flatten().map(ToString::to_string).collect();
-            let what = if paths.is_empty() { "everything".into() } else { paths.join(" ") };
-            ("restore", Some(before), None, format!("{what} from {}", printable(snapshot)))
-        }
-    };
+fn row(entry: &LogEntry) -> [String; 7] {
+    let (event, detail) = describe(entry);
+    let after = entry.after.as_ref().or((event == "snapshot").then_some(&entry.id));
     let id = |id: Option<&String>| printable(id.map_or("-", String::as_str));
-    [timestamp(entry.at_ms as i64), event.into(), id(before), id(after), detail]
+    let count = match (&entry.before, entry.change_count, &entry.gap) {
+        (_, 0, Some(_)) => "?".into(),
+        (None, 0, None) => "-".into(),
+        (_, count, _) => count.to_string(),
+    };
+    let (step, time) = (printable(&entry.id), timestamp(entry.at_ms as i64));
+    [step, time, count, event.into(), id(entry.before.as_ref()), id(after), detail]
 }

@@ -102,6 +102,7 @@ impl ServerHandler for Server {
 pub fn main(Arguments { name, copy, include, env, rm, sandbox }: Arguments) -> Result<u8> {
     let (mut request, manifest) = sandbox.request()?;
     request.name = name;
+    request.track.get_or_insert(true);
     request.env.extend(environment(&env)?);
     if let Some(folder) = &copy {
         std::fs::read_dir(folder).during(format_args!("--copy {}", RawPath::from(&**folder)))?;

@@ -5,8 +5,8 @@ use std::ffi::OsString;
 use sandbank_api::{RestoreReport, RestoreSnapshot, Result};
 
 use crate::arguments::raw;
-use crate::signals;
 use crate::stdio::{counted, print_json, print_line, printable};
+use crate::{signals, steps};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -35,12 +35,13 @@ pub fn main(Arguments { id, snapshot, paths, stop_processes, json }: Arguments) 
     if json { print_json(&report) } else { print_line(text + &remarks(&report)) }.map(|()| 0)
 }
 
-/// What was done about running processes. Each line starts with a line end.
+/// What was done about running processes, and which mounts were left. Each line starts with a line end.
 pub fn remarks(report: &RestoreReport) -> String {
     let stopped = (report.stopped.iter()).map(|process| {
         format!("\nkilled process {} ({})", process.pid, printable(&process.command))
     });
     let left = (report.in_use.iter())
         .map(|path| format!("\nleft {path} as it is: a process is writing to it"));
-    stopped.chain(left).collect()
+    let mounts = steps::uncovered(&report.uncovered).map(|mounts| format!("\n{mounts}"));
+    stopped.chain(left).chain(mounts).collect()
 }

@@ -37,6 +37,9 @@ pub struct Arguments {
     /// Time the sandbox out this long from now, like 90s or 2h, or never
     #[arg(long, value_name = "TIME", value_parser = parse_span)]
     timeout: Option<Span>,
+    /// Make every command and file call a step of the log, or with =false stop
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    track: Option<bool>,
     #[command(flatten)]
     lifetime: LifetimeArguments,
     /// Print all about the sandbox, as JSON
@@ -92,6 +95,7 @@ pub fn main(arguments: Arguments) -> Result<u8> {
     let timeout = timeout.map_err(|error| Error::invalid(format!("--timeout: {error}")))?;
     let mut request = UpdateSandbox::default();
     request.limits = Limits { memory, cpus, processes, disk: None };
+    request.track = arguments.track;
     request.env.extend(arguments.unset_env.into_iter().map(|name| (name, None)));
     request.env.extend(environment(&arguments.env)?.into_iter().map(|(name, to)| (name, Some(to))));
 

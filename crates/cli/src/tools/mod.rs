@@ -3,6 +3,7 @@
 mod bounded;
 mod files;
 mod history;
+mod log;
 mod programs;
 mod workshop;
 
@@ -29,7 +30,7 @@ pub struct Entry {
     pub call: fn(&Workshop, JsonObject, &Control) -> Result<String>,
 }
 
-pub fn all() -> [Entry; 10] {
+pub fn all() -> [Entry; 11] {
     [
         entry::<programs::Run>(),
         entry::<files::Read>(),
@@ -38,6 +39,7 @@ pub fn all() -> [Entry; 10] {
         entry::<files::List>(),
         entry::<programs::Search>(),
         entry::<history::Snapshot>(),
+        entry::<log::Log>(),
         entry::<history::Diff>(),
         entry::<history::Undo>(),
         entry::<history::Fork>(),

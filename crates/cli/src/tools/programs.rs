@@ -10,6 +10,7 @@ use serde::Deserialize;
 use super::bounded::{Ends, Lines};
 use super::history::changes;
 use super::{Action, Bench};
+use crate::steps::uncovered;
 
 const DEFAULT_SECONDS: f64 = 120.0;
 const MAX_MATCHES: u64 = 200;
@@ -72,15 +73,20 @@ fn ending(exit: Exit) -> String {
 }
 
 fn changed_by(bench: &Bench, command: &str, control: &Control) -> Result<String> {
-    let tracking = bench.sandbox.command(command).info(control)?.tracking;
-    let tracking = *tracking.ok_or_else(|| Error::internal("it was not tracked"))?;
+    let info = bench.sandbox.command(command).info(control)?;
+    let untracked = || info.gap.map_or_else(|| Error::internal("it was not tracked"), |gap| *gap);
+    let tracking = *info.tracking.ok_or_else(untracked)?;
     let after = tracking.after.ok_or_else(|| tracking.error.unwrap_or_else(Error::cancelled))?;
-    Ok(match changes(bench, &tracking.before.id, Some(after.id), control)? {
+    let text = match changes(bench, &tracking.before.id, Some(after.id), control)? {
         None => {
             bench.steps().pop();
             "no file changed, mounts aside; undo passes over this command".into()
         }
         Some(lines) => format!("changed files (before: {})\n{lines}", tracking.before.id),
+    };
+    Ok(match uncovered(&tracking.uncovered) {
+        Some(mounts) => format!("{}\n{mounts}", text.trim_end()),
+        None => text,
     })
 }
 

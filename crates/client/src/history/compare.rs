@@ -21,6 +21,8 @@ pub struct Changes {
     pub before: SnapshotInfo,
     pub after: SnapshotInfo,
     pub changes: Vec<Change>,
+    /// Where a volume, a bucket or a grant was mounted. What changed there is not known.
+    pub uncovered: Vec<RawPath>,
 }
 
 impl Client {
@@ -124,11 +126,17 @@ impl Client {
 impl Command {
     /// What a command that was started with `track`, and has ended, did to the files.
     pub fn changes(&self, control: &Control) -> Result<Changes> {
-        let (before, after) = match self.info(control)?.tracking.map(|tracking| *tracking) {
-            Some(Tracking { before, after: Some(after), .. }) => (before, after),
+        let info = self.info(control)?;
+        let (before, after, uncovered) = match info.tracking.map(|tracking| *tracking) {
+            Some(Tracking { before, after: Some(after), uncovered, .. }) => {
+                (before, after, uncovered)
+            }
             Some(Tracking { error: Some(error), .. }) => return Err(error),
             Some(_) => return Err(Error::invalid("the command has not ended yet")),
-            None => return Err(Error::invalid("the command was started without track")),
+            None => {
+                let untracked = || Error::invalid("the command was started without track");
+                return Err(info.gap.map_or_else(untracked, |gap| *gap));
+            }
         };
         let mut request = Compare::default();
         (request.from, request.to) = (before.id.clone(), Some(after.id.clone()));
@@ -138,6 +146,6 @@ impl Command {
             Ok(())
         };
         self.sandbox.client.diff(&request, &mut keep, control)?;
-        Ok(Changes { before, after, changes })
+        Ok(Changes { before, after, changes, uncovered })
     }
 }

@@ -5,15 +5,15 @@ mod snapshot;
 
 pub use compare::Changes;
 use sandbank_api::{
-    ForkSandbox, GcReport, LogEntry, RawPath, RestoreReport, RestoreSnapshot, Result, SandboxInfo,
-    SnapshotInfo, TakeSnapshot, VerifyReport,
+    ForkSandbox, GcReport, LogEntry, RawPath, ReadLog, RestoreReport, RestoreSnapshot, Result,
+    SandboxInfo, SnapshotInfo, TakeSnapshot, VerifyReport,
 };
 pub(crate) use snapshot::SNAPSHOTS;
 pub use snapshot::Snapshot;
 
 use crate::call::Call;
 use crate::client::check_finite;
-use crate::http::Request;
+use crate::http::{Request, query};
 use crate::{Client, Control, Sandbox};
 
 impl Sandbox {
@@ -34,9 +34,10 @@ impl Sandbox {
         self.client.make_sandbox(Request::post(self.route("/fork"), request)?, control)
     }
 
-    /// Its commands, snapshots and restores, oldest first.
-    pub fn log(&self, control: &Control) -> Result<Vec<LogEntry>> {
-        self.get("/log", control)
+    /// Its steps, oldest first.
+    pub fn log(&self, request: &ReadLog, control: &Control) -> Result<Vec<LogEntry>> {
+        request.path.iter().try_for_each(RawPath::check)?;
+        self.get(&query("/log".into(), request)?, control)
     }
 
     /// Freezes its processes. Its files stay reachable.

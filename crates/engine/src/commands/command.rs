@@ -7,7 +7,7 @@ use std::time::Instant;
 use futures_util::StreamExt;
 use parking_lot::Mutex;
 use rustix::process::Signal;
-use sandbank_api::{CommandInfo, Error, Exit, Result, TerminalSize, Tracking};
+use sandbank_api::{CommandInfo, Error, Result, TerminalSize};
 
 use super::output::{OutputLog, OutputReader};
 use super::pipe::Pipe;
@@ -20,8 +20,8 @@ const END_OF_INPUT: &[u8] = b"\x04";
 pub struct Command {
     pub id: String,
     info: CommandInfo,
-    /// How it ended and, if it was tracked, the snapshots around it.
-    end: OnceLock<(Exit, Option<Box<Tracking>>)>,
+    /// Takes the place of `info` once it has ended.
+    end: OnceLock<CommandInfo>,
     pub(super) ended: Cancel,
     /// Its children are no longer waited for, even if they hold its output open.
     pub(super) cut_short: Cancel,
@@ -59,19 +59,14 @@ impl Command {
         })
     }
 
-    pub(super) fn note_exit(&self, exit: Exit, tracking: Option<Box<Tracking>>) {
-        self.end.get_or_init(|| (exit, tracking));
+    pub(super) fn note_exit(&self, ended: CommandInfo) {
+        self.end.get_or_init(|| ended);
         self.input.lock().take();
         self.ended.cancel();
     }
 
     pub fn info(&self) -> CommandInfo {
-        match self.end.get().cloned() {
-            Some((exit, tracking)) => {
-                CommandInfo { exit: Some(exit), tracking, ..self.info.clone() }
-            }
-            None => self.info.clone(),
-        }
+        self.end.get().unwrap_or(&self.info).clone()
     }
 
     pub async fn wait(&self) -> CommandInfo {

@@ -18,16 +18,12 @@ use sandbank_api::limits::{
     MAX_FINISHED_COMMANDS, MAX_FINISHED_KEPT_COMMANDS, MAX_FINISHED_OUTPUT_BYTES,
     MAX_KEPT_OUTPUT_BYTES,
 };
-use sandbank_api::{
-    CommandInfo, DEFAULT_USER, Error, ErrorCode, Result, StartCommand, TakeSnapshot, Tracking,
-    WORKSPACE,
-};
+use sandbank_api::{CommandInfo, DEFAULT_USER, Error, ErrorCode, Result, StartCommand, WORKSPACE};
 use sandbank_guest::protocol::{Request, Spawn, Spawned};
 use tokio::sync::oneshot;
 
-use crate::history::{History, Occasion};
+use crate::history::History;
 use crate::lender::{Lifecycle, OwnerRef};
-use crate::log::EventLog;
 use crate::machine::{MachineSlot, PreparedGroup};
 use crate::room::Room;
 use crate::services::Services;
@@ -60,9 +56,6 @@ pub struct Commands {
     room: Arc<Room>,
     slot: Arc<MachineSlot>,
     history: Arc<History>,
-    log: Arc<EventLog>,
-    /// Cancelled when the server stops.
-    stopping: Cancel,
     known: Mutex<Known>,
 }
 
@@ -80,10 +73,9 @@ impl Commands {
         services: &Services,
         slot: Arc<MachineSlot>,
         history: Arc<History>,
-        log: Arc<EventLog>,
     ) -> Arc<Self> {
-        let (room, stopping) = (Arc::clone(&services.room), services.stopping.clone());
-        Arc::new(Self { owner, room, slot, history, log, stopping, known: Mutex::default() })
+        let room = Arc::clone(&services.room);
+        Arc::new(Self { owner, room, slot, history, known: Mutex::default() })
     }
 
     pub fn running(&self) -> usize {
@@ -141,17 +133,6 @@ impl Commands {
         }
         let owner = self.owner.get()?;
         Arc::clone(&owner).ensure_running().await?;
-        let tracking = match request.track {
-            true => {
-                let before = self
-                    .history
-                    .take_snapshot(TakeSnapshot::default(), Occasion::Tracking, cancel)
-                    .await?
-                    .info;
-                Some(Box::new(Tracking { before, after: None, error: None }))
-            }
-            false => None,
-        };
         let record = owner.current_record();
         let mut env = record.environment();
         env.extend(request.env);
@@ -166,10 +147,12 @@ impl Commands {
             user: request.user.unwrap_or_else(|| DEFAULT_USER.into()),
             cwd: cwd.absolute(),
             pty: request.pty.is_some(),
-            started_at_ms: self.log.time(),
+            started_at_ms: 0,
             exit: None,
-            tracking,
+            tracking: None,
+            gap: None,
         };
+        let step = self.history.begin_command(&mut info, request.track, cancel).await?;
 
         let pass = machine.pass_gate(cancel).await?;
         owner.require_running()?;
@@ -194,6 +177,7 @@ impl Commands {
         };
         drop(pass);
         info.pid = pid;
+        step.show_command(&info);
 
         let transcript = request.keep_output.then(|| {
             Transcript::new(
@@ -214,6 +198,7 @@ impl Commands {
             deadline,
             ending,
             memory_kills,
+            step: Some(step),
         };
         tokio::spawn(supervision.run(pipes.outputs));
         Ok((command, reader))

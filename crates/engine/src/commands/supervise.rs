@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use rustix::process::Signal;
-use sandbank_api::{Error, Exit, Result, TakeSnapshot};
+use sandbank_api::{CommandInfo, Error, Exit, Result};
 use sandbank_guest::protocol::{ExitStatus, Request};
 use tokio::sync::oneshot;
 use tokio::time::Instant;
@@ -16,7 +16,7 @@ use super::output::Output;
 use super::pipe::Pipe;
 use super::{Commands, Ending};
 use crate::blocking;
-use crate::history::Occasion;
+use crate::history::OpenStep;
 use crate::machine::Machine;
 
 /// How long after a command's exit its children may still add to its output. Waiting for them all
@@ -37,6 +37,7 @@ pub struct Supervision {
     pub ending: Ending,
     /// The sandbox's count when the command started.
     pub memory_kills: u64,
+    pub step: Option<OpenStep>,
 }
 
 impl Supervision {
@@ -44,8 +45,8 @@ impl Supervision {
         let (commands, command, machine) =
             (Arc::clone(&self.commands), Arc::clone(&self.command), Arc::clone(&self.machine));
         let write_down = || {
-            let (log, info) = (Arc::clone(&commands.log), command.info());
-            tokio::task::spawn_blocking(move || log.note_command(info))
+            let log = Arc::clone(&commands.history.log);
+            tokio::task::spawn_blocking(move || log.save())
         };
         let note_start = async {
             let is_brief = tokio::time::timeout(BRIEF, command.ended.cancelled()).await.is_ok();
@@ -65,11 +66,11 @@ impl Supervision {
         }
         // The exit goes out to its reader first.
         tokio::task::yield_now().await;
-        let (info, guest) = (command.info(), Arc::clone(&machine));
+        let guest = Arc::clone(&machine);
         tokio::task::spawn_blocking(move || {
             guest.prepare_group();
             drop(guest);
-            commands.log.note_command(info);
+            commands.history.log.save();
         });
 
         // Children that live on would die of SIGPIPE if nothing read their output.
@@ -117,20 +118,11 @@ impl Supervision {
             blocking(move || Ok(machine.ran_out_of_memory(before, was_killed))).await == Ok(true)
         };
         let exit = Exit { code, signal, timed_out, out_of_memory };
-        let mut tracking = self.command.info().tracking;
-        if let Some(tracking) = &mut tracking {
-            let cancel = &self.commands.stopping;
-            match self
-                .commands
-                .history
-                .take_snapshot(TakeSnapshot::default(), Occasion::Tracking, cancel)
-                .await
-            {
-                Ok(after) => tracking.after = Some(after.info),
-                Err(error) => tracking.error = Some(error),
-            }
+        let mut info = CommandInfo { exit: Some(exit), ..self.command.info() };
+        if let Some(step) = self.step.take() {
+            step.end_command(&mut info).await;
         }
-        self.command.note_exit(exit, tracking);
+        self.command.note_exit(info);
         status.map(|_| exit).map_err(|_| interruption(&self.machine))
     }
 }

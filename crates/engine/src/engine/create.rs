@@ -84,7 +84,14 @@ impl Engine {
         check_timeout(request.timeout)?;
         request.name.as_deref().map(check_sandbox_name).transpose()?;
         let original = self.find(id).await?;
+        let is_of_now = request.snapshot.is_none();
         let snapshot = original.fork_point(request.snapshot, cancel).await?;
+        let parent = Arc::clone(&original.history);
+        let forked_at = if is_of_now {
+            parent.log.time()
+        } else {
+            parent.log_time_of(snapshot.clone()).await?
+        };
         let record = original.record().clone();
         let mut like = CreateSandbox::default();
         (like.name, like.snapshot, like.timeout) = (request.name, Some(snapshot), request.timeout);
@@ -96,9 +103,17 @@ impl Engine {
         like.replace_network = like.network.is_some();
         like.metadata = record.metadata.into_iter().chain(request.metadata).collect();
         (like.nested, like.durable) = (record.nested, Some(record.durable));
-        like.lifetime = record.clock.lifetime;
+        (like.lifetime, like.track) = (record.clock.lifetime, Some(record.track));
         let mut options = DoorOptions::default();
         adjust(&mut like, &mut options);
+        let set_up = options.set_up.take();
+        options.set_up = Some(Box::new(move |fork, cancel| {
+            Box::pin(async move {
+                fork.history.inherit_log(&parent, forked_at).await?;
+                let Some(set_up) = set_up else { return Ok(()) };
+                set_up(fork, cancel).await
+            })
+        }));
         self.create_near(like, options, record.base.as_ref().map(Snapshot::from), cancel).await
     }
 
@@ -273,6 +288,7 @@ fn new_record(
         limits,
         nested: request.nested,
         durable: request.durable.unwrap_or(true),
+        track: request.track.unwrap_or(services.settings.default_track),
         created_at_ms: now_ms(),
         expires_at_ms: None,
         clock,

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::stream::{iter, poll_fn};
-use sandbank_api::{Error, ExportTar, ImportTar, Result, TransferReport};
+use sandbank_api::{Error, ExportTar, FileCall, ImportTar, Result, TransferReport};
 use sandbank_guest::protocol::{Import, Request};
 use tokio::sync::mpsc;
 
-use super::Files;
 use super::imports::forget_import;
 use super::ring::ArchiveStream;
+use super::{Files, end_step};
 use crate::machine::Machine;
 use crate::operations::Operation;
 use crate::{Cancel, Outflow, Source, unless_cancelled};
@@ -75,7 +75,7 @@ impl Files {
         self.flush_record_if(request.sync).await?;
         machine.share.admit(0, 1).await?;
         let (import, note) = self.note_import(self.anchored(request)).await?;
-        let outcome = Self::pump_import(&machine, import, source, cancel).await;
+        let outcome = self.pump_import(&machine, import, source, cancel).await;
         // A guest that lives on has cleared up by itself.
         if outcome.is_ok() || !machine.ending.is_cancelled() {
             forget_import(note).await;
@@ -84,13 +84,15 @@ impl Files {
     }
 
     async fn pump_import(
+        &self,
         machine: &Machine,
         import: Import,
         mut source: impl Source,
         cancel: &Cancel,
     ) -> Result<TransferReport> {
+        let folder = import.request.path.clone();
         let mut stream = ArchiveStream::open(machine, Request::Import(import)).await?;
-        let (mut pass, mut bytes) = (None, 0);
+        let (mut step, mut pass, mut bytes) = (None, None, 0);
         let pump = async {
             loop {
                 // The guest hangs up when it fails, which must not wait for a quiet sender.
@@ -107,6 +109,7 @@ impl Files {
                 machine.share.admit(bytes, bytes / MEMBER_BYTES).await?;
                 // Until it has the last piece, the guest works only in its hidden folder.
                 if is_last {
+                    step = self.begin_step(FileCall::Import, &[&folder], cancel).await?;
                     pass = Some(machine.pass_gate(cancel).await?);
                 }
                 if !stream.send_piece(&piece.unwrap_or_default()).await? || is_last {
@@ -117,11 +120,13 @@ impl Files {
         };
         let pumped = unless_cancelled(cancel, pump).await;
         // The guest has the last word: it may have committed just before a cancel.
-        match stream.finish().await {
+        let outcome = match stream.finish().await {
             Err(error) if error == Error::cancelled() => Err(pumped.err().unwrap_or(error)),
             outcome => outcome.inspect(|report: &TransferReport| {
                 machine.share.spend(report.bytes, report.entries)
             }),
-        }
+        };
+        drop(pass);
+        end_step(step, outcome).await
     }
 }

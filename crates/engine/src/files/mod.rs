@@ -15,13 +15,14 @@ mod write;
 use std::sync::Arc;
 
 use sandbank_api::{
-    Access, ChangeMode, Error, FileInfo, FileRequest, ListFolder, MakeFolder, MakeSymlink, RawPath,
-    RemoveFile, RenameFile, Result, StatFile, is_volume_id,
+    Access, ChangeMode, Error, FileCall, FileInfo, FileRequest, ListFolder, MakeFolder,
+    MakeSymlink, RawPath, RemoveFile, RenameFile, Result, StatFile, is_volume_id,
 };
 use sandbank_guest::Account;
 use sandbank_guest::protocol::Request;
 use serde::de::DeserializeOwned;
 
+use crate::history::{History, OpenStep};
 use crate::lender::{Lender, OwnerRef};
 use crate::machine::{GuestStream, MachineSlot};
 use crate::services::Services;
@@ -40,12 +41,19 @@ pub struct Files {
     owner: OwnerRef<dyn Lender>,
     services: Arc<Services>,
     watches: Watches,
+    /// A volume has none.
+    history: Option<Arc<History>>,
 }
 
 impl Files {
-    pub(crate) fn new(id: &str, owner: OwnerRef<dyn Lender>, services: Arc<Services>) -> Arc<Self> {
+    pub(crate) fn new(
+        id: &str,
+        owner: OwnerRef<dyn Lender>,
+        services: Arc<Services>,
+        history: Option<Arc<History>>,
+    ) -> Arc<Self> {
         let (uploads, watches) = Default::default();
-        Arc::new(Self { uploads, id: id.to_owned(), owner, services, watches })
+        Arc::new(Self { uploads, id: id.to_owned(), owner, services, watches, history })
     }
 
     /// Ends the machine in `slot`, and the uploads that it had.
@@ -96,26 +104,26 @@ impl Files {
     }
 
     pub async fn remove(&self, request: RemoveFile, cancel: &Cancel) -> Result<()> {
-        self.change(Request::Remove(self.anchored(request)), cancel).await
+        self.change(FileCall::Remove, Request::Remove(self.anchored(request)), cancel).await
     }
 
     pub async fn make_folder(&self, request: MakeFolder, cancel: &Cancel) -> Result<FileInfo> {
         check_mode(request.mode)?;
-        self.change(Request::MakeFolder(self.anchored(request)), cancel).await
+        self.change(FileCall::MakeDir, Request::MakeFolder(self.anchored(request)), cancel).await
     }
 
     pub async fn rename(&self, mut request: RenameFile, cancel: &Cancel) -> Result<FileInfo> {
         self.anchor(&mut request.target);
-        self.change(Request::Rename(self.anchored(request)), cancel).await
+        self.change(FileCall::Rename, Request::Rename(self.anchored(request)), cancel).await
     }
 
     pub async fn change_mode(&self, request: ChangeMode, cancel: &Cancel) -> Result<FileInfo> {
         check_mode(request.mode)?;
-        self.change(Request::ChangeMode(self.anchored(request)), cancel).await
+        self.change(FileCall::Chmod, Request::ChangeMode(self.anchored(request)), cancel).await
     }
 
     pub async fn make_symlink(&self, request: MakeSymlink, cancel: &Cancel) -> Result<FileInfo> {
-        self.change(Request::MakeSymlink(self.anchored(request)), cancel).await
+        self.change(FileCall::Symlink, Request::MakeSymlink(self.anchored(request)), cancel).await
     }
 
     pub async fn change_owner(
@@ -123,22 +131,63 @@ impl Files {
         request: sandbank_api::ChangeOwner,
         cancel: &Cancel,
     ) -> Result<FileInfo> {
-        self.change(Request::ChangeOwner(self.anchored(request)), cancel).await
+        self.change(FileCall::Chown, Request::ChangeOwner(self.anchored(request)), cancel).await
     }
 
     pub async fn add_user(&self, request: sandbank_api::AddUser, cancel: &Cancel) -> Result<u32> {
-        self.change(Request::AddUser(request), cancel).await
+        self.change(FileCall::AddUser, Request::AddUser(request), cancel).await
     }
 
     pub async fn add_group(&self, request: sandbank_api::AddGroup, cancel: &Cancel) -> Result<u32> {
-        self.change(Request::AddGroup(request), cancel).await
+        self.change(FileCall::AddGroup, Request::AddGroup(request), cancel).await
     }
 
-    /// A change that is one step in the guest, and cannot be cancelled once sent.
-    async fn change<T: DeserializeOwned>(&self, request: Request, cancel: &Cancel) -> Result<T> {
+    /// A change that is one request to the guest, and cannot be cancelled once sent.
+    async fn change<T: DeserializeOwned>(
+        &self,
+        call: FileCall,
+        request: Request,
+        cancel: &Cancel,
+    ) -> Result<T> {
         let machine = self.owner.machine().await?;
-        let _pass = machine.pass_gate(cancel).await?;
-        machine.link.call(request).await
+        let step = self.begin_step(call, &paths_of(&request), cancel).await?;
+        let outcome = async {
+            let _pass = machine.pass_gate(cancel).await?;
+            machine.link.call(request).await
+        };
+        end_step(step, outcome.await).await
+    }
+
+    /// In a tracked sandbox, begins a step. Its snapshots close the gate, so hold no pass.
+    async fn begin_step(
+        &self,
+        call: FileCall,
+        paths: &[&RawPath],
+        cancel: &Cancel,
+    ) -> Result<Option<OpenStep>> {
+        match &self.history {
+            Some(history) => history.begin_call(call, paths, cancel).await,
+            None => Ok(None),
+        }
+    }
+}
+
+async fn end_step<T>(step: Option<OpenStep>, outcome: Result<T>) -> Result<T> {
+    if let Some(step) = step {
+        step.end_call(outcome.as_ref().err().cloned()).await;
+    }
+    outcome
+}
+
+fn paths_of(request: &Request) -> Vec<&RawPath> {
+    match request {
+        Request::Remove(request) => vec![&request.path],
+        Request::MakeFolder(request) => vec![&request.path],
+        Request::Rename(request) => vec![&request.path, &request.target],
+        Request::ChangeMode(request) => vec![&request.path],
+        Request::MakeSymlink(request) => vec![&request.path],
+        Request::ChangeOwner(request) => vec![&request.path],
+        _ => Vec::new(),
     }
 }
 

@@ -17,7 +17,7 @@ use sandbank_guest::protocol::Request;
 
 use super::Files;
 use super::checksum::Checksum;
-use super::write::{check_not_past_size, check_size};
+use super::write::{Part, check_not_past_size, check_size};
 use crate::machine::{Link, Machine};
 use crate::{Cancel, Source, blocking, unless_cancelled};
 
@@ -121,14 +121,19 @@ impl Staged {
     }
 
     /// The file is closed on return, so that a new program can be run at once.
-    pub async fn commit(self, files: &Files, cancel: &Cancel) -> Result<FileInfo> {
-        let outcome = self.check_and_commit(files, cancel).await;
+    pub async fn commit(self, files: &Files, part: Part, cancel: &Cancel) -> Result<FileInfo> {
+        let outcome = self.check_and_commit(files, part, cancel).await;
         outcome.iter().for_each(|_| self.machine.share.spend(self.length, 1));
         self.discard().await;
         outcome
     }
 
-    async fn check_and_commit(&self, files: &Files, cancel: &Cancel) -> Result<FileInfo> {
+    async fn check_and_commit(
+        &self,
+        files: &Files,
+        part: Part,
+        cancel: &Cancel,
+    ) -> Result<FileInfo> {
         check_size(&self.request, self.length)?;
         let file = self.file.file()?;
         if let Some(checksum) = &self.request.checksum {
@@ -140,7 +145,9 @@ impl Staged {
             })
             .await?;
         }
-        files.commit(&self.machine, self.request.clone(), (&[], &[file.as_fd()]), cancel).await
+        files
+            .commit(&self.machine, part, self.request.clone(), (&[], &[file.as_fd()]), cancel)
+            .await
     }
 
     /// Returns once the file's space is free.

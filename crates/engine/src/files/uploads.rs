@@ -11,7 +11,7 @@ use tokio::sync::OwnedMutexGuard;
 
 use super::Files;
 use super::staged::Staged;
-use super::write::check_request;
+use super::write::{Part, check_request};
 use crate::{Cancel, Source};
 
 #[derive(Default)]
@@ -155,7 +155,7 @@ impl Files {
             (None, last) => request.checksum = last,
             _ => {}
         }
-        staged.commit(self, cancel).await
+        staged.commit(self, Part::OwnStep, cancel).await
     }
 
     pub async fn abort_upload(&self, id: &str) {

@@ -6,19 +6,38 @@ use std::sync::Arc;
 use futures_util::StreamExt;
 use futures_util::stream::iter;
 use sandbank_api::limits::{MAX_BATCH_BYTES, MAX_BATCH_FILES};
-use sandbank_api::{Error, ErrorCode, FileInfo, Overwrite, Result, WriteBatch, WriteFile};
+use sandbank_api::{
+    Error, ErrorCode, FileCall, FileInfo, Overwrite, Result, WriteBatch, WriteFile,
+};
 use sandbank_guest::protocol::{INLINE_BYTES, Request};
 
 use super::checksum::Checksum;
 use super::staged::Staged;
-use super::{Files, check_mode};
+use super::{Files, check_mode, end_step};
 use crate::machine::Machine;
 use crate::{Cancel, Source, blocking, unless_cancelled};
+
+/// What a write is to the log of a tracked sandbox.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Part {
+    OwnStep,
+    OfBatch,
+}
 
 impl Files {
     /// Commits only if `source` ends well and passes the request's checks.
     pub async fn write(
         &self,
+        request: WriteFile,
+        source: impl Source,
+        cancel: &Cancel,
+    ) -> Result<FileInfo> {
+        self.write_as(Part::OwnStep, request, source, cancel).await
+    }
+
+    async fn write_as(
+        &self,
+        part: Part,
         request: WriteFile,
         mut source: impl Source,
         cancel: &Cancel,
@@ -30,12 +49,12 @@ impl Files {
         while start.len() <= INLINE_BYTES {
             match unless_cancelled(cancel, async { source.next().await.transpose() }).await? {
                 Some(chunk) => start.extend_from_slice(&chunk),
-                None => return self.write_small(request, &start, cancel).await,
+                None => return self.write_small(part, request, &start, cancel).await,
             }
         }
         let mut staged = Staged::begin(self.owner.machine().await?, request).await?;
         match staged.receive(&mut iter([Ok(start.into())]).chain(source), cancel).await {
-            Ok(()) => staged.commit(self, cancel).await,
+            Ok(()) => staged.commit(self, part, cancel).await,
             Err(error) => {
                 staged.discard().await;
                 Err(error)
@@ -45,6 +64,7 @@ impl Files {
 
     async fn write_small(
         &self,
+        part: Part,
         request: WriteFile,
         content: &[u8],
         cancel: &Cancel,
@@ -56,11 +76,26 @@ impl Files {
         let machine = self.owner.machine().await?;
         machine.share.admit(content.len() as u64, 1).await?;
         machine.share.spend(content.len() as u64, 1);
-        self.commit(&machine, request, (content, &[]), cancel).await
+        self.commit(&machine, part, request, (content, &[]), cancel).await
     }
 
     /// The content is either in the message, or a staged file.
     pub(super) async fn commit(
+        &self,
+        machine: &Machine,
+        part: Part,
+        request: WriteFile,
+        content: (&[u8], &[BorrowedFd<'_>]),
+        cancel: &Cancel,
+    ) -> Result<FileInfo> {
+        let step = match part {
+            Part::OwnStep => self.begin_step(FileCall::Write, &[&request.path], cancel).await?,
+            Part::OfBatch => None,
+        };
+        end_step(step, self.send_write(machine, request, content, cancel).await).await
+    }
+
+    async fn send_write(
         &self,
         machine: &Machine,
         request: WriteFile,
@@ -87,6 +122,7 @@ impl Files {
     pub async fn write_batch(&self, batch: WriteBatch, cancel: &Cancel) -> Result<Vec<FileInfo>> {
         let total = batch.files.len();
         let mut written = Vec::with_capacity(total);
+        let mut step = None;
         let write_all = async {
             let bytes: usize = batch.files.iter().map(|file| file.data.len()).sum();
             if total > MAX_BATCH_FILES || bytes > MAX_BATCH_BYTES {
@@ -96,19 +132,24 @@ impl Files {
                 return Err(Error::new(ErrorCode::LimitExceeded, message));
             }
             batch.files.iter().try_for_each(|file| check_request(&file.write))?;
+            let paths: Vec<_> = batch.files.iter().map(|file| &file.write.path).collect();
+            step = self.begin_step(FileCall::Write, &paths, cancel).await?;
             for file in batch.files {
                 let content = iter([Ok(file.data.into())]);
-                written.push(self.write(file.write, content, cancel).await?);
+                written.push(self.write_as(Part::OfBatch, file.write, content, cancel).await?);
             }
             Ok(())
         };
-        let Err(mut error) = write_all.await else { return Ok(written) };
-        error.completed = Some(written.len() as u64);
-        Err(match written.len() {
-            0 => error,
-            count => error
-                .after_changing(format_args!("the first {count} of {total} files were written")),
-        })
+        let outcome = write_all.await.map_err(|mut error| {
+            error.completed = Some(written.len() as u64);
+            match written.len() {
+                0 => error,
+                count => error.after_changing(format_args!(
+                    "the first {count} of {total} files were written"
+                )),
+            }
+        });
+        end_step(step, outcome.map(|()| written)).await
     }
 }
 

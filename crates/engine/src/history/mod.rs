@@ -2,7 +2,10 @@
 
 mod full_disk;
 mod in_use;
+mod pages;
+mod recording;
 mod session;
+mod tip;
 
 use std::sync::Arc;
 
@@ -14,6 +17,7 @@ use crate::log::EventLog;
 use crate::machine::MachineSlot;
 use crate::services::{Services, files_of, has_unfinished_writes};
 use crate::{Cancel, blocking, unless_cancelled};
+pub use recording::OpenStep;
 pub use session::plain_path;
 use session::{ScanCache, Session};
 
@@ -21,18 +25,24 @@ pub struct History {
     owner: OwnerRef<dyn Lifecycle>,
     services: Arc<Services>,
     slot: Arc<MachineSlot>,
-    log: Arc<EventLog>,
+    pub(crate) log: Arc<EventLog>,
     cache: Arc<tokio::sync::Mutex<ScanCache>>,
+    /// The last automatic snapshot that was taken with no process running.
+    last_idle: parking_lot::Mutex<Option<(Snapshot, tip::Idle)>>,
+    /// Held by a tracked file call from its first snapshot to its last.
+    call_turn: Arc<tokio::sync::Mutex<()>>,
 }
 
 /// Why a snapshot is taken.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Occasion {
     Asked,
-    /// Around a tracked command.
+    /// Around a tracked step.
     Tracking,
     /// For a fork, a diff or a restore. It becomes no later snapshot's parent.
     Passing,
+    /// As a passing one, but lacking files that the disk has no room for.
+    Incomplete,
     /// As a passing one, for a cluster to resume from. No quota refuses it, or the next.
     Upkeep,
     /// Of files that another node has gone on without.
@@ -46,7 +56,8 @@ impl History {
         slot: Arc<MachineSlot>,
         log: Arc<EventLog>,
     ) -> Arc<Self> {
-        Arc::new(Self { owner, services, slot, log, cache: Arc::default() })
+        let (cache, last_idle, call_turn) = Default::default();
+        Arc::new(Self { owner, services, slot, log, cache, last_idle, call_turn })
     }
 
     /// Its journal would keep the sandbox's disk mounted. Dropping it blocks.
@@ -60,7 +71,18 @@ impl History {
         occasion: Occasion,
         cancel: &Cancel,
     ) -> Result<Snapshot> {
-        let take = move |session: &mut Session| session.take(request, occasion);
+        let take = move |session: &mut Session| {
+            session.take(request, occasion).inspect(|_| session.history.log.save())
+        };
+        self.with_snapshot(cancel, take).await
+    }
+
+    /// Runs a session whose work is to take a snapshot.
+    async fn with_snapshot<T: Send + 'static>(
+        self: &Arc<Self>,
+        cancel: &Cancel,
+        take: impl FnOnce(&mut Session) -> Result<T> + Clone + Send + 'static,
+    ) -> Result<T> {
         let taken = async {
             match self.in_session(cancel, take.clone()).await {
                 // Its own room is back, so another writer was taking the rest, and is stopped by now.

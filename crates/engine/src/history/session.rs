@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sandbank_api::{
-    Context, Error, ErrorCode, LogEvent, RawPath, RestoreReport, RestoreSnapshot, Result,
+    Context, Error, ErrorCode, LogEntry, LogEvent, RawPath, RestoreReport, RestoreSnapshot, Result,
     SnapshotInfo, TakeSnapshot, now_ms,
 };
 use sandbank_history::{
@@ -26,7 +26,7 @@ use crate::services::OpenImage;
 use crate::tenant::Viewer;
 
 /// An automatic snapshot serves again while nothing changes, but not so long that it might expire.
-const REUSE_WITHIN: Duration = Duration::from_secs(600);
+pub const REUSE_WITHIN: Duration = Duration::from_secs(600);
 
 /// What the last snapshot learnt, which spares the next from looking at unchanged files.
 #[derive(Default)]
@@ -72,8 +72,20 @@ impl Session {
         let exclusions = Exclusions::new(&[&request.exclude], self.mounts())?;
         let writer = self.writer()?;
         // The sandbox runs on while the store makes the snapshot durable.
-        let captured = self.hold_still().and_then(|_still| self.capture(&exclusions, &writer))?;
+        let (captured, idle) = self
+            .hold_still()
+            .and_then(|_still| Ok((self.capture(&exclusions, &writer)?, self.idle())))?;
         self.commit(writer, captured, request, occasion)
+            .inspect(|taken| self.note_idle(taken, idle))
+    }
+
+    /// A passing snapshot, for a caller that holds the sandbox still.
+    pub fn take_while_still(&mut self) -> Result<Snapshot> {
+        let writer = self.writer()?;
+        let captured = self.capture(&Exclusions::new(&[], self.mounts())?, &writer)?;
+        let taken = self.commit(writer, captured, TakeSnapshot::default(), Occasion::Passing)?;
+        self.note_idle(&taken, self.idle());
+        Ok(taken)
     }
 
     pub fn restore_on_full_disk(&mut self, request: RestoreSnapshot) -> Result<RestoreReport> {
@@ -93,9 +105,7 @@ impl Session {
     }
 
     fn mounts(&self) -> Vec<RawPath> {
-        let buckets = self.record.mounts.iter().map(|stored| stored.mount.path.clone());
-        let grants = self.record.grants.iter().map(|grant| grant.path.absolute());
-        grants.chain(buckets).chain(self.record.volumes.paths()).collect()
+        self.record.mounted_paths()
     }
 
     fn update(&self, change: impl FnOnce(&mut Record) + Send) -> Result<()> {
@@ -204,8 +214,12 @@ impl Session {
                 .log
                 .note(&snapshot.info.id, LogEvent::Snapshot { snapshot: snapshot.info.clone() });
         }
+        if snapshot.info.automatic && occasion != Occasion::Incomplete {
+            self.advance_log(&snapshot);
+        }
         // The snapshot stands whether or not this is recorded; the next would only miss its parent.
         if matches!(occasion, Occasion::Asked | Occasion::Tracking)
+            && self.record.head.as_ref() != Some(&snapshot.info.id)
             && let Err(error) = self.update(|record| record.head = Some(snapshot.info.id.clone()))
         {
             tracing::warn!(sandbox = self.record.id, %error, "cannot record a snapshot");
@@ -236,7 +250,8 @@ impl Session {
         request.exclude = full_disk::exclusions(&left_out, paths, &wanted.exclude);
         let lease = self.image.bare.store.writer(&self.stop())?;
         *self.cache = ScanCache::default();
-        let before = self.commit(writer, captured, request, Occasion::Passing);
+        let occasion = if left_out.is_empty() { Occasion::Passing } else { Occasion::Incomplete };
+        let before = self.commit(writer, captured, request, occasion);
         *self.cache = ScanCache::default();
         Ok((before?, present, left_out, lease))
     }
@@ -306,11 +321,15 @@ impl Session {
             record.warnings.extend(full_disk::warning(&before.info.id, &left_out));
             record.head = if is_whole { Some(wanted.info.id.clone()) } else { record.head.take() };
         });
-        let (snapshot, paths) = (wanted.info.id, request.paths);
-        self.history.log.note(
-            &new_snapshot_id(),
-            LogEvent::Restore { snapshot, paths, before: before.info.id.clone() },
-        );
+        // A snapshot of the result would read each restored file again, and a full disk has no room.
+        let is_known = is_whole && wanted.info.exclude.is_empty() && in_use.left.is_empty();
+        let after = match (is_known, is_full) {
+            (true, _) if is_full || !self.owner.is_tracked() => Some(Ok(wanted.clone())),
+            (_, true) => Some(Err(Error::new(ErrorCode::NoSpace, "the server's disk is full"))),
+            _ => None,
+        };
+        let event = LogEvent::Restore { snapshot: wanted.info.id, paths: request.paths };
+        let LogEntry { id: step, uncovered, .. } = self.note_step(event, &before, after);
         let changed = changed.and_then(|changed| recorded.map(|()| changed)).map_err(|error| {
             error.after_changing(format_args!(
                 "files have changed, and {} holds them as they were",
@@ -325,6 +344,8 @@ impl Session {
             refs: Vec::new(),
             stopped: in_use.stopped,
             in_use: in_use.left,
+            step,
+            uncovered,
         })
     }
 }

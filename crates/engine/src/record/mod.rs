@@ -3,12 +3,13 @@
 mod clock;
 mod network;
 mod notes;
+mod steps;
 mod volumes;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use sandbank_api::{Grant, Limits, Mount, RestoreSnapshot, SandboxState, SnapshotInfo};
+use sandbank_api::{Grant, Limits, Mount, RawPath, RestoreSnapshot, SandboxState, SnapshotInfo};
 use sandbank_store::{Id, Meta, Root, Snapshot};
 use serde::{Deserialize, Serialize};
 
@@ -16,6 +17,7 @@ use crate::tenant::Owner;
 pub use clock::{Clock, check_lifetime};
 pub use network::{Port, StoredNetwork};
 pub use notes::{Note, Notes, Presets};
+pub use steps::{Position, Span, Step};
 pub use volumes::{StoredVolume, VolumeMounts, VolumeRecord};
 
 /// A field added later needs a default.
@@ -56,6 +58,8 @@ pub struct Record {
     pub nested: bool,
     #[serde(default = "yes")]
     pub durable: bool,
+    #[serde(default)]
+    pub track: bool,
     pub created_at_ms: u64,
     pub expires_at_ms: Option<u64>,
     #[serde(default)]
@@ -91,6 +95,13 @@ impl Record {
     /// What every command is given.
     pub fn environment(&self) -> BTreeMap<String, String> {
         self.notes.presets().env.into_iter().chain(self.env.clone()).collect()
+    }
+
+    /// Where its grants, buckets and volumes are, which no snapshot covers.
+    pub fn mounted_paths(&self) -> Vec<RawPath> {
+        let buckets = self.mounts.iter().map(|stored| stored.mount.path.clone());
+        let grants = self.grants.iter().map(|grant| grant.path.absolute());
+        grants.chain(buckets).chain(self.volumes.paths()).collect()
     }
 
     pub fn has_filled_the_disk(&self) -> bool {

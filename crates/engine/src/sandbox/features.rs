@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
-use sandbank_api::{Context, Error, LogEntry, Metrics, Result, SnapshotInfo, TakeSnapshot};
+use sandbank_api::{Context, Error, Metrics, Result, SnapshotInfo, TakeSnapshot};
 use sandbank_jail::RootFs;
 use sandbank_store::Snapshot;
 
@@ -30,6 +30,10 @@ impl Lender for Sandbox {
 impl Lifecycle for Sandbox {
     fn current_record(&self) -> Record {
         self.record.lock().clone()
+    }
+
+    fn is_tracked(&self) -> bool {
+        self.phase() != Phase::Creating && self.record.lock().track
     }
 
     fn update<'a>(&'a self, change: RecordChange<'a>) -> BoxFuture<'a, Result<()>> {
@@ -72,6 +76,10 @@ impl Sandbox {
         };
         self.tell_of_rollback().await?;
         self.mounts.flush_all(false, cancel).await.during("cannot take a snapshot")?;
+        // So that the log has what led to the snapshot before it has the snapshot.
+        if occasion == Occasion::Asked && self.is_tracked() && self.history.may_be_behind().await? {
+            self.history.catch_up(cancel).await?;
+        }
         Ok(self.history.take_snapshot(request, occasion, cancel).await?.info)
     }
 
@@ -108,11 +116,6 @@ impl Sandbox {
         });
         // Unrecorded, it is tried again at the next start.
         let _ = noted.await;
-    }
-
-    /// Oldest first.
-    pub async fn log(&self) -> Result<Vec<LogEntry>> {
-        self.log.read(self.commands.list()).await
     }
 
     /// Oldest first. The last is taken now.

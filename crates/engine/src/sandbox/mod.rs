@@ -58,7 +58,6 @@ pub struct Sandbox {
     pub(crate) monitor: Monitor,
     pub(crate) slot: Arc<MachineSlot>,
     network: Arc<Network>,
-    log: Arc<EventLog>,
     services: Arc<Services>,
     volumes: Arc<Volumes>,
     hooks: Arc<HookTable>,
@@ -118,19 +117,12 @@ impl Sandbox {
         Ok(Arc::new_cyclic(|this: &Weak<Self>| {
             let lender = OwnerRef::<dyn Lender>::new(Weak::<Self>::clone(this), gone(&id));
             let owner = || OwnerRef::<dyn Lifecycle>::new(Weak::<Self>::clone(this), gone(&id));
-            let history =
-                History::new(owner(), Arc::clone(services), Arc::clone(&slot), Arc::clone(&log));
+            let history = History::new(owner(), Arc::clone(services), Arc::clone(&slot), log);
             Self {
                 name: record.name.clone(),
                 tenant: record.tenant.clone(),
-                files: Files::new(&id, lender, Arc::clone(services)),
-                commands: Commands::new(
-                    owner(),
-                    services,
-                    Arc::clone(&slot),
-                    Arc::clone(&history),
-                    Arc::clone(&log),
-                ),
+                files: Files::new(&id, lender, Arc::clone(services), Some(Arc::clone(&history))),
+                commands: Commands::new(owner(), services, Arc::clone(&slot), Arc::clone(&history)),
                 monitor: Monitor::new(
                     data_dir,
                     &record.folder(),
@@ -142,7 +134,6 @@ impl Sandbox {
                 mounts,
                 slot,
                 network,
-                log,
                 services: Arc::clone(services),
                 volumes: Arc::clone(volumes),
                 hooks: Arc::clone(hooks),
@@ -183,6 +174,7 @@ impl Sandbox {
             limits: record.limits,
             nested: record.nested,
             durable: record.durable,
+            track: record.track,
             created_at_ms: record.created_at_ms,
             expires_at_ms: record.expires_at_ms,
             snapshot: record.base.as_ref().map(|base| base.info.id.clone()),

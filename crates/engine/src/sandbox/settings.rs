@@ -20,12 +20,18 @@ impl Sandbox {
             request.env.iter().filter_map(|(name, value)| Some((name.clone(), value.clone()?)));
         let set = set.collect();
         check_environment(&set)?;
+        // The log adds up to the files both where tracking ends and where it begins.
+        let switch = request.track.filter(|track| *track != self.record.lock().track);
+        if switch == Some(false) {
+            self.history.catch_up(&self.services.stopping).await?;
+        }
         let held = self.changing.lock().await;
         let limit_change = self.impose(request.limits).await?;
         self.store_change(&held, |record| {
             record.env.retain(|name, _| !request.env.contains_key(name));
             record.env.extend(set);
             record.limits = with_defaults(request.limits, record.limits);
+            record.track = request.track.unwrap_or(record.track);
             if let Some(metadata) = request.metadata {
                 record.metadata = metadata;
             }
@@ -41,6 +47,11 @@ impl Sandbox {
             if let Err(error) = machine.resize(limits).await {
                 tracing::warn!(sandbox = self.id, %error, "cannot show a sandbox its new size");
             }
+        }
+        drop(held);
+        if switch == Some(true) {
+            // It fails only if the sandbox or the server is ending.
+            let _ = self.history.catch_up(&self.services.stopping).await;
         }
         Ok(self.info())
     }

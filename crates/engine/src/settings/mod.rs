@@ -32,6 +32,8 @@ pub struct Settings {
     pub data_dir: PathBuf,
     pub default_limits: Limits,
     pub default_timeout: Option<Duration>,
+    /// Whether a sandbox that does not say is tracked.
+    pub default_track: bool,
     pub grant_rules: Vec<GrantRule>,
     /// How long an upload may go without a byte.
     pub upload_expiry: Duration,
@@ -71,6 +73,7 @@ impl Settings {
             data_dir,
             default_limits: Limits::default(),
             default_timeout: None,
+            default_track: false,
             grant_rules: Vec::new(),
             upload_expiry: Duration::from_secs(3600),
             max_sandboxes: 10_000,

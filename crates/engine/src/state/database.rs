@@ -15,7 +15,7 @@ const OLD_COPY: &str = "state-spare.db";
 /// A vacuum copies all that is in use, while every sandbox waits.
 const MAX_VACUUMED_BYTES: u32 = 16 << 20;
 
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
 const SCHEMA: &str = "
     CREATE TABLE sandboxes (
         id TEXT PRIMARY KEY,
@@ -23,19 +23,47 @@ const SCHEMA: &str = "
         deleted INTEGER NOT NULL DEFAULT 0,
         sum TEXT
     ) STRICT;
-    CREATE TABLE log (
-        sandbox TEXT NOT NULL REFERENCES sandboxes ON DELETE CASCADE,
-        number INTEGER NOT NULL,
-        key TEXT NOT NULL UNIQUE,
-        entry TEXT NOT NULL,
-        PRIMARY KEY (sandbox, number)
-    ) STRICT;
     CREATE TABLE volumes (
         id TEXT PRIMARY KEY,
         record TEXT NOT NULL,
         whole INTEGER NOT NULL DEFAULT 0,
         sum TEXT
     ) STRICT;
+";
+const LOG_SCHEMA: &str = "
+    CREATE TABLE steps (
+        number INTEGER PRIMARY KEY,
+        entry TEXT NOT NULL,
+        changes BLOB NOT NULL
+    ) STRICT;
+    CREATE TABLE log (
+        sandbox TEXT NOT NULL REFERENCES sandboxes ON DELETE CASCADE,
+        at INTEGER NOT NULL,
+        key TEXT NOT NULL,
+        step INTEGER NOT NULL,
+        PRIMARY KEY (sandbox, at, key)
+    ) STRICT, WITHOUT ROWID;
+    CREATE UNIQUE INDEX log_by_key ON log (sandbox, key);
+    CREATE INDEX log_by_step ON log (step);
+    CREATE TRIGGER unused_step AFTER DELETE ON log
+    WHEN NOT EXISTS (SELECT 1 FROM log WHERE step = old.step)
+    BEGIN DELETE FROM steps WHERE number = old.step; END;
+    CREATE TABLE log_tips (
+        sandbox TEXT PRIMARY KEY REFERENCES sandboxes ON DELETE CASCADE,
+        snapshot TEXT NOT NULL
+    ) STRICT, WITHOUT ROWID;
+";
+/// Version 2 had one table for logs, whose entries had no id and named snapshots within a command.
+const LOG_FROM_VERSION_2: &str = "
+    INSERT INTO steps
+    SELECT rowid, json_set(entry, '$.id', key, '$.before', earlier, '$.after', later, '$.spans',
+        json(iif(earlier != later, json_array(json_object('before', earlier, 'after', later)), '[]'))), x''
+    FROM (SELECT rowid, key, entry, entry ->> '$.command.tracking.after.id' AS later,
+              ifnull(entry ->> '$.before', entry ->> '$.command.tracking.before.id') AS earlier
+          FROM old_log WHERE json_valid(entry));
+    INSERT INTO log SELECT sandbox, ifnull(entry ->> '$.at_ms', 0), key, rowid
+    FROM old_log WHERE json_valid(entry);
+    DROP TABLE old_log;
 ";
 
 #[derive(Clone, Copy)]
@@ -101,6 +129,10 @@ pub fn damaged(cause: impl std::fmt::Display) -> Error {
     Error::new(ErrorCode::Corrupt, format!("{FILE}: {cause}"))
 }
 
+pub fn json(value: &impl serde::Serialize) -> Result<String> {
+    Ok(serde_json::to_string(value).map_err(std::io::Error::from)?)
+}
+
 pub fn execute(
     connection: &Connection,
     statement: &str,
@@ -146,7 +178,7 @@ fn connect(data_dir: &Path) -> Result<Connection> {
     connection.pragma_update(None, "locking_mode", "EXCLUSIVE").map_err(unreadable)?;
     let version = number(&connection, "user_version").map_err(unreadable)?;
     match version {
-        VERSION => check(&connection)?,
+        2 | VERSION => check(&connection)?,
         // SQLite takes an empty file for a new database.
         0 if was_used(data_dir) => return Err(damaged("it is empty or was missing")),
         0 => {}
@@ -154,7 +186,7 @@ fn connect(data_dir: &Path) -> Result<Connection> {
             let path = path.display();
             let advice = if version > VERSION { "; upgrade Sandbank" } else { "" };
             let message = format!(
-                "{path} has schema version {version}, and this release knows only {VERSION}{advice}"
+                "{path} has schema version {version}, and this release knows only 2 to {VERSION}{advice}"
             );
             return Err(Error::new(ErrorCode::Unsupported, message));
         }
@@ -164,8 +196,12 @@ fn connect(data_dir: &Path) -> Result<Connection> {
     let settings = "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
                     PRAGMA secure_delete = FAST; PRAGMA foreign_keys = ON";
     connection.execute_batch(settings).map_err(failure)?;
-    if version == 0 {
-        let create = format!("BEGIN; {SCHEMA} PRAGMA user_version = {VERSION}; COMMIT");
+    if version != VERSION {
+        let tables = match version {
+            0 => format!("{SCHEMA} {LOG_SCHEMA}"),
+            _ => format!("ALTER TABLE log RENAME TO old_log; {LOG_SCHEMA} {LOG_FROM_VERSION_2}"),
+        };
+        let create = format!("BEGIN; {tables} PRAGMA user_version = {VERSION}; COMMIT");
         connection.execute_batch(&create).map_err(failure)?;
         File::open(data_dir.join(LOG_FILE)).and_then(|log| log.sync_data()).during(LOG_FILE)?;
     }
@@ -195,7 +231,14 @@ fn check(connection: &Connection) -> Result<()> {
         verdict if verdict == "ok" => {}
         verdict => return Err(damaged(verdict)),
     }
-    connection.prepare("SELECT sandbox, number, key, entry FROM log").map_err(damaged)?;
+    let columns = match number(connection, "user_version").map_err(damaged)? {
+        VERSION => {
+            "SELECT log.sandbox, at, key, step, number, entry, changes, log_tips.sandbox, snapshot
+                    FROM log, steps, log_tips"
+        }
+        _ => "SELECT sandbox, number, key, entry FROM log",
+    };
+    connection.prepare(columns).map_err(damaged)?;
     Table::Sandboxes.rows(connection).and(Table::Volumes.rows(connection)).map(drop)
 }
 
@@ -257,7 +300,9 @@ mod tests {
         let add = |id: &str, entry: &str| {
             let row = Row { id: id.into(), record: "{}".into(), flag: false };
             Table::Sandboxes.put(&database, &row).unwrap();
-            execute(&database, "INSERT INTO log VALUES (?1, 1, ?1, ?2)", [id, entry]).unwrap();
+            execute(&database, "INSERT INTO steps VALUES (NULL, ?1, x'')", [entry]).unwrap();
+            let link = (id, database.last_insert_rowid());
+            execute(&database, "INSERT INTO log VALUES (?1, 1, ?1, ?2)", link).unwrap();
         };
         add("kept", "an entry");
         shrink(&database).unwrap();
@@ -269,7 +314,7 @@ mod tests {
 
         drop(database);
         let entry =
-            open(folder.path()).unwrap().query_one("SELECT entry FROM log", [], |row| row.get(0));
+            open(folder.path()).unwrap().query_one("SELECT entry FROM steps", [], |row| row.get(0));
         assert_eq!(entry, Ok("an entry".to_owned()));
     }
 }

@@ -2,6 +2,7 @@
 
 mod database;
 mod flusher;
+mod log;
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -10,16 +11,14 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rusqlite::Connection;
-use sandbank_api::{Context, ErrorCode, LogEntry, Result};
+use sandbank_api::{Context, ErrorCode, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::record::{Record, VolumeRecord};
 use crate::room::Room;
-use database::{LOG_FILE, Row, Table, damaged, execute, failure};
+use database::{LOG_FILE, Row, Table, damaged, failure, json};
 use flusher::Flusher;
-
-const MAX_LOG_ENTRIES: u32 = 10_000;
 
 /// A change survives a crash of the server at once. One to a record reaches the disk moments later.
 pub struct State {
@@ -28,10 +27,6 @@ pub struct State {
     room: Arc<Room>,
     /// Records that are in force but could not be stored, by id. Locked after the database.
     unsaved: Mutex<HashMap<String, Row>>,
-}
-
-fn json(value: &impl Serialize) -> Result<String> {
-    Ok(serde_json::to_string(value).map_err(std::io::Error::from)?)
 }
 
 impl State {
@@ -146,39 +141,5 @@ impl State {
 
     pub fn forget_volume(&self, id: &str) -> Result<()> {
         self.change(|connection| Table::Volumes.remove(connection, id))
-    }
-
-    /// An entry with the same `key` is replaced. A sandbox that is gone gets none.
-    pub fn add_to_log(&self, id: &str, key: &str, entry: &LogEntry) -> Result<()> {
-        let json = json(entry)?;
-        self.with(|connection| {
-            execute(
-                connection,
-                "INSERT INTO log SELECT id, (SELECT ifnull(max(number), 0) + 1 FROM log WHERE sandbox = ?1), ?2, ?3
-                 FROM sandboxes WHERE id = ?1 ON CONFLICT (key) DO UPDATE SET entry = ?3",
-                [id, key, &json],
-            )?;
-            execute(
-                connection,
-                "DELETE FROM log WHERE sandbox = ?1 AND number <= (SELECT max(number) FROM log WHERE sandbox = ?1) - ?2",
-                (id, MAX_LOG_ENTRIES),
-            )
-        })
-    }
-
-    /// An entry that is damaged is left out.
-    pub fn log(&self, id: &str) -> Result<Vec<LogEntry>> {
-        let rows = self.with(|connection| {
-            let query = "SELECT CAST(entry AS BLOB) FROM log WHERE sandbox = ?1 ORDER BY number";
-            let mut query = connection.prepare_cached(query).map_err(failure)?;
-            let rows = query.query_map([id], |row| row.get::<_, Vec<u8>>(0)).map_err(failure)?;
-            rows.collect::<Result<Vec<_>, _>>().map_err(failure)
-        })?;
-        let parse = |json: &Vec<u8>| {
-            let warn =
-                |error: &_| tracing::error!(sandbox = id, %error, "an entry of its log is damaged");
-            serde_json::from_slice(json).inspect_err(warn).ok()
-        };
-        Ok(rows.iter().filter_map(parse).collect())
     }
 }

@@ -59,7 +59,7 @@ impl Keeper {
         Arc::new_cyclic(|this: &Weak<Self>| {
             let id = &volume.record.id;
             let owner = OwnerRef::<dyn Lender>::new(Weak::<Self>::clone(this), missing(id));
-            let files = Files::new(id, owner, Arc::clone(&services));
+            let files = Files::new(id, owner, Arc::clone(&services), None);
             Self { files, volume, services, slot: Arc::default(), changing: Default::default() }
         })
     }

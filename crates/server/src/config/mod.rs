@@ -85,6 +85,7 @@ struct Defaults {
     processes: Option<u64>,
     disk: Option<Size>,
     timeout: Option<Span>,
+    track: Option<bool>,
 }
 
 #[derive(Deserialize)]
@@ -158,7 +159,7 @@ impl Config {
 
     pub fn settings(&self, data_dir: &Path) -> Settings {
         let standard = Settings::new(data_dir.to_owned());
-        let Defaults { memory, cpus, processes, disk, timeout } = self.defaults;
+        let Defaults { memory, cpus, processes, disk, timeout, track } = self.defaults;
         let rule = |grant: &Grant| GrantRule { path: grant.path.clone(), writable: grant.writable };
         Settings {
             default_limits: Limits {
@@ -168,6 +169,7 @@ impl Config {
                 disk: disk.map(|size| size.0),
             },
             default_timeout: timeout.map(|span| span.0),
+            default_track: track.unwrap_or(standard.default_track),
             grant_rules: self.grants.iter().map(rule).collect(),
             upload_expiry: self.upload_expiry.map_or(standard.upload_expiry, |span| span.0),
             max_sandboxes: self.max_sandboxes.unwrap_or(standard.max_sandboxes),

@@ -6,8 +6,8 @@ use axum::Json;
 use axum::extract::State;
 use axum::response::Response;
 use sandbank_api::{
-    ChangeLine, Compare, ForkSandbox, LogEntry, RestoreReport, RestoreSnapshot, SandboxInfo,
-    SnapshotInfo, TakeSnapshot,
+    ChangeLine, Compare, ForkSandbox, LogEntry, ReadLog, RestoreReport, RestoreSnapshot,
+    SandboxInfo, SnapshotInfo, TakeSnapshot,
 };
 use sandbank_engine::Engine;
 use utoipa_axum::routes;
@@ -59,10 +59,13 @@ async fn fork(
     tracked.run(|cancel| async move { engine.fork(&id, request, &cancel).await }).await
 }
 
-/// Lists a sandbox's commands, snapshots and restores, oldest first.
-#[utoipa::path(get, path = "/sandboxes/{sandbox}/log", responses((status = OK, body = Vec<LogEntry>)))]
-async fn log(InSandbox(sandbox): InSandbox) -> Reply<Vec<LogEntry>> {
-    Ok(Json(sandbox.log().await?))
+/// Lists a sandbox's steps, oldest first, each with what it changed.
+#[utoipa::path(get, path = "/sandboxes/{sandbox}/log", params(ReadLog), responses((status = OK, body = Vec<LogEntry>)))]
+async fn log(
+    InSandbox(sandbox): InSandbox,
+    Query(request): Query<ReadLog>,
+) -> Reply<Vec<LogEntry>> {
+    Ok(Json(sandbox.history.read_log(request).await?))
 }
 
 /// Streams the paths that differ between two states, one line of JSON for each.
