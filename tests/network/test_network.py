@@ -18,34 +18,10 @@ from sandbank import Network, Sandbox, errors
 from support import wait_until
 from support.data import sh
 from support.e2b import E2b
-from support.internet import HOST, OTHER_PUBLIC, PRIVATE, PUBLIC, Internet
+from support.internet import HOST, OTHER_PUBLIC, PRIVATE, PUBLIC
+from support.outbound import PRELUDE, python, reaches, refusals, trust
 
 CONFIG = f'[network]\nopen = ["{PRIVATE}:7"]'
-PRELUDE = """
-import hashlib, os, struct, sys, time
-from socket import *
-setdefaulttimeout(20)
-def echoes(connection):
-    connection.sendall(b"x")
-    return connection.recv(1) == b"x"
-def outcome(work):
-    try:
-        return work()
-    except OSError as error:
-        return type(error).__name__
-"""
-
-
-@pytest.fixture(scope="module")
-def lasting_internet(tmp_path_factory):
-    with contextlib.ExitStack() as cleanup:
-        yield Internet(tmp_path_factory.mktemp("internet"), cleanup)
-
-
-@pytest.fixture
-def internet(lasting_internet):
-    lasting_internet.point()
-    return lasting_internet
 
 
 @pytest.fixture(scope="module")
@@ -53,25 +29,6 @@ def server(lasting_internet, start_lasting_server):
     server = lasting_internet.start_sandbank(start_lasting_server, config=CONFIG)
     yield server
     server.stop()
-
-
-def python(box, code):
-    return sh(box, f"python3 -c {shlex.quote(PRELUDE + code)}").strip()
-
-
-def reaches(box, host, port=7):
-    """Whether the echo server answers. A refusal must be an error, never a hang or a clean end."""
-    said = python(box, f"print(outcome(lambda: echoes(create_connection(({host!r}, {port})))))")
-    assert said in {"True", "gaierror", "OSError", "ConnectionResetError", "BrokenPipeError"}
-    return said == "True"
-
-
-def refusals(box):
-    return {refusal.target: refusal for refusal in box.network().refusals}
-
-
-def trust(box, internet):
-    box.files.write("/tmp/cert.pem", internet.certificate.read_bytes())
 
 
 def publish(internet, path, content):
@@ -292,7 +249,14 @@ def test_wrong_rules_are_refused_and_change_nothing(server, box):
 
 @pytest.mark.parametrize(
     "setting",
-    ['open = ["site.test"]', 'open = ["127.0.0.1"]', "resolvers = []", 'domain = "a.test/path"'],
+    [
+        'open = ["site.test"]',
+        'open = ["127.0.0.1"]',
+        "resolvers = []",
+        'domain = "a.test/path"',
+        'proxy = "socks5://a.test"',
+        'ca_file = "/etc/passwd"',
+    ],
 )
 def test_a_wrong_setting_stops_the_server(internet, start_server, setting):
     with pytest.raises(RuntimeError, match=f"network.{setting.split()[0]}"):

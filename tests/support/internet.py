@@ -1,7 +1,8 @@
 """A small internet, in network namespaces that have no route to anywhere else.
 
 One namespace is the "host", where Sandbank servers run. The other, at the far end of a veth pair,
-runs `internet_servers.py`. The addresses only look public: no packet can leave the two.
+runs `internet_servers.py`, `internet_site.js` and `internet_proxy.py`. The addresses only look
+public: no packet can leave the two.
 """
 
 import ctypes
@@ -20,6 +21,9 @@ ZONE = {
     "other.test": OTHER_PUBLIC,
     "private.test": PRIVATE,
 }
+# Only the proxy can resolve this name, and it is at `PUBLIC`.
+BEYOND_PROXY = "beyond.test"
+PROXY = f"http://me:p%40ss@{PRIVATE}:3128"
 SETNS = ctypes.CDLL(None, use_errno=True).setns
 
 
@@ -45,62 +49,81 @@ class Namespaces:
 
 
 class Internet:
-    """`www` is served over HTTP and HTTPS for every name, and `certificate` vouches for them."""
+    """`www` is served over HTTP and HTTPS for every name, and `certificate` vouches for them.
+
+    The site whose `requests` are logged is on port 8443, and on 8080 without TLS.
+    """
 
     def __init__(self, folder, cleanup):
         self.folder, self.www, self.certificate = folder, folder / "www", folder / "cert.pem"
+        self.site_certificate, self.site_key = folder / "site.pem", folder / "site.key"
         self.www.mkdir()
         (self.www / "hello").write_text("hello")
         self.point()
-        self.make_certificate()
-        self.host, far = Namespaces(), Namespaces()
+        self.make_certificates()
+        self.host, self.far = Namespaces(), Namespaces()
         cleanup.callback(self.host.close)
-        cleanup.callback(far.close)
+        cleanup.callback(self.far.close)
         (folder / "resolv.conf").write_text(f"nameserver {PUBLIC}\n")
         (folder / "nsswitch.conf").write_text("passwd: files\ngroup: files\nhosts: files dns\n")
         self.host.sh(f"""
             mount --bind {folder}/resolv.conf /etc/resolv.conf
             mount --bind {folder}/nsswitch.conf /etc/nsswitch.conf
             if [ -d /run/nscd ]; then mount -t tmpfs none /run/nscd; fi
-            ip link add near type veth peer name far netns {far.holder.pid}
+            ip link add near type veth peer name far netns {self.far.holder.pid}
             ip address add {HOST}/24 dev near
             ip link set near up
             ip route add {PRIVATE} dev near
         """)
-        far.sh(f"""
+        self.far.sh(f"""
             for a in {PUBLIC}/24 {OTHER_PUBLIC}/24 {PRIVATE}; do ip address add $a dev far; done
             ip link set far up
         """)
         # The host has the same services, so that a refusal is all that keeps a sandbox from them.
-        for place, name_server in [(far, PUBLIC), (self.host, HOST)]:
-            program = Path(__file__).with_name("internet_servers.py")
-            servers = subprocess.Popen(
-                [sys.executable, "-I", program, folder, name_server],
-                preexec_fn=place.enter,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-            )
-            cleanup.callback(servers.communicate)
-            assert servers.stdout.readline() == b"ready\n"
+        here, python = Path(__file__).parent, [sys.executable, "-I"]
+        started = []
+        for place, command in [
+            (self.far, [*python, here / "internet_servers.py", folder, PUBLIC]),
+            (self.host, [*python, here / "internet_servers.py", folder, HOST]),
+            (self.far, [*python, here / "internet_proxy.py", folder, BEYOND_PROXY, PUBLIC]),
+            (self.far, ["node", here / "internet_site.js", folder]),
+        ]:
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            started.append(subprocess.Popen(command, preexec_fn=place.enter, **pipes))
+            cleanup.callback(started[-1].communicate)
+        assert all(servers.stdout.readline() == b"ready\n" for servers in started)
 
-    def make_certificate(self):
-        names = ",".join(f"DNS:{name}" for name in ZONE)
-        command = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256"
-        command += f" -subj /CN=internet -addext subjectAltName={names} -keyout key.pem"
-        command += " -out cert.pem"
-        subprocess.run(command.split(), cwd=self.folder, check=True, capture_output=True)
+    def make_certificates(self):
+        names = ",".join(f"DNS:{name}" for name in [*ZONE, BEYOND_PROXY])
+        new = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256"
+        authority = "-subj /CN=internet -keyout key.pem -out cert.pem -addext keyUsage=keyCertSign"
+        site = "-subj /CN=site -keyout site.key -out site.pem -CA cert.pem -CAkey key.pem"
+        site += f" -addext subjectAltName={names} -addext basicConstraints=CA:FALSE"
+        for options in [authority, site]:
+            command = f"{new} {options}".split()
+            subprocess.run(command, cwd=self.folder, check=True, capture_output=True)
 
-    def start_sandbank(self, start_server, **options):
+    def start_sandbank(self, start_server, env=None, **options):
         """Starts a server on the host. Tests reach it by its Unix socket."""
-        server = start_server(preexec_fn=self.host.enter, **options)
+        no_proxy = {name: "" for name in os.environ if name.lower().endswith("_proxy")}
+        server = start_server(preexec_fn=self.host.enter, env=no_proxy | (env or {}), **options)
         server.url = f"unix://{server.data_dir}/sandbank.sock"
         return server
 
     def point(self, changes=None):
         """Makes the zone `ZONE` with these changes, and forgets what was asked."""
         (self.folder / "zone.json").write_text(json.dumps(ZONE | (changes or {})))
-        (self.folder / "asked").write_text("")
+        for log in ["asked", "requests", "proxied"]:
+            (self.folder / log).write_text("")
 
     def asked(self):
         """The names that have reached the name server."""
         return set((self.folder / "asked").read_text().split())
+
+    def requests(self):
+        """What has reached the site: each one's host, url, headers, version, body and address."""
+        return [json.loads(line) for line in (self.folder / "requests").read_text().splitlines()]
+
+    def proxied(self):
+        """The method and target of each request that has reached the proxy."""
+        return (self.folder / "proxied").read_text().splitlines()

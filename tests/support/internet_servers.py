@@ -88,6 +88,15 @@ class Echo(socketserver.BaseRequestHandler):
                 self.request.sendall(data)
 
 
+class Banner(Echo):
+    """Speaks first, as the servers of ssh, mail and MySQL do."""
+
+    def handle(self):
+        with contextlib.suppress(ConnectionError):
+            self.request.sendall(b"welcome\n")
+        super().handle()
+
+
 class Digest(socketserver.StreamRequestHandler):
     """Answers only once the client has finished sending."""
 
@@ -110,10 +119,10 @@ class Server(socketserver.ThreadingTCPServer):
 
 files = functools.partial(Files, directory=FOLDER / "www")
 tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-tls.load_cert_chain(FOLDER / "cert.pem", FOLDER / "key.pem")
+tls.load_cert_chain(FOLDER / "site.pem", FOLDER / "site.key")
 secure = Server(("", 443), files)
 secure.socket = tls.wrap_socket(secure.socket, server_side=True)
-plain = {7: Echo, 8: Digest, 9: Reset, 53: NamesOverTcp, 80: files}
+plain = {7: Echo, 8: Digest, 9: Reset, 22: Banner, 53: NamesOverTcp, 80: files}
 for server in [
     secure,
     socketserver.UDPServer((NAME_SERVER, 53), NamesOverUdp),

@@ -5,6 +5,7 @@
 mod archives;
 mod messages;
 mod stored;
+mod traffic;
 
 use sandbank_api::Result;
 
@@ -15,13 +16,15 @@ pub struct Target {
     pub seeds: fn() -> Result<Vec<Vec<u8>>>,
 }
 
-pub const TARGETS: [Target; 6] = [
+pub const TARGETS: [Target; 8] = [
     Target { name: "guest", run: messages::guest, seeds: messages::guest_seeds },
     Target { name: "connect", run: messages::connect, seeds: messages::connect_seeds },
     Target { name: "manifest", run: messages::manifest, seeds: messages::manifest_seeds },
     Target { name: "pack", run: stored::pack, seeds: stored::pack_seeds },
     Target { name: "tree", run: stored::tree, seeds: stored::tree_seeds },
     Target { name: "archive", run: archives::unpack, seeds: archives::seeds },
+    Target { name: "greeting", run: traffic::greeting, seeds: traffic::greeting_seeds },
+    Target { name: "reply", run: traffic::reply, seeds: traffic::reply_seeds },
 ];
 
 #[cfg(test)]

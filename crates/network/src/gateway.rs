@@ -10,21 +10,27 @@ use tokio::net::{TcpListener, UdpSocket};
 use tokio::sync::{Semaphore, watch};
 use tokio::task::AbortHandle;
 
-use crate::names::KnownNames;
+use crate::contacts::{Contacts, Mark};
+use crate::inject::{Authority, Injection, Injector};
+use crate::names::{KnownNames, Resolved};
 use crate::policy::Rules;
 use crate::refusals::Refusals;
 use crate::{Host, dns, kernel, limits, outward};
 
-/// Holds a sandbox's rules and refusals. It outlives the sandbox's guests.
+/// Holds a sandbox's rules, secrets and refusals. It outlives the sandbox's guests.
 pub struct Gateway(Arc<State>);
 
 pub struct State {
     pub host: Arc<Host>,
     pub sandbox: Mutex<String>,
     pub rules: watch::Sender<Rules>,
+    pub injector: watch::Sender<Injector>,
+    pub authority: Mutex<Option<Arc<Authority>>>,
     pub names: Mutex<KnownNames>,
+    pub resolved: Mutex<Resolved>,
     pub lookups: Arc<Semaphore>,
     refusals: Mutex<Refusals>,
+    contacts: Mutex<Contacts>,
 }
 
 /// Serves one guest. Dropping it closes the listeners and resets every connection.
@@ -36,9 +42,13 @@ impl Gateway {
             host,
             sandbox: Mutex::new(sandbox.to_owned()),
             rules: watch::Sender::new(Rules::parse(rules)?),
+            injector: watch::Sender::default(),
+            authority: Mutex::default(),
             names: Mutex::default(),
+            resolved: Mutex::default(),
             lookups: Arc::new(Semaphore::new(limits::LOOKUPS)),
             refusals: Mutex::default(),
+            contacts: Mutex::default(),
         })))
     }
 
@@ -51,6 +61,24 @@ impl Gateway {
     pub fn set_rules(&self, rules: &NetworkRules) -> Result<()> {
         self.0.rules.send_replace(Rules::parse(rules)?);
         Ok(())
+    }
+
+    /// Replaces the secrets and the header rules, for the next request on any connection. A relayed
+    /// connection to a host that now has one is reset.
+    pub fn set_injection(&self, authority: &Arc<Authority>, injection: &Injection) -> Result<()> {
+        let injector = Injector::new(injection, &self.0.injector.borrow())?;
+        *self.0.authority.lock() = Some(Arc::clone(authority));
+        self.0.injector.send_replace(injector);
+        Ok(())
+    }
+
+    pub fn mark(&self) -> Mark {
+        self.0.contacts.lock().mark()
+    }
+
+    /// The hosts that were contacted, and those that were refused: the latest of each, sorted.
+    pub fn hosts_since(&self, mark: Mark) -> (Vec<String>, Vec<String>) {
+        self.0.contacts.lock().since(mark)
     }
 
     /// The latest, oldest first.
@@ -73,7 +101,19 @@ impl Gateway {
 }
 
 impl State {
-    pub fn refuse(&self, target: &str, reason: impl Display) {
+    /// Whether it matters which host a connection asks for.
+    pub fn heeds_names(&self) -> bool {
+        let has_names = self.rules.borrow().has_names();
+        has_names || !self.injector.borrow().is_empty()
+    }
+
+    pub fn contact(&self, host: &str) {
+        self.contacts.lock().contact(host);
+    }
+
+    /// `host` is the name or the address in `target`, or a name for that address.
+    pub fn refuse(&self, target: &str, host: &str, reason: impl Display) {
+        self.contacts.lock().refuse(host);
         let reason = reason.to_string();
         if self.refusals.lock().add(target, &reason) {
             tracing::info!(sandbox = *self.sandbox.lock(), to = target, reason, "network refused");

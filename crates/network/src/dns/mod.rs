@@ -16,12 +16,13 @@ use simple_dns::{CLASS, OPCODE, Packet, PacketFlag, QCLASS, QTYPE, Question, RCO
 use simple_dns::{ResourceRecord, TYPE};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, UdpSocket};
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use crate::gateway::State;
 use crate::policy::is_name;
-use crate::{limits, relay};
+use crate::{limits, proxy, relay};
 pub use resolver::Resolver;
 
 /// The most that every client takes in a datagram.
@@ -29,6 +30,8 @@ const DATAGRAM: usize = 512;
 /// So many addresses fit in one whatever the name. Older musl does not try again over TCP.
 const ADDRESSES: usize = 15;
 const TTL_SECONDS: u32 = 30;
+/// Behind a proxy, the resolver may drop questions about outside names. Programs wait 5 seconds.
+const PATIENCE_BEHIND_PROXY: Duration = Duration::from_secs(2);
 const TCP_IDLE: Duration = Duration::from_secs(30);
 
 /// Records, or the code to reply with.
@@ -124,7 +127,7 @@ async fn answer(state: &State, question: &Question<'_>) -> Answer<ResourceRecord
     if let Err(reason) = verdict {
         // Programs ask for A and AAAA together, which is one refusal.
         if kind != TYPE::AAAA {
-            state.refuse(&name, reason);
+            state.refuse(&name, &name, reason);
         }
         // After REFUSED, resolvers would try again for seconds.
         return Err(RCODE::NameError);
@@ -132,7 +135,11 @@ async fn answer(state: &State, question: &Question<'_>) -> Answer<ResourceRecord
     match kind {
         TYPE::AAAA => Ok(Vec::new()),
         TYPE::A => {
-            let mut addresses = state.host.resolver.addresses(&name, turn).await?;
+            let mut addresses = match resolve(state, &name, turn).await {
+                Ok(addresses) if !addresses.is_empty() => addresses,
+                _ if is_left_to_proxy(state, &name) => vec![proxy::stand_in(&name)],
+                nothing => nothing?,
+            };
             addresses.truncate(ADDRESSES);
             state.names.lock().learn(&name, &addresses);
             let record = |address: Ipv4Addr| {
@@ -143,4 +150,29 @@ async fn answer(state: &State, question: &Question<'_>) -> Answer<ResourceRecord
         }
         _ => state.host.resolver.records(&name, kind).await,
     }
+}
+
+/// For the server's own use. There are none if the look-up fails.
+pub async fn addresses_of(state: &State, name: &str) -> Vec<Ipv4Addr> {
+    if let Some(addresses) = state.resolved.lock().fresh(name) {
+        return addresses;
+    }
+    let Ok(turn) = Arc::clone(&state.lookups).acquire_owned().await else { return Vec::new() };
+    resolve(state, name, turn).await.unwrap_or_default()
+}
+
+async fn resolve(state: &State, name: &str, turn: OwnedSemaphorePermit) -> Answer<Ipv4Addr> {
+    let asked = state.host.resolver.addresses(name, turn);
+    let answer = if is_left_to_proxy(state, name) {
+        timeout(PATIENCE_BEHIND_PROXY, asked).await.unwrap_or(Err(RCODE::ServerFailure))
+    } else {
+        asked.await
+    };
+    state.resolved.lock().learn(name, answer.as_deref().unwrap_or_default());
+    answer
+}
+
+/// Whether a name that the server cannot resolve may still be reached.
+fn is_left_to_proxy(state: &State, name: &str) -> bool {
+    state.host.proxies.for_host(name, true).is_some() && proxy::is_outside_name(name)
 }

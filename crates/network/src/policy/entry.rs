@@ -48,6 +48,10 @@ impl Entry {
         }
     }
 
+    pub fn is_name(&self) -> bool {
+        !matches!(self, Self::Range(_))
+    }
+
     pub fn is_everywhere(&self) -> bool {
         matches!(self, Self::Range(IpNet::V4(range)) if range.prefix_len() == 0)
     }
@@ -117,6 +121,15 @@ pub fn is_name(name: &str) -> bool {
             && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
     };
     name.len() <= 253 && name.split('.').all(is_label)
+}
+
+/// The name in a `Host` or a TLS server name, as rules compare it. An address is no name.
+pub fn name_in(authority: &[u8]) -> Option<String> {
+    let authority = str::from_utf8(authority).ok()?;
+    let (name, port) = authority.split_once(':').unwrap_or((authority, ""));
+    let name = name.strip_suffix('.').unwrap_or(name).to_ascii_lowercase();
+    let is_port = port.bytes().all(|byte| byte.is_ascii_digit());
+    (is_port && is_name(&name) && name.parse::<IpAddr>().is_err()).then_some(name)
 }
 
 fn parse_range(text: &str) -> Option<IpNet> {

@@ -12,8 +12,7 @@ use sandbank_api::{Error, NetworkRules, Result};
 
 use crate::limits;
 pub use closed::plain_form;
-use entry::Entry;
-pub use entry::{Opening, is_name};
+pub use entry::{Entry, Opening, is_name, name_in};
 
 /// A sandbox's rules, parsed.
 #[derive(Debug)]
@@ -63,13 +62,34 @@ impl Rules {
         })
     }
 
-    pub fn judge_connection(&self, open: &[Opening], to: &Destination) -> Result<(), Reason> {
-        let address = closed::plain_form(to.address.ip());
-        let matches = |entry: &Entry| {
-            entry.has_address(address) || to.names.iter().any(|name| entry.has_name(name))
-        };
-        self.judge(matches)?;
+    /// Whether an entry is a name, so that it matters which host a connection asks for.
+    pub fn has_names(&self) -> bool {
+        self.allow.iter().flatten().chain(&self.deny).any(Entry::is_name)
+    }
+
+    /// Those that can be looked up, which leaves out the entries with `*.`.
+    pub fn denied_names(&self) -> Vec<String> {
+        let exact = self.deny.iter().filter(|entry| matches!(entry, Entry::Name(_)));
+        exact.map(Entry::to_string).collect()
+    }
+
+    /// The half of a connection's verdict that no name can change.
+    pub fn judge_address(&self, open: &[Opening], to: &Destination) -> Result<(), Reason> {
+        self.judge_denied(|entry| entry.has_address(plain_form(to.address.ip())))?;
         closed_kind(open, to).map_or(Ok(()), |kind| Err(Reason::Closed(kind)))
+    }
+
+    /// The other half.
+    pub fn judge_lists(&self, to: &Destination) -> Result<(), Reason> {
+        let address = plain_form(to.address.ip());
+        self.judge(|entry| {
+            entry.has_address(address) || to.names.iter().any(|name| entry.has_name(name))
+        })
+    }
+
+    /// Refuses a name that no address could make right.
+    pub fn judge_name(&self, name: &str) -> Result<(), Reason> {
+        self.judge_denied(|entry| entry.has_name(name))
     }
 
     /// A look-up carries its name to a stranger's server, so it is judged like a connection.
@@ -78,16 +98,19 @@ impl Rules {
     }
 
     fn judge(&self, matches: impl Fn(&Entry) -> bool) -> Result<(), Reason> {
-        if !self.enabled {
-            return Err(Reason::Off);
-        }
-        if let Some(entry) = self.deny.iter().find(|entry| matches(entry)) {
-            return Err(Reason::Denied(entry.to_string()));
-        }
+        self.judge_denied(&matches)?;
         match &self.allow {
             Some(allow) if !allow.iter().any(matches) => Err(Reason::NotAllowed),
             _ => Ok(()),
         }
+    }
+
+    fn judge_denied(&self, matches: impl Fn(&Entry) -> bool) -> Result<(), Reason> {
+        if !self.enabled {
+            return Err(Reason::Off);
+        }
+        let denied = self.deny.iter().find(|entry| matches(entry));
+        denied.map_or(Ok(()), |entry| Err(Reason::Denied(entry.to_string())))
     }
 }
 

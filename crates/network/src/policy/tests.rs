@@ -40,7 +40,8 @@ fn judge(rules: &Rules, open: &[&str], to: &str, names: &[&str]) -> Result<(), R
     let open: Vec<_> = open.iter().map(|text| Opening::parse(text).unwrap()).collect();
     let address = to.parse().unwrap_or_else(|_| SocketAddr::new(to.parse().unwrap(), 443));
     let names = strings(names);
-    rules.judge_connection(&open, &Destination { address, is_the_host: false, names: &names })
+    let to = Destination { address, is_the_host: false, names: &names };
+    rules.judge_address(&open, &to).and(rules.judge_lists(&to))
 }
 
 fn forms(address: Ipv4Addr) -> [String; 4] {
@@ -126,8 +127,8 @@ fn only_global_ipv6_is_open() {
 fn the_hosts_own_address_is_closed_until_opened() {
     let rules = parse(None, &[]).unwrap();
     let to = Destination { address: ([11, 0, 0, 1], 80).into(), is_the_host: true, names: &[] };
-    assert_eq!(rules.judge_connection(&[], &to), Err(Reason::Closed("the host's own address")));
-    assert_eq!(rules.judge_connection(&[Opening::parse("11.0.0.1:80").unwrap()], &to), Ok(()));
+    assert_eq!(rules.judge_address(&[], &to), Err(Reason::Closed("the host's own address")));
+    assert_eq!(rules.judge_address(&[Opening::parse("11.0.0.1:80").unwrap()], &to), Ok(()));
 }
 
 #[test]

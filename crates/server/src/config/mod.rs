@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use sandbank_api::local::default_data_dir;
-use sandbank_api::{Context, Limits, Result};
+use sandbank_api::{Context, Limits, Result, Secret};
 use sandbank_engine::{
     CgroupChoice, GrantRule, HostSettings, Registries, Registry, Secrets, Settings,
 };
@@ -58,6 +58,9 @@ pub struct Config {
 struct Network {
     open: Vec<String>,
     resolvers: Option<Vec<String>>,
+    ca_file: Option<PathBuf>,
+    proxy: Option<Secret>,
+    no_proxy: Option<Vec<String>>,
     domain: Option<String>,
 }
 
@@ -120,6 +123,7 @@ impl Config {
         let tls = config.tls.iter_mut().flat_map(|tls| [&mut tls.certificate, &mut tls.key]);
         let grants = config.grants.iter_mut().map(|grant| &mut grant.path);
         let authorities = config.registries.iter_mut().flat_map(|registry| &mut registry.ca_file);
+        let authorities = authorities.chain(&mut config.network.ca_file);
         let locate = |path: &Path| match (path.strip_prefix("~"), std::env::home_dir()) {
             (Ok(rest), Some(home)) => home.join(rest),
             _ => folder.join(path),
@@ -196,6 +200,9 @@ impl Config {
             network: HostSettings {
                 open: self.network.open.clone(),
                 resolvers: self.network.resolvers.clone(),
+                ca_file: self.network.ca_file.clone(),
+                proxy: self.network.proxy.clone(),
+                no_proxy: self.network.no_proxy.clone(),
             },
             registries: Registries {
                 listed: self.registries.clone(),

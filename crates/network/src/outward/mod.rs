@@ -1,5 +1,10 @@
 //! Takes a sandbox's TCP connections, judges them, and makes them again from the host.
 
+mod link;
+mod opening;
+mod plain;
+mod route;
+
 use std::io;
 use std::net::SocketAddrV4;
 use std::sync::Arc;
@@ -8,11 +13,16 @@ use std::time::Duration;
 use rustix::net::sockopt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use crate::gateway::State;
-use crate::policy::Destination;
-use crate::{dns, kernel, limits, relay};
+use crate::greeting::Greeting;
+use crate::inject::Session;
+use crate::relay::{self, Relay};
+use crate::{dns, kernel, limits};
+use link::Link;
+use opening::Opened;
+use route::Target;
 
 pub async fn serve(state: &Arc<State>, listener: TcpListener) {
     let mut connections = JoinSet::new();
@@ -30,8 +40,8 @@ pub async fn serve(state: &Arc<State>, listener: TcpListener) {
         let target = relay::prepare(&inside).and_then(|()| Ok(sockopt::ip_original_dst(&inside)?));
         let Ok(target) = target else { continue };
         if connections.len() >= limits::CONNECTIONS {
-            let most = limits::CONNECTIONS;
-            state.refuse(&target.to_string(), format_args!("{most} connections are open already"));
+            let reason = format!("{} connections are open already", limits::CONNECTIONS);
+            state.refuse(&target.to_string(), &target.ip().to_string(), reason);
             continue;
         }
         let state = Arc::clone(state);
@@ -47,35 +57,33 @@ pub async fn serve(state: &Arc<State>, listener: TcpListener) {
     }
 }
 
-async fn carry(state: &State, inside: TcpStream, target: SocketAddrV4) -> io::Result<()> {
-    let work = async {
-        let outside = timeout(limits::CONNECT_TIME, TcpStream::connect(target)).await??;
-        relay::prepare(&outside)?;
-        relay::run(&inside, &outside).await
-    };
+async fn carry(state: &Arc<State>, inside: TcpStream, address: SocketAddrV4) -> io::Result<()> {
+    let names = state.names.lock().of(*address.ip());
+    let link = Link::new(Arc::clone(state), Target::new(address, names)?);
     // The rules are polled first, so nothing is dialled before they have been asked.
     tokio::select! {
         biased;
-        outcome = until_refused(state, target) => outcome,
-        outcome = work => outcome,
+        error = link.until_refused() => Err(error),
+        outcome = open_and_carry(&link, inside) => outcome,
     }
 }
 
-/// Judges at once, and again whenever the rules change.
-async fn until_refused(state: &State, target: SocketAddrV4) -> io::Result<()> {
-    let mut rules = state.rules.subscribe();
-    // These are kept, since a long connection may outlast the memory of its name.
-    let names = state.names.lock().of(*target.ip());
-    loop {
-        let is_the_host = kernel::is_local((*target.ip()).into())?;
-        let to = Destination { address: target.into(), is_the_host, names: &names };
-        let verdict = rules.borrow_and_update().judge_connection(&state.host.open, &to);
-        if let Err(reason) = verdict {
-            let named = names.first().map(|name| format!(" (the address of {name})"));
-            let named = named.unwrap_or_default();
-            state.refuse(&target.to_string(), format_args!("{reason}{named}"));
-            return Ok(());
+async fn open_and_carry(link: &Link, inside: TcpStream) -> io::Result<()> {
+    let Opened { greeting, unsent, outside } = opening::open(link, &inside).await?;
+    let is_http = matches!(greeting, Greeting::Http(_));
+    if let Greeting::Tls { host: Some(host), protocols } = greeting {
+        if link.state.injector.borrow().covers(&host) {
+            let (state, port) = (Arc::clone(&link.state), link.target.address.port());
+            let session = Session { state, host, port };
+            return Box::pin(session.serve(inside, unsent, protocols, outside)).await;
         }
-        rules.changed().await.map_err(io::Error::other)?;
+        link.relay_tls();
     }
+    let relay = Relay::new(inside, outside);
+    let mut flow = relay.outward(unsent);
+    let outward = async {
+        let outcome = if is_http { plain::send_requests(link, &mut flow).await } else { Ok(()) };
+        flow.finish(outcome).await
+    };
+    relay.run(outward).await
 }
