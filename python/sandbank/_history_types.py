@@ -197,7 +197,7 @@ class LogEntry:
     kind: LogKind
     time: datetime
     changes: list[Change]
-    """What it changed, if it was tracked: the first 100,000 paths."""
+    """What it changed, if it was tracked: up to 100,000 paths, with noise the first to go."""
     change_count: int
     command: CommandInfo | None
     call: str | None

@@ -120,6 +120,8 @@ async def test_noise_leaves_room_for_the_edit(server, box):
         for text in [ran, patch, names]:
             assert "ignored  /workspace/build/ (1001 paths)" in text and len(text) < 1000
         assert "changed  /workspace/src.c" in ran and "changed  /workspace/src.c" in names
+        logged = await call("log", limit=1)
+        assert "changed  /workspace/src.c" in logged and "/workspace/build/ (at least " in logged
         assert "-old\n+new\n" in patch and "picture (a binary file)" in patch
         assert "\n+100\n" in await call("diff", paths=["build/aa"])
 

@@ -14,6 +14,7 @@ NOISE = """
 git add -A; mkdir -p build a/__pycache__ b/__pycache__; touch {a,b}/__pycache__/m.pyc {a,b}/m.o
 seq -f build/%%.0f %d | xargs touch; touch /tmp/{1..9} out.log; echo new >src/main.c
 """
+SANDBOXES = "/api/v1/sandboxes"
 SOURCE = "changed  /workspace/src/main.c"
 
 
@@ -53,6 +54,23 @@ def test_noise_never_crowds_out_an_edit(project, cli, server, size):
     *listed, _ = map(json.loads, lines.splitlines())
     assert listed[0]["change"]["path"] == SOURCE[9:] and len(listed) == len(result.changes)
     assert project.patch(*sides).count("git's own") == 1
+
+    step = project.log()[-1]
+    assert str(step.changes).startswith("[Change(path='/workspace/src/main.c'")
+    logged = cli.text("log", project.id, "--changes", "-n1").splitlines()[2:8]
+    assert [line.split()[0] for line in logged] == [
+        "changed",
+        "added",
+        "git",
+        "caches",
+        "temp",
+        "ignored",
+    ]
+    [step] = json.loads(
+        server.call("GET", f"{SANDBOXES}/{project.id}/log?limit=1&max_changes=6").body
+    )
+    noise = [change.get("noise", {}).get("kind", "source") for change in step["changes"]]
+    assert sorted(noise) == sorted(["source", *NoiseKind])
 
 
 def test_the_summary_of_a_command_is_folded(project, cli):

@@ -23,7 +23,7 @@ pub struct LogEntry {
     /// It has not ended, so its changes are those so far.
     #[serde(default)]
     pub running: bool,
-    /// The first 100,000, each folder before its content.
+    /// Up to 100,000, each folder before its content. Noise is left out before source is.
     #[serde(default)]
     pub changes: Vec<Change>,
     #[serde(default)]

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use sandbank_api::{Change, ChangeKind, FileKind, NoiseKind, Noisy, RawPath};
+use sandbank_api::{Change, ChangeKind, FileKind, LogEntry, NoiseKind, Noisy, RawPath};
 
 use crate::stdio::counted;
 
@@ -25,7 +25,11 @@ fn shown(path: &RawPath, is_folder: bool) -> RawPath {
 
 /// The noise among some changes. It does not grow with their number.
 #[derive(Default)]
-pub struct Folds(BTreeMap<NoiseKind, Fold>);
+pub struct Folds {
+    by_kind: BTreeMap<NoiseKind, Fold>,
+    /// There are changes that it is not given.
+    is_partial: bool,
+}
 
 #[derive(Default)]
 struct Fold {
@@ -39,7 +43,7 @@ impl Folds {
     /// Counts the change if it is noise, and says whether it is.
     pub fn take(&mut self, change: &Change) -> bool {
         let Some(Noisy { kind, top }) = &change.noise else { return false };
-        let fold = self.0.entry(*kind).or_default();
+        let fold = self.by_kind.entry(*kind).or_default();
         fold.count += 1;
         if fold.first.len() < MAX_UNFOLDED {
             fold.first.push(change.clone());
@@ -53,7 +57,8 @@ impl Folds {
 
     pub fn lines(&self) -> Vec<String> {
         let (mut listed, mut folded) = (Vec::new(), Vec::new());
-        for (kind, Fold { count, first, places }) in &self.0 {
+        let at_least = if self.is_partial { "at least " } else { "" };
+        for (kind, Fold { count, first, places }) in &self.by_kind {
             let label = match kind {
                 NoiseKind::Temporary | NoiseKind::Log if *count <= MAX_UNFOLDED as u64 => {
                     listed.extend(first.iter().map(line));
@@ -69,7 +74,7 @@ impl Folds {
                 places.iter().take(MAX_NAMED_PLACES).map(ToString::to_string).collect();
             let more = if places.len() > named.len() { " and more" } else { "" };
             folded.push(format!(
-                "{label:7}  {}{more} ({})",
+                "{label:7}  {}{more} ({at_least}{})",
                 named.join(", "),
                 counted(*count, "path")
             ));
@@ -120,6 +125,15 @@ fn by_folder<'a>(changes: impl Iterator<Item = &'a Change>) -> Vec<(&'a Change, 
         }
     }
     folded
+}
+
+/// Up to `most` lines of a step's source, and then its noise.
+pub fn of_step(LogEntry { changes, change_count, .. }: &LogEntry, most: usize) -> Vec<String> {
+    let mut folds = Folds { is_partial: *change_count > changes.len() as u64, ..Folds::default() };
+    let source: Vec<_> = changes.iter().filter(|change| !folds.take(change)).collect();
+    let cut = (folds.is_partial || source.len() > most)
+        .then(|| format!("[cut: {} changed in all]", counted(*change_count, "path")));
+    source.into_iter().take(most).map(line).chain(folds.lines()).chain(cut).collect()
 }
 
 /// Each change of source, and then the noise.

@@ -8,7 +8,7 @@ use crate::arguments::raw;
 use crate::signals;
 use crate::stdio::{print_json, print_table, printable, timestamp};
 use crate::steps::{describe, remarks};
-use crate::summary::line;
+use crate::summary::of_step;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -43,7 +43,8 @@ pub fn main(Arguments { id, path, limit, older_than, changes, json }: Arguments)
     let mut rows = vec![heading.map(String::from)];
     for entry in &log {
         rows.push(row(entry));
-        for text in remarks(entry).into_iter().chain(entry.changes.iter().map(line)) {
+        let listed = if changes { of_step(entry, usize::MAX) } else { Vec::new() };
+        for text in remarks(entry).into_iter().chain(listed) {
             let mut below: [String; 7] = Default::default();
             below[6] = format!("  {text}");
             rows.push(below);

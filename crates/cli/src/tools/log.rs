@@ -7,13 +7,14 @@ use serde::Deserialize;
 
 use super::bounded::{MAX_BYTES, MAX_LINE_BYTES};
 use super::{Action, Bench};
-use crate::stdio::counted;
 use crate::steps::{describe, remarks};
-use crate::summary::line;
+use crate::summary::of_step;
 
 const DEFAULT_STEPS: u64 = 20;
 const MAX_STEPS: u64 = 200;
-const MAX_CHANGES: u64 = 10;
+const MAX_LISTED: usize = 10;
+/// Enough to say where a step's noise is.
+const MAX_CHANGES: u64 = 500;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -55,9 +56,6 @@ fn tell(entry: &LogEntry) -> String {
     let (event, mut detail) = describe(entry);
     detail.truncate(detail.floor_char_boundary(MAX_LINE_BYTES));
     let mut lines = vec![format!("{} {event} {detail}", entry.id)];
-    lines.extend(remarks(entry).into_iter().chain(entry.changes.iter().map(line)));
-    if entry.change_count > entry.changes.len() as u64 {
-        lines.push(format!("[cut: {} changed in all]", counted(entry.change_count, "path")));
-    }
+    lines.extend(remarks(entry).into_iter().chain(of_step(entry, MAX_LISTED)));
     lines.join("\n  ") + "\n"
 }

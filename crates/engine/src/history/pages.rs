@@ -9,7 +9,7 @@ use sandbank_store::Snapshot;
 use super::History;
 use super::session::plain_path;
 use super::tip::list_changes;
-use crate::log::ChangeList;
+use crate::log::{ChangeList, cut};
 use crate::record::{Span, Step};
 use crate::tenant::Viewer;
 use crate::{blocking, joined};
@@ -57,9 +57,10 @@ impl History {
             };
             let is_listed = |path| entry.changes.iter().any(|change| change.path.is_within(path));
             if path.is_none_or(|path| is_listed(path) || is_unlisted(path)) {
-                entry
-                    .changes
-                    .truncate(request.max_changes.map_or(usize::MAX, |most| most as usize));
+                cut(
+                    &mut entry.changes,
+                    request.max_changes.map_or(usize::MAX, |most| most as usize),
+                );
                 entry.changes.shrink_to_fit();
                 page.push(entry);
             }

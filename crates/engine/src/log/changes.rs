@@ -1,8 +1,8 @@
 //! Lists of changes: how they are cut, split and added up.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
-use sandbank_api::{Change, ChangeKind, LogEntry, RawPath};
+use sandbank_api::{Change, ChangeKind, LogEntry, NoiseKind, RawPath};
 
 /// The most that one step lists.
 const MAX_CHANGES: usize = 100_000;
@@ -14,7 +14,27 @@ pub struct ChangeList {
     listed: Vec<Change>,
     /// How many more there were.
     unlisted: u64,
-    path_bytes: usize,
+    /// The paths so far, and their bytes, for source and each kind of noise. None crowds another out.
+    seen: HashMap<Option<NoiseKind>, (usize, usize)>,
+}
+
+fn noise_kind(change: &Change) -> Option<NoiseKind> {
+    change.noise.as_ref().map(|noisy| noisy.kind)
+}
+
+/// Keeps `most` of them, in their order: source, and then the first of each kind of noise in turn.
+pub fn cut(changes: &mut Vec<Change>, most: usize) {
+    if changes.len() <= most {
+        return;
+    }
+    let mut counts = HashMap::<_, usize>::new();
+    let rank = |kind: Option<NoiseKind>| {
+        (kind.is_some(), *counts.entry(kind).and_modify(|count| *count += 1).or_default(), kind)
+    };
+    let ranks: Vec<_> = changes.iter().map(noise_kind).map(rank).collect();
+    let first_to_go = *ranks.clone().select_nth_unstable(most).1;
+    let mut ranks = ranks.into_iter();
+    changes.retain(|_| ranks.next().is_some_and(|rank| rank < first_to_go));
 }
 
 /// The path itself, and each folder above it but `/`.
@@ -27,8 +47,9 @@ fn lineage(path: &RawPath) -> impl Iterator<Item = &[u8]> {
 
 impl ChangeList {
     pub fn push(&mut self, change: Change) {
-        self.path_bytes += change.path.as_bytes().len();
-        match self.listed.len() < MAX_CHANGES && self.path_bytes <= MAX_PATH_BYTES {
+        let (count, bytes) = self.seen.entry(noise_kind(&change)).or_default();
+        (*count, *bytes) = (*count + 1, *bytes + change.path.as_bytes().len());
+        match *count <= MAX_CHANGES && *bytes <= MAX_PATH_BYTES {
             true => self.listed.push(change),
             false => self.unlisted += 1,
         }
@@ -88,6 +109,6 @@ impl ChangeList {
             entry.changes = sum.into_values().collect();
         }
         entry.change_count = unlisted + entry.changes.len() as u64;
-        entry.changes.truncate(MAX_CHANGES);
+        cut(&mut entry.changes, MAX_CHANGES);
     }
 }

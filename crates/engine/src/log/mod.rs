@@ -16,7 +16,7 @@ use sandbank_store::Snapshot;
 
 use crate::record::{Span, Step};
 use crate::services::Services;
-pub use changes::ChangeList;
+pub use changes::{ChangeList, cut};
 use open::Recent;
 pub use open::Role;
 
