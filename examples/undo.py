@@ -12,8 +12,8 @@ with Sandbox.create() as box:
     print(box.patch(result.before))
 
     with box.fork() as trial:
-        trial.restore(result.before, paths=["notes.txt"])
+        trial.undo(result, paths=["notes.txt"])
         print("in the fork:", [info.name for info in trial.files.list()])
 
-    box.restore(result.before)
+    box.undo(result)
     print("after the undo:", len(box.files.read("sales.csv").splitlines()), "rows")

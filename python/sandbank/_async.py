@@ -294,6 +294,8 @@ class AsyncSandbox:
     diff = awaited(Sandbox.diff)
     patch = awaited(Sandbox.patch)
     restore = awaited(Sandbox.restore)
+    undo = awaited(Sandbox.undo)
+    merge = awaited(Sandbox.merge)
     fork = _gives_fork(Sandbox.fork)
     log = awaited(Sandbox.log)
     mount = awaited(Sandbox.mount)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from sandbank._network import Network
 from sandbank._types import (
@@ -172,6 +172,15 @@ class RestoreReport:
     """The id of its own entry in the log."""
     uncovered: list[str] = field(default_factory=list)
     """The mounts, in which nothing was put back."""
+    conflicts: list[str] = field(default_factory=list)
+    """From an undo or a merge: the conflicts that `on_conflict` settled."""
+    kept: list[str] = field(default_factory=list)
+    """From an undo or a merge: caches, logs and the like that both sides changed. Ours stayed."""
+    refs: list[str] = field(default_factory=list)
+    """From a merge: the files of the git refs under which the other side's commits are."""
+
+
+OnConflict: TypeAlias = Literal["fail", "ours", "theirs", "markers"]
 
 
 def uncovered(reply: Reply) -> list[str]:
@@ -185,6 +194,9 @@ def restore_report(reply: Reply) -> RestoreReport:
         stopped=[ProcessInfo(pid=it["pid"], command=it["command"]) for it in reply["stopped"]],
         in_use=[_path(path) for path in reply["in_use"]],
         step=reply["step"],
+        conflicts=[_path(path) for path in reply.get("conflicts", ())],
+        kept=[_path(path) for path in reply.get("kept", ())],
+        refs=[_path(path) for path in reply.get("refs", ())],
         uncovered=uncovered(reply),
     )
 

@@ -17,6 +17,7 @@ from sandbank._history_types import (
     AnySnapshot,
     Change,
     LogEntry,
+    OnConflict,
     RestoreReport,
     Snapshot,
     log_entry,
@@ -38,7 +39,7 @@ from sandbank._network import (
 from sandbank._options import encode_path, several
 from sandbank._settings import AnyOnTimeout, Metrics, Settings, sample, size, update_request
 from sandbank._storage_types import PruneReport, prune_report
-from sandbank._store import Comparable, Store
+from sandbank._store import Comparable, Store, comparable
 from sandbank._streams import Content
 from sandbank._types import (
     AnyPath,
@@ -292,13 +293,51 @@ class Sandbox:
 
         It raises `Busy` if a process uses what would be replaced. `stop_processes` kills it.
         """
+        return self._change("restore", paths, stop_processes, snapshot=reference(snapshot))
+
+    def undo(
+        self,
+        step: CommandResult | LogEntry | RestoreReport | str | None = None,
+        paths: Iterable[AnyPath] | None = None,
+        on_conflict: OnConflict = "fail",
+        *,
+        stop_processes: bool = False,
+    ) -> RestoreReport:
+        """Takes back one step, or the latest that is not undone yet, and keeps all later work.
+
+        It raises `Conflict` where later work changed the same lines, unless `on_conflict` settles
+        that. Ours is the sandbox as it is now.
+        """
+        if isinstance(step, CommandResult | RestoreReport):
+            step = step.step
+        elif isinstance(step, LogEntry):
+            step = step.id
+        elif not isinstance(step, str | None):
+            kind = type(step).__name__
+            raise TypeError(f"expected a CommandResult, a LogEntry or a step's id, not {kind}")
+        return self._change("undo", paths, stop_processes, step=step, on_conflict=on_conflict)
+
+    def merge(
+        self,
+        other: Comparable,
+        paths: Iterable[AnyPath] | None = None,
+        on_conflict: OnConflict = "fail",
+        *,
+        stop_processes: bool = False,
+    ) -> RestoreReport:
+        """Brings in what another sandbox or a snapshot has changed since the two parted.
+
+        It raises `Conflict` where both changed the same lines, unless `on_conflict` settles that.
+        """
+        theirs = comparable(other)
+        return self._change("merge", paths, stop_processes, other=theirs, on_conflict=on_conflict)
+
+    def _change(
+        self, call: str, paths: Iterable[AnyPath] | None, stop_processes: bool, **more: object
+    ) -> RestoreReport:
         chosen = None if paths is None else [encode_path(path) for path in several("paths", paths)]
-        request = {
-            "snapshot": reference(snapshot),
-            "paths": chosen,
-            "stop_processes": stop_processes,
-        }
-        return restore_report(self._sandbox.call("restore", request))
+        request = {"paths": chosen, "stop_processes": stop_processes, **more}
+        return restore_report(self._sandbox.call(call, request))
 
     def fork(
         self,

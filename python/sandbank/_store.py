@@ -33,9 +33,13 @@ Comparable: TypeAlias = "AnySnapshot | Sandbox | AsyncSandbox"
 """A sandbox stands for its files as they are now."""
 
 
+def comparable(given: Any) -> str:
+    return str(given.id) if hasattr(given, "fork") else reference(given)
+
+
 def compare_request(old: Comparable, new: Comparable, root: AnyPath | None) -> dict[str, object]:
     def side(given: Any) -> tuple[str, str]:
-        return ("sandbox", given.id) if hasattr(given, "fork") else ("to", reference(given))
+        return "sandbox" if hasattr(given, "fork") else "to", comparable(given)
 
     (_, older), (field, newer) = side(old), side(new)
     return {"from": older, field: newer, "root": None if root is None else encode_path(root)}

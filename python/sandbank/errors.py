@@ -5,6 +5,8 @@ from __future__ import annotations
 import errno
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from sandbank._types import _path
+
 if TYPE_CHECKING:
     from sandbank._types import CommandResult
 
@@ -122,6 +124,14 @@ class Busy(SandbankError, OSError):
     _errno = errno.EBUSY
 
 
+class Conflict(SandbankError):
+    """Both sides of an undo or a merge changed the same thing. Nothing was changed."""
+
+    code = "conflict"
+    paths: list[str]
+    """The first 10,000, absolute."""
+
+
 class VersionConflict(SandbankError):
     """The file does not have the version that the call named."""
 
@@ -237,5 +247,7 @@ class Unavailable(SandbankError, ConnectionError):
 
 def _from_reply(fields: dict[str, Any]) -> SandbankError:
     error = _BY_CODE.get(fields.pop("code"), SandbankError)(fields.pop("message"))
+    if "paths" in fields:
+        fields["paths"] = [_path(path) for path in fields["paths"]]
     vars(error).update(fields)
     return error

@@ -37,7 +37,8 @@ async def test_an_agent_edits_runs_and_takes_it_all_back(server, box):
     box.files.write("app.py", "print('one')\nprint('one')\nprint('two')\n", mode=0o755)
     async with agent_on(server, box.id) as call:
         tools = {tool.name: tool for tool in (await call.session.list_tools()).tools}
-        assert " ".join(tools) == "run read write edit list search snapshot log diff undo fork"
+        expected = "run read write edit list search snapshot log diff undo fork merge"
+        assert " ".join(tools) == expected
         assert tools["read"].annotations.read_only_hint
         assert tools["edit"].input_schema["required"] == ["path", "old_text", "new_text"]
 
@@ -61,7 +62,7 @@ async def test_an_agent_edits_runs_and_takes_it_all_back(server, box):
         await call("undo")
         await call("undo")
         assert "nothing" in await call("diff") and box.files.stat("app.py").mode == 0o755
-        assert "no change" in await call("undo", True)
+        assert "no step" in await call("undo", True)
 
 
 async def test_forks_and_snapshots_reach_only_the_agents_own(server, box, tmp_path):
@@ -81,6 +82,26 @@ async def test_forks_and_snapshots_reach_only_the_agents_own(server, box, tmp_pa
         assert "another sandbox" in await call("undo", True, snapshot=box.snapshot().id)
         assert "colour" in await call("list", True, colour="red")
     wait_until(lambda: Sandbox.list(**server.access) == before, "the sandboxes to go")
+
+
+async def test_an_agent_merges_a_fork_and_undoes_an_earlier_step(server, box, tmp_path):
+    (tmp_path / "f").write_text("a\nb\nc\n")
+    async with agent_on(server, "--copy", str(tmp_path), "--rm") as call:
+        assert "no step" in await call("undo", True)
+        fork = (await call("fork")).split()[-1]
+        await call("edit", path="f", old_text="c", new_text="theirs", sandbox=fork)
+        await call("edit", path="f", old_text="a", new_text="ours")
+        step = (await call("log", path="f", limit=1)).splitlines()[1].split()[0]
+        assert "changed  /workspace/f" in await call("merge", other=fork)
+        await call("undo", step=step)
+        assert (await call("read", path="f")).split()[1::2] == ["a", "b", "theirs"]
+
+        await call("write", path="f", content="ours\n")
+        await call("write", path="f", content="other\n", sandbox=fork)
+        assert "/workspace/f" in await call("merge", True, other=fork)
+        assert "conflict in /workspace/f" in await call("merge", other=fork, on_conflict="markers")
+        for stranger in [box.id, box.snapshot().id]:
+            await call("merge", True, other=stranger)
 
 
 async def test_every_output_is_bounded_and_says_so(server):

@@ -1,7 +1,9 @@
-"""The tutorial, typed into a shell as it stands."""
+"""The tutorial and the guides that are like it, typed into a shell as they stand."""
 
 import re
 import subprocess
+
+import pytest
 
 from support.server import PROGRAM, clean_environment
 from support.waiting import PATIENCE
@@ -10,7 +12,7 @@ END = "--- end of step ---\n"
 
 
 def steps(page):
-    """Each command, with the output that the page shows. A line of `...` stands for any lines."""
+    """Each command, with the output that the page shows. `...` stands for the rest of any lines."""
     for lead, kind, block in re.findall(r"([^\n]*)\n\n```(\w+)\n(.*?)```", page, re.S):
         if kind == "python":
             name = re.search(r"Save this as `(.*?)`", lead)[1]
@@ -24,10 +26,11 @@ def steps(page):
             yield block, "...\n"
 
 
-def test_the_tutorial_does_what_it_shows(pytestconfig, tmp_path):
-    page = (pytestconfig.rootpath / "docs/guides/tutorial.md").read_text()
+@pytest.mark.parametrize("guide", ["tutorial.md", "undo-and-merge.md"])
+def test_the_guide_does_what_it_shows(pytestconfig, tmp_path, guide):
+    page = (pytestconfig.rootpath / "docs/guides" / guide).read_text()
     commands, outputs = zip(*steps(page), strict=True)
-    assert sum(command.count("sandbank ") for command in commands) > 15
+    assert sum(command.count("sandbank ") for command in commands) > 10
     env = clean_environment(SANDBANK_DATA_DIR=str(tmp_path / "data"))
     env["PATH"] = f"{PROGRAM.parent}:{env['PATH']}"
     try:

@@ -191,6 +191,30 @@ def test_any_node_serves_every_call(cluster, kubernetes, tmp_path):
     assert b"hunter2" not in stored.get(f"claims/{box.id}")
 
 
+def test_sandboxes_on_different_nodes_merge(cluster):
+    a = cluster.start("a", "[history]\nkeep_automatic = 1")
+    key = a.tenant("ann").key
+    box = a.with_key(key).create(track=True)
+    sh(box, "seq 9 >f")
+    b = cluster.start("b", "[history]\nkeep_automatic = 1")
+    start = box.snapshot()
+    others = (b.with_key(key).create(snapshot=start, name=f"try-{n}") for n in range(9))
+    other = next(one.info() for one in others if one.info().node == "b")
+    far, box = through(a.with_key(key), other), through(b.with_key(key), box)
+    sh(box, "echo ours >>f")
+    for text in ["first", "second"]:
+        sh(far, f"sed -i '1s/.*/{text}/' f")
+        box.merge(other.name)
+        assert box.files.read("f").split()[::9] == [text, "ours"]
+        Store(**b.access).gc()
+    far.merge(box)
+    assert far.files.read("f") == box.files.read("f")
+    box.undo(box.run("rm f"))
+    assert box.merge(far).changed == 0
+    with pytest.raises(errors.SandboxGone):
+        a.create().merge(far)
+
+
 def test_tenants_volumes_and_the_other_doors_hold_on_every_node(cluster):
     from e2b import Sandbox as E2bSandbox
 

@@ -102,11 +102,15 @@ def test_the_timeline_shows_changes_and_takes_them_back(page, visit, box, server
     ]
 
     press(entry.locator(".change").filter(has_text="notes"), "Undo")
-    expect(page.locator("li.restore")).to_have_count(1)
+    expect(page.locator("li.undo")).to_have_count(1)
     assert (box.files.read("notes"), len(names(box))) == ("one\ntwo\n", 3)
+    box.files.write("later", "")
+    press(entry, "Undo this step")
+    expect(page.locator("li.undo")).to_have_count(2)
+    assert names(box) == ["later", "logo.svg", "notes"]
     press(entry, "Restore to before")
     press(page.get_by_role("dialog"), "Restore")
-    expect(page.locator("li.restore")).to_have_count(2)
+    expect(page.locator("li.restore")).to_have_count(1)
     assert names(box) == ["logo.svg", "notes"]
     press(entry, "Fork from here")
     expect(page.locator("h1")).not_to_contain_text(box.id)

@@ -25,6 +25,8 @@ pub enum OnConflict {
 pub struct UndoStep {
     /// Its id in the log. The default is the latest step that is not undone yet.
     pub step: Option<String>,
+    /// With no `step`: look no further back than this `at_ms`.
+    pub since_ms: u64,
     /// Only these paths, with all that is below them. The default is everything.
     pub paths: Option<Vec<RawPath>>,
     pub on_conflict: OnConflict,
@@ -32,13 +34,13 @@ pub struct UndoStep {
     pub stop_processes: bool,
 }
 
-/// Brings in what another sandbox or a snapshot has changed. Give one of the two.
+/// Brings in what another sandbox or a snapshot has changed.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct MergeFrom {
-    pub sandbox: Option<String>,
-    pub snapshot: Option<String>,
+    /// Required: an id or a name. Where a sandbox and a snapshot have one name, it means the sandbox.
+    pub other: String,
     /// Only these paths, with all that is below them. The default is everything.
     pub paths: Option<Vec<RawPath>>,
     pub on_conflict: OnConflict,

@@ -43,6 +43,7 @@ fn advice(error: &Error) -> Option<&'static str> {
         NotFound if error.message.contains("no snapshot") => {
             "`sandbank snapshot --list --all` lists the snapshots"
         }
+        NotFound if error.message.contains(" step ") => "`sandbank log ID` lists the steps",
         NotFound if error.message.contains("no volume") => "`sandbank volume ls` lists the volumes",
         AlreadyExists if error.message.contains("a volume named") => "choose another name",
         Busy if error.message.contains("; stop or delete") => "or add --force",
@@ -60,6 +61,7 @@ fn advice(error: &Error) -> Option<&'static str> {
         ReadOnly => "write somewhere else, or grant or mount the folder with :rw",
         IsADirectory | NotAFile => "name a regular file; `sandbank cp --tar` streams a folder",
         Busy | Timeout => "try again; if it goes on, look at the server's log",
+        Conflict => "settle it with --on-conflict ours, theirs or markers",
         VersionConflict => "look at the file again, then repeat the command",
         SizeMismatch | ChecksumMismatch => "check the source, then send it again",
         Corrupt => "check the source; `sandbank verify` checks the store of snapshots",

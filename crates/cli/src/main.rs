@@ -25,8 +25,8 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 use commands::{
     completions, cp, create, df, diff, env, exec, export, fork, forward, image, import, key, log,
-    ls, mcp, metrics, mount, network, restore, rm, run, shell, snapshot, state, store, tenant, ui,
-    update, url, volume, watch,
+    ls, mcp, merge, metrics, mount, network, restore, rm, run, shell, snapshot, state, store,
+    tenant, ui, update, url, volume, watch,
 };
 use sandbank_api::{Result, local};
 use sandbank_client::{Client, ClientOptions, Sandbox};
@@ -97,6 +97,10 @@ enum Action {
     Log(log::Arguments),
     /// Show what differs between two snapshots or sandboxes
     Diff(diff::Arguments),
+    /// Take back one step of a sandbox, and keep all later work
+    Undo(merge::Undo),
+    /// Bring into a sandbox what a fork or a snapshot has changed
+    Merge(merge::Merge),
     /// Put a sandbox's files, or some of them, back as a snapshot has them
     Restore(restore::Arguments),
     /// Make a copy of a sandbox, and print its id
@@ -179,6 +183,8 @@ fn main() -> ExitCode {
         Action::Snapshot(arguments) => snapshot::main(arguments),
         Action::Log(arguments) => log::main(arguments),
         Action::Diff(arguments) => diff::main(arguments),
+        Action::Undo(arguments) => merge::undo(arguments),
+        Action::Merge(arguments) => merge::merge(arguments),
         Action::Restore(arguments) => restore::main(arguments),
         Action::Fork(arguments) => fork::main(arguments),
         Action::Pause(arguments) => state::main(arguments, Sandbox::pause),

@@ -12,7 +12,7 @@ const MAX_GITIGNORE_BYTES: u64 = 1 << 20;
 
 /// A repository in one of these is work like any other.
 const TEMPORARY_FOLDERS: [&str; 3] = ["/tmp", "/var/tmp", "/run"];
-const CACHE_NAMES: [&str; 8] = [
+const CACHE_NAMES: [&str; 11] = [
     ".cache",
     ".hypothesis",
     ".mypy_cache",
@@ -20,7 +20,10 @@ const CACHE_NAMES: [&str; 8] = [
     ".parcel-cache",
     ".pytest_cache",
     ".ruff_cache",
+    ".tox",
+    ".venv",
     "__pycache__",
+    "node_modules",
 ];
 const LOG_NAMES: [&str; 6] =
     [".bash_history", ".lesshst", ".node_repl_history", ".python_history", ".viminfo", "nohup.out"];

@@ -95,6 +95,8 @@ impl Sandbox {
             "commands" => Reply::of(sandbox.commands(control)),
             "snapshot" => Reply::of(sandbox.snapshot(&request.parse()?, control)),
             "restore" => Reply::of(sandbox.restore(&request.parse()?, control)),
+            "undo" => Reply::of(sandbox.undo(&request.parse()?, control)),
+            "merge" => Reply::of(sandbox.merge(&request.parse()?, control)),
             "log" => Reply::of(sandbox.log(&request.parse()?, control)),
             "pause" => Reply::of(sandbox.pause(control)),
             "stop" => Reply::of(sandbox.stop(control)),

@@ -84,14 +84,17 @@ export function timelineTab(id, signal) {
   const [list, rest, opened] = [h("ol.timeline"), h(""), new Map()];
   let most = PAGE;
 
-  async function restore(snapshot, paths) {
-    const report = await post(`${path}/restore`, { snapshot, paths });
-    const action = button("Redo", () => restore(report.before.id, paths));
+  async function putBack(call, request) {
+    const report = await post(`${path}/${call}`, request);
+    const action = button("Redo", () => undo(report.step));
     const mounts = report.uncovered.map(shown).join(", ");
     const told = `put ${counted(report.changed, "path")} back`;
     toast(mounts ? `${told}; mounts not covered: ${mounts}` : told, { action });
     await refresh();
   }
+
+  const restore = (snapshot, paths) => putBack("restore", { snapshot, paths });
+  const undo = (step, paths) => putBack("undo", { step, paths });
 
   function body(entry, { before, after }) {
     const { command, kind } = entry;
@@ -112,13 +115,16 @@ export function timelineTab(id, signal) {
       );
     const buttons = h(
       ".actions",
+      entry.change_count > 0 && after && button("Undo this step", () => undo(entry.id)),
       before && kind !== "snapshot" && go("Restore to before", before, entry.paths),
       after && [go("Restore to here", after), button("Fork from here", () => fork(id, after))],
       command?.exit && button("Output", showOutput, ".quiet"),
     );
     const mounts = entry.uncovered.map(shown).join(", ");
     const rest = [mounts && hint(`Mounts not covered: ${mounts}`), buttons, printed];
-    if (after) return [changes(before, after, (file) => restore(before, [file])), rest];
+    const undoFile = (file) =>
+      kind === "snapshot" ? restore(before, [file]) : undo(entry.id, [file]);
+    if (after) return [changes(before, after, undoFile), rest];
     const untracked = "It ran without track, so its changes show in the next snapshot.";
     const why = entry.gap?.message ?? (before ? entry.running && "It is still running." : untracked);
     return [why && hint(why), rest];

@@ -18,6 +18,7 @@ pub mod key;
 pub mod log;
 pub mod ls;
 pub mod mcp;
+pub mod merge;
 pub mod metrics;
 pub mod mount;
 pub mod network;

@@ -70,9 +70,8 @@ impl Action for Write {
     const CHANGES_FILES: bool = true;
 
     fn act(self, bench: &Bench, control: &Control) -> Result<String> {
-        let write =
-            || bench.sandbox.write(&WriteFile::new(self.path), self.content.as_bytes(), control);
-        let info = bench.undoably(control, write)?;
+        let info =
+            bench.sandbox.write(&WriteFile::new(self.path), self.content.as_bytes(), control)?;
         Ok(format!("wrote {} to {}", counted(info.size, "byte"), info.path))
     }
 }
@@ -119,7 +118,7 @@ impl Action for Edit {
                 "old_text occurs {count} times; add the text around it, or set replace_all"
             )));
         }
-        let info = bench.undoably(control, || bench.sandbox.write(&request, &edited, control))?;
+        let info = bench.sandbox.write(&request, &edited, control)?;
         Ok(format!("made {} in {}", counted(count, "replacement"), info.path))
     }
 }

@@ -1,16 +1,12 @@
-//! Snapshots, diffs, undo and forks.
+//! Snapshots, diffs and forks.
 
 use rmcp::schemars::{self, JsonSchema};
-use sandbank_api::{
-    Change, Compare, Error, ForkSandbox, RawPath, RestoreSnapshot, Result, TakeSnapshot, WORKSPACE,
-};
+use sandbank_api::{Change, Compare, ForkSandbox, RawPath, Result, TakeSnapshot, WORKSPACE};
 use sandbank_client::Control;
 use serde::Deserialize;
 
 use super::bounded::{Lines, clipped};
 use super::{Action, Bench};
-use crate::commands::restore::remarks;
-use crate::stdio::counted;
 use crate::summary::{self, Folds};
 
 const MAX_CHANGES: usize = 100;
@@ -54,7 +50,7 @@ pub fn summarized(changes: &[Change], most: usize) -> String {
     clipped(&(lines.join("\n") + "\n"))
 }
 
-fn paths(given: Vec<String>) -> Vec<RawPath> {
+pub fn paths(given: Vec<String>) -> Vec<RawPath> {
     given.into_iter().map(Into::into).collect()
 }
 
@@ -114,50 +110,6 @@ impl Action for Diff {
             folds.lines().iter().fold(lines.text, |text, line| text + "# " + line + "\n")
         };
         Ok(if text.is_empty() { "[nothing has changed]".into() } else { text })
-    }
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Undo {
-    /// Go back to this snapshot. The default is to before your last change, and on each further
-    /// call the one before that.
-    snapshot: Option<String>,
-    /// Only these files and folders.
-    paths: Option<Vec<String>>,
-    /// Kill the processes that use what would be replaced. Otherwise they make the call fail.
-    #[serde(default)]
-    stop_processes: bool,
-}
-
-impl Action for Undo {
-    const NAME: &str = "undo";
-    const DESCRIPTION: &str =
-        "Put files back as they were. Mounted buckets, volumes and grants are not affected.";
-    const CHANGES_FILES: bool = true;
-
-    fn act(self, bench: &Bench, control: &Control) -> Result<String> {
-        let is_step_back = self.snapshot.is_none() && self.paths.is_none();
-        let last = || {
-            bench
-                .steps()
-                .last()
-                .cloned()
-                .ok_or_else(|| Error::invalid("there is no change to undo"))
-        };
-        let mut request = RestoreSnapshot::default();
-        request.snapshot =
-            self.snapshot.map_or_else(last, |given| bench.own_snapshot(&given, control))?;
-        (request.paths, request.stop_processes) = (self.paths.map(paths), self.stop_processes);
-        let report = bench.sandbox.restore(&request, control)?;
-        let remarks = remarks(&report);
-        let (count, before) = (counted(report.changed, "path"), report.before.id);
-        match is_step_back {
-            true => drop(bench.steps().pop()),
-            false => bench.steps().push(before.clone()),
-        }
-        let lines = changes(bench, &before, None, control).ok().flatten().unwrap_or_default();
-        Ok(format!("put {count} back; to redo, undo to the snapshot {before}{remarks}\n{lines}"))
     }
 }
 

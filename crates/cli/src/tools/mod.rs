@@ -4,6 +4,7 @@ mod bounded;
 mod files;
 mod history;
 mod log;
+mod merge;
 mod programs;
 mod workshop;
 
@@ -30,7 +31,7 @@ pub struct Entry {
     pub call: fn(&Workshop, JsonObject, &Control) -> Result<String>,
 }
 
-pub fn all() -> [Entry; 11] {
+pub fn all() -> [Entry; 12] {
     [
         entry::<programs::Run>(),
         entry::<files::Read>(),
@@ -41,8 +42,9 @@ pub fn all() -> [Entry; 11] {
         entry::<history::Snapshot>(),
         entry::<log::Log>(),
         entry::<history::Diff>(),
-        entry::<history::Undo>(),
+        entry::<merge::Undo>(),
         entry::<history::Fork>(),
+        entry::<merge::Merge>(),
     ]
 }
 

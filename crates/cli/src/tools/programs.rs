@@ -39,11 +39,7 @@ impl Action for Run {
         let (mut id, mut outputs) = (String::new(), [Ends::default(), Ends::default()]);
         let mut keep = |output| {
             match output {
-                Output::Started(info) => {
-                    // From the start, since a command that is cancelled has changed files too.
-                    bench.steps().extend(info.tracking.map(|tracking| tracking.before.id));
-                    id = info.id;
-                }
+                Output::Started(info) => id = info.id,
                 Output::Stdout(bytes) => outputs[0].push(&bytes),
                 Output::Stderr(bytes) => outputs[1].push(&bytes),
                 _ => {}
@@ -78,10 +74,7 @@ fn changed_by(bench: &Bench, command: &str, control: &Control) -> Result<String>
     let tracking = *info.tracking.ok_or_else(untracked)?;
     let after = tracking.after.ok_or_else(|| tracking.error.unwrap_or_else(Error::cancelled))?;
     let text = match changes(bench, &tracking.before.id, Some(after.id), control)? {
-        None => {
-            bench.steps().pop();
-            "no file changed, mounts aside; undo passes over this command".into()
-        }
+        None => "no file changed, mounts aside; undo passes over this command".into(),
         Some(lines) => format!("changed files (before: {})\n{lines}", tracking.before.id),
     };
     Ok(match uncovered(&tracking.uncovered) {

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use sandbank_api::{
-    CreateSandbox, Error, ErrorCode, ForkSandbox, Result, SandboxState, TakeSnapshot, WORKSPACE,
-    is_sandbox_id,
+    CreateSandbox, Error, ErrorCode, ForkSandbox, ReadLog, Result, SandboxState, TakeSnapshot,
+    UpdateSandbox, WORKSPACE, is_sandbox_id,
 };
 use sandbank_client::{Client, Control, Sandbox, UploadOptions};
 use sandbank_manifest::{CredentialScreen, Manifest};
@@ -36,8 +36,8 @@ pub struct Place {
     /// The snapshot of how the agent found it.
     pub start: String,
     is_new: bool,
-    /// The snapshot before each change that has not been undone.
-    steps: Mutex<Vec<String>>,
+    /// Earlier steps are not the agent's, so a plain `undo` stops here.
+    pub since_ms: u64,
     turn: Mutex<()>,
 }
 
@@ -51,23 +51,19 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn mark(sandbox: &Sandbox, control: &Control) -> Result<String> {
-    let mut request = TakeSnapshot::default();
-    request.automatic = true;
-    Ok(sandbox.snapshot(&request, control)?.id)
+/// Gives a snapshot of the present, and a time that is after all steps so far.
+fn mark(sandbox: &Sandbox, control: &Control) -> Result<(String, u64)> {
+    let (mut automatic, mut newest) = (TakeSnapshot::default(), ReadLog::default());
+    (automatic.automatic, newest.limit, newest.max_changes) = (true, Some(1), Some(0));
+    let start = sandbox.snapshot(&automatic, control)?.id;
+    Ok((start, sandbox.log(&newest, control)?.last().map_or(0, |step| step.at_ms + 1)))
 }
 
 impl Place {
     fn new(sandbox: Sandbox, is_new: bool, control: &Control) -> Result<Arc<Self>> {
         let undo = |error| if is_new { sandbox.delete_after(error, control) } else { error };
-        let start = mark(&sandbox, control).map_err(undo)?;
-        Ok(Arc::new(Self {
-            sandbox,
-            start,
-            is_new,
-            steps: Mutex::default(),
-            turn: Mutex::default(),
-        }))
+        let (start, since_ms) = mark(&sandbox, control).map_err(undo)?;
+        Ok(Arc::new(Self { sandbox, start, is_new, since_ms, turn: Mutex::default() }))
     }
 }
 
@@ -96,6 +92,11 @@ impl Workshop {
                     let sandbox = self.client.sandbox(&found.id);
                     if found.state != SandboxState::Running {
                         sandbox.resume(control)?;
+                    }
+                    if !found.track {
+                        let mut tracked = UpdateSandbox::default();
+                        tracked.track = Some(true);
+                        sandbox.update(&tracked, control)?;
                     }
                     return Place::new(sandbox, false, control);
                 }
@@ -137,14 +138,8 @@ impl Bench<'_> {
         lock(&self.turn)
     }
 
-    pub fn steps(&self) -> MutexGuard<'_, Vec<String>> {
-        lock(&self.steps)
-    }
-
-    /// Makes a change that `undo` can take back.
-    pub fn undoably<T>(&self, control: &Control, change: impl FnOnce() -> Result<T>) -> Result<T> {
-        let before = mark(&self.sandbox, control)?;
-        change().inspect(|_| self.steps().push(before))
+    pub fn is_own_sandbox(&self, id: &str) -> bool {
+        lock(&self.workshop.places).iter().any(|place| place.sandbox.id() == id)
     }
 
     pub fn fork(&self, request: &ForkSandbox, control: &Control) -> Result<String> {
@@ -162,8 +157,7 @@ impl Bench<'_> {
         let named = lock(&self.workshop.names).get(id_or_name).cloned();
         let info =
             self.workshop.client.snapshot(named.as_deref().unwrap_or(id_or_name)).info(control)?;
-        let is_of = |place: &Arc<Place>| info.sandbox.as_deref() == Some(place.sandbox.id());
-        match lock(&self.workshop.places).iter().any(is_of) {
+        match info.sandbox.is_some_and(|id| self.is_own_sandbox(&id)) {
             true => Ok(info.id),
             false => {
                 Err(Error::invalid(format!("{id_or_name:?} is a snapshot of another sandbox")))

@@ -5,8 +5,8 @@ mod snapshot;
 
 pub use compare::Changes;
 use sandbank_api::{
-    ForkSandbox, GcReport, LogEntry, RawPath, ReadLog, RestoreReport, RestoreSnapshot, Result,
-    SandboxInfo, SnapshotInfo, TakeSnapshot, VerifyReport,
+    ForkSandbox, GcReport, LogEntry, MergeFrom, RawPath, ReadLog, RestoreReport, RestoreSnapshot,
+    Result, SandboxInfo, SnapshotInfo, TakeSnapshot, UndoStep, VerifyReport,
 };
 pub(crate) use snapshot::SNAPSHOTS;
 pub use snapshot::Snapshot;
@@ -26,6 +26,18 @@ impl Sandbox {
     pub fn restore(&self, request: &RestoreSnapshot, control: &Control) -> Result<RestoreReport> {
         request.paths.iter().flatten().try_for_each(RawPath::check)?;
         self.post("/restore", request, control)
+    }
+
+    /// Takes back the changes of one step, and keeps all later ones.
+    pub fn undo(&self, request: &UndoStep, control: &Control) -> Result<RestoreReport> {
+        request.paths.iter().flatten().try_for_each(RawPath::check)?;
+        self.post("/undo", request, control)
+    }
+
+    /// Brings in what another sandbox or a snapshot has changed since the two parted.
+    pub fn merge(&self, request: &MergeFrom, control: &Control) -> Result<RestoreReport> {
+        request.paths.iter().flatten().try_for_each(RawPath::check)?;
+        self.post("/merge", request, control)
     }
 
     /// Makes a sandbox with the same files. If the call is stopped, none is left behind.

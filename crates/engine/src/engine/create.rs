@@ -276,6 +276,7 @@ fn new_record(
         head: base.as_ref().map(|base| base.info.id.clone()),
         base: base.map(Into::into),
         layers: Vec::new(),
+        lineage: None,
         restoring: None,
         warnings,
         env,

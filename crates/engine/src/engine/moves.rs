@@ -41,7 +41,7 @@ fn take_over(engine: &Engine, found: Claimed, mut record: Record) -> Result<Opti
     };
     record.head = record.base.as_ref().map(|base| base.info.id.clone());
     (record.image_layer, record.moves) = (base_image.layer().into(), Some(claim.moves + 1));
-    (record.layers, record.restoring) = (Vec::new(), None);
+    (record.layers, record.restoring, record.lineage) = (Vec::new(), None, None);
     if record.state == SandboxState::Paused {
         record.enter(SandboxState::Stopped);
     }

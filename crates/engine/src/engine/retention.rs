@@ -1,11 +1,12 @@
 //! Keeps the store sound and small.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::sync::Arc;
 use std::time::Duration;
 
 use sandbank_api::{ErrorCode, GcReport, Result, VerifyReport, now_ms};
+use sandbank_store::Snapshot;
 
 use super::Engine;
 use super::prune::free_unused;
@@ -98,19 +99,18 @@ impl Services {
         let (store, settings) = (&self.history.store, &self.settings);
         self.release_stray_holds()?;
         let oldest_kept = now_ms().saturating_sub(settings.automatic_max_age.as_millis() as u64);
-        let (mut newer_by_sandbox, mut removed) = (HashMap::new(), 0);
-        for info in store
-            .snapshots()?
-            .into_iter()
-            .rev()
-            .map(|snapshot| snapshot.info)
-            .filter(|info| info.automatic || info.has_expired())
-        {
-            let newer = newer_by_sandbox.entry(info.sandbox).or_insert(0);
-            if !info.automatic
-                || *newer >= settings.keep_automatic
-                || info.created_at_ms < oldest_kept
-            {
+        let mut newer_by_sandbox = HashMap::new();
+        let (due, staying): (Vec<_>, Vec<_>) =
+            store.snapshots()?.into_iter().rev().partition(|Snapshot { info, .. }| {
+                let newer = newer_by_sandbox.entry(info.sandbox.clone()).or_insert(0);
+                *newer += usize::from(info.automatic);
+                let is_thinned =
+                    *newer > settings.keep_automatic || info.created_at_ms < oldest_kept;
+                if info.automatic { is_thinned } else { info.has_expired() }
+            });
+        let (pinned, mut removed) = (self.pinned(&staying, &due)?, 0);
+        for Snapshot { info, .. } in due {
+            if !(info.automatic && pinned.contains(&info.id)) {
                 match store.remove_snapshot(&info.id) {
                     Ok(()) => removed += 1,
                     // Another server was quicker.
@@ -118,9 +118,26 @@ impl Services {
                     Err(error) => return Err(error),
                 }
             }
-            *newer += usize::from(info.automatic);
         }
         free_unused(self)?;
         Ok(removed)
+    }
+
+    /// The snapshots that outlast thinning: merge bases, those that were given a name, and the one
+    /// that each log adds up to. Holds speak for the sandboxes of other servers.
+    fn pinned(&self, staying: &[Snapshot], due: &[Snapshot]) -> Result<HashSet<String>> {
+        let mut pinned: HashSet<_> = self.state.log_tips()?.into_iter().collect();
+        let (holds, records) = (self.history.store.holds()?, self.state.sandboxes()?);
+        let held = holds.iter().map(|(_, held)| held);
+        let of_snapshots = staying.iter().chain(held).map(|it| it.info.lineage.clone());
+        let lineages = of_snapshots.chain(records.iter().map(|(record, _)| record.lineage()));
+        pinned.extend(lineages.flat_map(|lineage| lineage.ancestors).map(|it| it.snapshot));
+
+        // To name a snapshot is to make a child of it with the same files.
+        let roots: HashMap<_, _> = due.iter().map(|it| (&it.info.id, &it.root)).collect();
+        for Snapshot { info, root } in staying.iter().filter(|it| it.info.name.is_some()) {
+            pinned.extend(info.parent.clone().filter(|parent| roots.get(parent) == Some(&root)));
+        }
+        Ok(pinned)
     }
 }

@@ -144,6 +144,7 @@ impl Engine {
                 created_at_ms: now_ms(),
                 metadata: Default::default(),
                 expires_at_ms: None,
+                lineage: crate::record::lineage::of_copy(&original.info),
                 ..original.info
             };
             Ok(writer.commit(Snapshot { info, root: original.root })?.info)

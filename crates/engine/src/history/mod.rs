@@ -2,14 +2,19 @@
 
 mod full_disk;
 mod in_use;
+mod merge;
 mod pages;
 mod recording;
 mod session;
+mod three_way;
 mod tip;
+mod undo;
 
 use std::sync::Arc;
 
-use sandbank_api::{ErrorCode, RestoreReport, RestoreSnapshot, Result, TakeSnapshot};
+use sandbank_api::{
+    ErrorCode, MergeFrom, RawPath, RestoreReport, RestoreSnapshot, Result, TakeSnapshot, UndoStep,
+};
 use sandbank_store::Snapshot;
 
 use crate::lender::{Lifecycle, OwnerRef};
@@ -100,10 +105,7 @@ impl History {
         mut request: RestoreSnapshot,
         cancel: &Cancel,
     ) -> Result<RestoreReport> {
-        for path in request.paths.iter_mut().flatten() {
-            *path = plain_path(path)?;
-        }
-        self.owner.get()?.tell_of_rollback().await?;
+        self.prepare_change(&mut request.paths).await?;
         let first = request.clone();
         let mut restored = self.in_session(cancel, |session| session.restore(first, false)).await;
         if restored.as_ref().is_err_and(|error| error.code == ErrorCode::NoSpace && !error.partial)
@@ -112,6 +114,35 @@ impl History {
             restored = self.in_session(cancel, again).await;
         }
         restored.map_err(|error| error.during("cannot restore"))
+    }
+
+    pub async fn undo(
+        self: &Arc<Self>,
+        mut request: UndoStep,
+        cancel: &Cancel,
+    ) -> Result<RestoreReport> {
+        self.prepare_change(&mut request.paths).await?;
+        let undone = self.in_session(cancel, |session| session.undo(request)).await;
+        undone.map_err(|error| error.during("cannot undo"))
+    }
+
+    /// `request.other` is a snapshot. With `is_of_sandbox`, it was just taken for this call.
+    pub async fn merge(
+        self: &Arc<Self>,
+        mut request: MergeFrom,
+        is_of_sandbox: bool,
+        cancel: &Cancel,
+    ) -> Result<RestoreReport> {
+        self.prepare_change(&mut request.paths).await?;
+        let merge = move |session: &mut Session| session.merge(request, is_of_sandbox);
+        self.in_session(cancel, merge).await.map_err(|error| error.during("cannot merge"))
+    }
+
+    async fn prepare_change(&self, paths: &mut Option<Vec<RawPath>>) -> Result<()> {
+        for path in paths.iter_mut().flatten() {
+            *path = plain_path(path)?;
+        }
+        self.owner.get()?.tell_of_rollback().await
     }
 
     async fn in_session<T: Send + 'static>(

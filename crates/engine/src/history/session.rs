@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sandbank_api::{
-    Context, Error, ErrorCode, LogEntry, LogEvent, RawPath, RestoreReport, RestoreSnapshot, Result,
-    SnapshotInfo, TakeSnapshot, now_ms,
+    Context, Error, ErrorCode, Lineage, LogEntry, LogEvent, RawPath, RestoreReport,
+    RestoreSnapshot, Result, SnapshotInfo, TakeSnapshot, now_ms,
 };
 use sandbank_history::{
     Captured, Draft, Exclusions, Files, Partial, Recollection, Scope, Subject, capture,
@@ -20,7 +20,7 @@ use super::{History, Occasion, full_disk};
 use crate::Cancel;
 use crate::lender::Lifecycle;
 use crate::machine::Stillness;
-use crate::record::Record;
+use crate::record::{Record, lineage};
 use crate::room::Bound;
 use crate::services::OpenImage;
 use crate::tenant::Viewer;
@@ -47,6 +47,31 @@ pub struct Session {
     pub bound: Option<Arc<Bound>>,
     /// The machine's slot.
     pub _lock: OwnedMutexGuard<()>,
+}
+
+/// What a restore puts in place.
+pub struct Target {
+    wanted: Snapshot,
+    /// It names the snapshot by its id.
+    request: RestoreSnapshot,
+    warning: Option<String>,
+    /// It is the result of an undo or a merge, so the sandbox stays on its line.
+    is_merged: bool,
+}
+
+/// The files just before a restore.
+pub struct Present {
+    before: Snapshot,
+    /// All of them, even where the disk had no room for all of `before`.
+    root: Root,
+    /// On a full disk: what `before` lacks.
+    left_out: Option<Vec<RawPath>>,
+}
+
+impl From<Snapshot> for Present {
+    fn from(before: Snapshot) -> Self {
+        Self { root: before.root.clone(), before, left_out: None }
+    }
 }
 
 /// Absolute, and free of `..`, which a snapshot cannot resolve without following links.
@@ -88,13 +113,42 @@ impl Session {
         Ok(taken)
     }
 
+    /// A passing snapshot, from which the files do not change until the guard is dropped.
+    pub(super) fn hold_and_take(&mut self) -> Result<(Stillness, Snapshot)> {
+        let (writer, still) = (self.writer()?, self.hold_still()?);
+        let captured = self.capture(&Exclusions::new(&[], self.mounts())?, &writer)?;
+        Ok((still, self.commit(writer, captured, TakeSnapshot::default(), Occasion::Passing)?))
+    }
+
+    /// For an automatic snapshot that is made now, and leaves out what the last one did.
+    pub(super) fn describe(&self, lineage: Lineage) -> SnapshotInfo {
+        let last = self.cache.last.as_ref().map(|last| &last.info);
+        let earlier = lineage.ancestors.iter().map(|ancestor| ancestor.at_ms);
+        let earlier = earlier.chain(last.map(|last| last.created_at_ms));
+        SnapshotInfo {
+            id: new_snapshot_id(),
+            parent: self.record.head.clone(),
+            sandbox: Some(self.record.id.clone()),
+            automatic: true,
+            image: self.record.image.clone(),
+            image_fingerprint: self.image.fingerprint.clone(),
+            created_at_ms: earlier.fold(now_ms(), |time, other| time.max(other.saturating_add(1))),
+            skipped: last.map(|last| last.skipped.clone()).unwrap_or_default(),
+            skipped_count: last.map_or(0, |last| last.skipped_count),
+            tenant: self.record.tenant.clone(),
+            network: self.record.network.rules.clone().filter(|rules| rules.closes_anything()),
+            lineage,
+            ..SnapshotInfo::default()
+        }
+    }
+
     pub fn restore_on_full_disk(&mut self, request: RestoreSnapshot) -> Result<RestoreReport> {
         let _loan = self.history.services.room.lend();
         let is_store_here = self.bound.take().is_some();
         self.restore(request, is_store_here)
     }
 
-    fn stop(&self) -> impl Fn() -> bool + Sync + use<> {
+    pub(super) fn stop(&self) -> impl Fn() -> bool + Sync + use<> {
         let (cancel, deleting) = (self.cancel.clone(), self.history.slot.closing.clone());
         let bound = self.bound.clone();
         move || {
@@ -162,32 +216,24 @@ impl Session {
         occasion: Occasion,
     ) -> Result<Snapshot> {
         let Captured { root, report, lesson, .. } = captured;
-        let created_at_ms = now_ms();
+        let plain = self.describe(self.record.lineage());
         let info = SnapshotInfo {
-            id: new_snapshot_id(),
             name: request.name,
-            parent: self.record.head.clone(),
-            sandbox: Some(self.record.id.clone()),
             automatic: !matches!(occasion, Occasion::Asked | Occasion::Rescue),
-            image: self.record.image.clone(),
-            image_fingerprint: self.image.fingerprint.clone(),
-            created_at_ms,
             exclude: request.exclude,
             skipped: report.skipped,
             skipped_count: report.skipped_count,
-            stored_bytes: 0,
             metadata: request.metadata,
-            tenant: self.record.tenant.clone(),
-            network: self.record.network.rules.clone().filter(|rules| rules.closes_anything()),
-            lineage: Default::default(),
             expires_at_ms: (request.retention)
-                .map(|seconds| created_at_ms + (seconds * 1000.0).round() as u64),
+                .map(|seconds| plain.created_at_ms + (seconds * 1000.0).round() as u64),
+            ..plain
         };
         let serves_again = |last: &Snapshot| {
             (info.automatic
                 && last.info.automatic
                 && last.root == root
                 && last.info.network == info.network
+                && last.info.lineage == info.lineage
                 && last.info.skipped == info.skipped)
                 && info.created_at_ms.abs_diff(last.info.created_at_ms)
                     < REUSE_WITHIN.as_millis() as u64
@@ -264,31 +310,45 @@ impl Session {
             .history
             .find(&Viewer::Of(self.record.tenant.clone()), &request.snapshot)?;
         self.history.services.image_of(&self.record)?.require_carries(&wanted.info)?;
-        let request_by_id = {
-            let mut by_id = request.clone();
-            by_id.snapshot = wanted.info.id.clone();
-            by_id
-        };
-        let then = self.image.under(&wanted);
+        let event =
+            LogEvent::Restore { snapshot: wanted.info.id.clone(), paths: request.paths.clone() };
+        let target = self.target(wanted, request, false)?;
+        if !is_full {
+            let (_still, before) = self.hold_and_take()?;
+            return self.put_in_place(target, before.into(), event);
+        }
+        let (writer, _still) = (self.writer()?, self.hold_still()?);
+        let (before, root, left_out, _lease) =
+            self.keep_what_fits(writer, target.request.paths.as_deref(), &target.wanted.info)?;
+        self.put_in_place(target, Present { before, root, left_out: Some(left_out) }, event)
+    }
+
+    /// Fails if this server cannot show the snapshot.
+    pub(super) fn target(
+        &self,
+        wanted: Snapshot,
+        mut request: RestoreSnapshot,
+        is_merged: bool,
+    ) -> Result<Target> {
+        request.snapshot = wanted.info.id.clone();
         let warning = match &self.files {
             Files::Plain(plain) => plain
-                .check(&then, request.paths.as_deref(), &self.stop())
+                .check(&self.image.under(&wanted), request.paths.as_deref(), &self.stop())
                 .during(&wanted.info.id)?,
             Files::Overlay(_) => None,
         };
-        let writer = self.writer()?;
-        let _still = self.hold_still()?;
-        let (before, present, left_out, _lease) = if is_full {
-            let (before, present, left_out, lease) =
-                self.keep_what_fits(writer, request.paths.as_deref(), &wanted.info)?;
-            (before, present, left_out, Some(lease))
-        } else {
-            let captured = self.capture(&Exclusions::new(&[], self.mounts())?, &writer)?;
-            let before =
-                self.commit(writer, captured, TakeSnapshot::default(), Occasion::Passing)?;
-            (before.clone(), before.root, Vec::new(), None)
-        };
+        Ok(Target { wanted, request, warning, is_merged })
+    }
 
+    /// Changes the files, and logs that as a step. The sandbox must be held still.
+    pub(super) fn put_in_place(
+        &mut self,
+        Target { wanted, request, warning, is_merged }: Target,
+        Present { before, root: present, left_out }: Present,
+        event: LogEvent,
+    ) -> Result<RestoreReport> {
+        let (then, is_full) = (self.image.under(&wanted), left_out.is_some());
+        let left_out = left_out.unwrap_or_default();
         // What is read-only is as the snapshot has it, or the check above would have said so.
         let (read_only, mut paths) = (self.files.read_only_paths(), request.paths.clone());
         if let Some(paths) = &mut paths {
@@ -309,26 +369,38 @@ impl Session {
             return Err(Error::cancelled());
         }
         // So that a server that is killed from here on finishes the restore when it starts again.
-        self.update(|record| record.restoring = Some(request_by_id))?;
+        self.update(|record| record.restoring = Some(request.clone()))?;
         let changed = in_use.commit(ready);
         self.history.slot.gate.note_change();
         let known = &self.record.warnings;
         let is_whole = changed.is_ok() && request.paths.is_none();
+        let lineage = match (is_whole, is_merged) {
+            (true, true) => Some(wanted.info.lineage.clone()),
+            (true, false) => Some(lineage::after_restore(&wanted.info)),
+            (false, _) => self.record.lineage.clone(),
+        };
         let recorded = self.update(|record| {
+            record.lineage.clone_from(&lineage);
             record.restoring = None;
             let is_news = |warning: &String| !known.contains(warning);
             record.warnings.extend(warning.filter(is_news));
             record.warnings.extend(full_disk::warning(&before.info.id, &left_out));
             record.head = if is_whole { Some(wanted.info.id.clone()) } else { record.head.take() };
         });
+        self.record.lineage = lineage;
+        if is_whole && is_merged {
+            // It then serves as the snapshot after the step, if the files are just as it has them.
+            self.cache.last = Some(wanted.clone());
+        }
         // A snapshot of the result would read each restored file again, and a full disk has no room.
         let is_known = is_whole && wanted.info.exclude.is_empty() && in_use.left.is_empty();
         let after = match (is_known, is_full) {
-            (true, _) if is_full || !self.owner.is_tracked() => Some(Ok(wanted.clone())),
+            (true, _) if is_full || !(is_merged || self.owner.is_tracked()) => {
+                Some(Ok(wanted.clone()))
+            }
             (_, true) => Some(Err(Error::new(ErrorCode::NoSpace, "the server's disk is full"))),
             _ => None,
         };
-        let event = LogEvent::Restore { snapshot: wanted.info.id, paths: request.paths };
         let LogEntry { id: step, uncovered, .. } = self.note_step(event, &before, after);
         let changed = changed.and_then(|changed| recorded.map(|()| changed)).map_err(|error| {
             error.after_changing(format_args!(

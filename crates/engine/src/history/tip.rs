@@ -65,6 +65,7 @@ impl Session {
         let rules = self.record.network.rules.as_ref().filter(|rules| rules.closes_anything());
         let serves = |Snapshot { info, .. }: &Snapshot| {
             info.network.as_ref() == rules
+                && info.lineage == self.record.lineage()
                 && self.record.mounted_paths().is_empty()
                 && now_ms().abs_diff(info.created_at_ms) < REUSE_WITHIN.as_millis() as u64
                 && self.image.bare.store.snapshot(&info.id).is_ok()

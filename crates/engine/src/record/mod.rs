@@ -1,6 +1,7 @@
 //! Sandboxes and volumes as they are stored. Nothing here does any work.
 
 mod clock;
+pub mod lineage;
 mod network;
 mod notes;
 mod steps;
@@ -40,6 +41,9 @@ pub struct Record {
     pub layers: Vec<String>,
     /// The parent of its next snapshot.
     pub head: Option<String>,
+    /// Once a merge or a restore has changed it. Until then it follows from `base`.
+    #[serde(default)]
+    pub lineage: Option<sandbank_api::Lineage>,
     /// A restore that has begun to change its files and not yet finished.
     pub restoring: Option<RestoreSnapshot>,
     pub warnings: Vec<String>,

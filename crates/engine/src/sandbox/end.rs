@@ -134,7 +134,8 @@ impl Sandbox {
             tracing::info!(sandbox = id, "deleted a sandbox");
             // The second is from before its server joined a cluster.
             let holders = [record.holder()].into_iter().chain(record.moves.map(|_| id.clone()));
-            let released = (holders.filter(|_| record.base.is_some()))
+            let merged = record.lineage.as_ref().map(|_| record.merge_holder());
+            let released = (holders.filter(|_| record.base.is_some()).chain(merged))
                 .try_for_each(|holder| services.history.store.release(&holder));
             // The marked row stays if the store is away, and the next start tries again.
             let cleared = released

@@ -130,7 +130,6 @@ impl State {
     }
 
     /// The ids of those of all sandboxes. Without one, the next changes cannot be listed.
-    #[allow(dead_code, reason = "for retention")]
     pub fn log_tips(&self) -> Result<Vec<String>> {
         let tips = self.tips("SELECT snapshot FROM log_tips", &[])?;
         Ok(tips.into_iter().map(|tip| tip.info.id).collect())

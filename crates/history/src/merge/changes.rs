@@ -1,6 +1,6 @@
 //! The three sides of a merge, and how they differ once times are set aside.
 
-use sandbank_api::{RawPath, Result};
+use sandbank_api::{Error, ErrorCode, RawPath, Result};
 use sandbank_store::Meta;
 
 use crate::diff::same_bytes;
@@ -24,6 +24,21 @@ pub struct Change {
 }
 
 impl Sides<'_> {
+    /// Refuses a path of the scope that no merge could change, since it is likely a mistake.
+    pub fn require_paths(&self, scope: &Scope) -> Result<()> {
+        for path in scope.paths.iter().flatten() {
+            let fault = match [self.base, self.ours, self.theirs].map(|view| view.lookup(path)) {
+                _ if scope.exclusions.covers(path) => {
+                    "is in a mount, or was left out of the snapshot"
+                }
+                [Ok(None), Ok(None), Ok(None)] => "is on neither side (links are not followed)",
+                _ => continue,
+            };
+            return Err(Error::new(ErrorCode::NotFound, format!("{path} {fault}")));
+        }
+        Ok(())
+    }
+
     /// Sorted by name, each folder before its content.
     pub(super) fn their_changes(&self, scope: &Scope, stop: Stop) -> Result<Vec<Change>> {
         let with_ours = |difference: Result<Difference>| {

@@ -157,11 +157,11 @@ impl Merger<'_> {
         let our_first = differences(base, ours, &whole, self.stop)
             .find(|difference| difference.as_ref().map_or(true, |it| is_history(&it.path)));
         if our_first.transpose()?.is_none() {
-            // Their index too, or it would not fit their commits.
-            for change in
-                changes.iter_mut().filter(|it| part(repository, &it.path) == Part::Scratch)
-            {
-                change.base.clone_from(&change.ours);
+            // Our index would not fit their commits, and we have staged nothing in it.
+            if changes.iter().any(|change| part(repository, &change.path) == Part::History) {
+                let scratch =
+                    changes.iter_mut().filter(|it| part(repository, &it.path) == Part::Scratch);
+                scratch.for_each(|change| change.base.clone_from(&change.ours));
             }
             return Ok((changes, false));
         } else if !is_repository(theirs, repository)? {

@@ -85,8 +85,8 @@ impl Merger<'_> {
             return self.take(&path, theirs);
         }
         match (&ours, &theirs) {
-            // Both did away with the file, and one made a folder.
-            (Some(_), None) if is_folder(&ours) => Ok(()),
+            // Both did away with what was there, and one put something of another kind.
+            (Some(_), None) if is_folder(&ours) || base.is_none() => Ok(()),
             (None, Some(_)) if is_folder(&theirs) && !is_folder(&base) => self.take(&path, theirs),
             _ if self.keeps_noise(&path, is_folder(&ours) || is_folder(&theirs))? => Ok(()),
             (Some(ours), Some(theirs)) if ours.kind() == theirs.kind() => {

@@ -16,7 +16,7 @@ use std::collections::BTreeSet;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use sandbank_api::limits::MAX_MERGE_PATHS;
-use sandbank_api::{Error, ErrorCode, OnConflict, RawPath, Result};
+use sandbank_api::{Error, OnConflict, RawPath, Result};
 use sandbank_store::{Root, Writer};
 
 pub use changes::Sides;
@@ -50,15 +50,6 @@ pub struct Merged {
 /// is committed. What differs from ours has the present time.
 pub fn merge(sides: Sides, options: &MergeOptions, writer: &Writer, stop: Stop) -> Result<Merged> {
     let MergeOptions { scope, on_conflict, name } = options;
-    for path in scope.paths.iter().flatten() {
-        let found = [sides.base, sides.ours, sides.theirs].map(|view| view.lookup(path));
-        let fault = match found {
-            _ if scope.exclusions.covers(path) => "is in a mount, or was left out of the snapshot",
-            [Ok(None), Ok(None), Ok(None)] => "is on neither side (links are not followed)",
-            _ => continue,
-        };
-        return Err(Error::new(ErrorCode::NotFound, format!("{path} {fault}")));
-    }
     let mut merger = Merger {
         sides,
         on_conflict: *on_conflict,

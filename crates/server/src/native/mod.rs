@@ -6,6 +6,7 @@ mod extract;
 mod files;
 mod history;
 mod images;
+mod merge;
 mod mounts;
 mod network;
 mod openapi;
@@ -44,6 +45,7 @@ fn routes() -> Routes {
     let routes = sandboxes::routes()
         .merge(operations::routes())
         .merge(history::routes())
+        .merge(merge::routes())
         .merge(snapshots::routes())
         .merge(images::routes())
         .merge(server::routes())
