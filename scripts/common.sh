@@ -96,6 +96,14 @@ install_e2b_sdks() {
         npm_install "$folder" "e2b@$javascript" && touch "$folder/installed-$python-$javascript"
 }
 
+# Installs OpenAI's client for Node.js, which the tests of secrets run in a sandbox.
+install_openai_for_node() {
+    # Later releases need a newer Node.js than Debian has.
+    local folder=$CARGO_TARGET_DIR/tools/openai version=6.49.0
+    [[ -e $folder/installed-$version ]] && return
+    npm_install "$folder" "openai@$version" && touch "$folder/installed-$version"
+}
+
 # Installs all that the tests run, but for Sandbank itself.
 install_test_tools() {
     local browser=chromium
@@ -104,13 +112,14 @@ install_test_tools() {
         libarchive-tools musl openssl procps python3 python3-pip python3-venv rsync sqlite3 \
         uidmap zstd $browser
     install_packages fontconfig gnupg iputils-ping libcap2-bin netbase rpm
-    install_packages bubblewrap default-jre-headless
+    install_packages bubblewrap default-jdk-headless
     # Sandboxes see only the host's /usr.
     [[ -x /usr/bin/npm || -x /usr/local/bin/npm ]] || install_packages nodejs npm
     make_venv .venv
     install_minio
     install_kubernetes
     install_azurite
+    install_openai_for_node
     install_registry
     scripts/emulator-image stable
 }

@@ -39,6 +39,7 @@ from sandbank._native import VERSION as _VERSION
 from sandbank._network import Network, NetworkInfo, PortInfo, Refusal
 from sandbank._readable_files import ReadableFiles
 from sandbank._sandbox import Sandbox
+from sandbank._secrets import Secret
 from sandbank._settings import Metrics
 from sandbank._storage_types import DiskUsage, ItemUsage, Kept, PruneReport
 from sandbank._store import Store
@@ -58,6 +59,7 @@ from sandbank._types import (
     OutputKind,
     SandboxInfo,
     SandboxState,
+    SecretInfo,
     Skipped,
     TransferReport,
     VolumeMount,
@@ -126,6 +128,8 @@ __all__ = [
     "Sandbox",
     "SandboxInfo",
     "SandboxState",
+    "Secret",
+    "SecretInfo",
     "Skipped",
     "Snapshot",
     "Store",

@@ -37,6 +37,7 @@ from sandbank._network import (
     port_info,
 )
 from sandbank._options import encode_path, several
+from sandbank._secrets import Secret, secret_requests
 from sandbank._settings import AnyOnTimeout, Metrics, Settings, sample, size, update_request
 from sandbank._storage_types import PruneReport, prune_report
 from sandbank._store import Comparable, Store, comparable
@@ -100,6 +101,7 @@ class Sandbox:
         volumes: Mapping[str, AnyVolume | VolumeMount] | None = None,
         network: Network | bool | None = None,
         env: Mapping[str, str] | None = None,
+        secrets: Mapping[str, Secret] | None = None,
         metadata: Mapping[str, str] | None = None,
         grants: Iterable[Grant] | None = None,
         timeout: float | None = None,
@@ -121,6 +123,7 @@ class Sandbox:
         connection resumes it. After `retention` seconds paused or stopped, it is deleted.
         It starts with the files of `snapshot`, if any. `image` defaults to that one's, or "host".
         It may be an OCI image, which is pulled if it is missing, or the name of a snapshot.
+        Each of `secrets` is a variable that holds a placeholder, which works only for its hosts.
         `memory` and `disk` are bytes, or text like "2 GiB". Absent limits are the server's.
         `nested` lets commands make user namespaces and mounts, as bubblewrap and Chromium do.
         `durable=False` makes writes quicker, and promises nothing after a crash of the machine.
@@ -138,6 +141,7 @@ class Sandbox:
             "image": image,
             "snapshot": optional_reference(snapshot),
             "env": dict(env or {}),
+            "secrets": secret_requests(secrets),
             "metadata": dict(metadata or {}),
             "grants": [
                 {

@@ -9,6 +9,7 @@ from typing import Literal, TypeAlias, TypedDict
 
 from sandbank import _native
 from sandbank._options import _refuse_unknown
+from sandbank._secrets import Secret, secret_requests
 from sandbank._types import OnTimeout, Reply, _time
 
 AnyOnTimeout: TypeAlias = OnTimeout | Literal["delete", "pause", "stop"]
@@ -21,6 +22,8 @@ class Settings(TypedDict, total=False):
     """Replaces all of the metadata."""
     env: Mapping[str, str | None]
     """For commands that start from now on. None removes a variable."""
+    secrets: Mapping[str, Secret | None]
+    """Adds or changes these, and leaves the others. None removes a secret."""
     memory: int | str
     cpus: float
     processes: int
@@ -47,6 +50,7 @@ def update_request(settings: Settings, present: Callable[[], Reply]) -> dict[str
         "metadata": dict(settings["metadata"]) if "metadata" in settings else None,
         "env": dict(settings.get("env", {})),
         "track": settings.get("track"),
+        "secrets": secret_requests(settings.get("secrets")),
         "limits": {
             "memory": size(settings.get("memory")),
             "cpus": settings.get("cpus"),

@@ -224,6 +224,13 @@ class VolumeMount:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class SecretInfo:
+    hosts: list[str]
+    placeholder: str
+    """What its variable holds inside the sandbox."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class SandboxInfo:
     id: str
     state: SandboxState
@@ -231,6 +238,7 @@ class SandboxInfo:
     metadata: dict[str, str]
     grants: list[Grant]
     volumes: dict[str, VolumeMount] = field(default_factory=dict)
+    secrets: dict[str, SecretInfo] = field(default_factory=dict)
     memory: int | None
     cpus: float | None
     processes: int | None
@@ -268,6 +276,10 @@ def sandbox_info(reply: Reply) -> SandboxInfo:
                 one["volume"], read_only=one["read_only"], frozen=one["frozen"]
             )
             for one in reply["volumes"]
+        },
+        secrets={
+            name: SecretInfo(hosts=one["hosts"], placeholder=one["placeholder"])
+            for name, one in reply.get("secrets", {}).items()
         },
         memory=limits["memory"],
         cpus=limits["cpus"],

@@ -109,7 +109,7 @@ def test_an_update_replaces_the_rules_and_they_read_back_as_given(make_sbx, nati
         ({"mask_request_host": "-https://a"}, "mask request host"),
         ({"mask_request_host": "a\r\nb: c"}, "mask request host"),
         ({"https_ports": [49983]}, "httpsPorts"),
-        ({"rules": {"example.test": [{"transform": {"headers": {"a": "b"}}}]}}, "network.rules"),
+        ({"rules": {"*": [{"transform": {"headers": {"a": "b"}}}]}}, "network.rules"),
         ({"egress_proxy": {"address": "example.test:1080"}}, "egressProxy"),
         ({"dns_servers": ["203.0.113.1"]}, "dnsServers"),
         ({"expose_localhost_ports": False}, "exposeLocalhostPorts"),

@@ -6,7 +6,7 @@ import select
 import socket
 
 import pytest
-from e2b import BuildException, Sandbox, SandboxException, Secret, Template, TemplateException
+from e2b import BuildException, Sandbox, SandboxException, Template, TemplateException
 
 from sandbank import Images
 from support.e2b import E2b
@@ -115,8 +115,6 @@ def test_an_unknown_template_is_never_pulled(start_server):
         assert select.select([registry], [], [], 0)[0] == []
 
 
-def test_builds_and_secrets_say_what_to_use_instead(e2b):
+def test_builds_say_what_to_use_instead(e2b):
     with pytest.raises(BuildException, match="create_snapshot"):
         Template.build(Template().from_base_image(), "built")
-    with pytest.raises(Exception, match=r"does not support secrets; .*envs"):
-        Secret.create("token", "value")

@@ -53,6 +53,14 @@ pub const WATCH_REPLAY_EVENTS: usize = 65_536;
 /// How long a watch goes on recording with nobody listening.
 pub const WATCH_RETENTION: Duration = Duration::from_secs(300);
 
+/// Secrets in one sandbox, and the hosts of each.
+pub const MAX_SECRETS: usize = 256;
+pub const MAX_SECRET_HOSTS: usize = 256;
+/// The longest value of a secret.
+pub const MAX_SECRET_BYTES: usize = 32 * KIB;
+/// The secrets that one tenant keeps by name, outside any sandbox.
+pub const MAX_VAULT_SECRETS: usize = 1000;
+
 /// Bucket mounts in one sandbox.
 pub const MAX_MOUNTS: usize = 100;
 /// How many of a mount's pending changes a reply names; the rest are only counted.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::{Mount, NetworkRules, RawPath, VolumeMount};
+use crate::{Mount, NetworkRules, RawPath, SandboxSecret, SecretInfo, VolumeMount};
 
 /// What a sandbox may use. In a request, an absent limit means the server's default.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -46,6 +46,9 @@ pub struct CreateSandbox {
     pub snapshot: Option<String>,
     /// Given to every command.
     pub env: BTreeMap<String, String>,
+    /// By the name of the variable that holds each one's placeholder.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub secrets: BTreeMap<String, SandboxSecret>,
     /// The caller's own notes, shown in listings.
     pub metadata: BTreeMap<String, String>,
     pub grants: Vec<Grant>,
@@ -119,6 +122,10 @@ pub struct UpdateSandbox {
     pub metadata: Option<BTreeMap<String, String>>,
     /// Set for commands that start from now on. Null removes a variable.
     pub env: BTreeMap<String, Option<String>>,
+    /// As in a create, and null removes one. A change holds from the sandbox's next request.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    #[schema(value_type = Object)]
+    pub secrets: BTreeMap<String, Option<SandboxSecret>>,
     /// Replaces all of the lifetime.
     pub lifetime: Option<Lifetime>,
     /// They hold at once, for processes that are running too. `disk` cannot change.
@@ -181,6 +188,8 @@ pub struct SandboxInfo {
     /// As they were last set.
     #[serde(default)]
     pub volumes: Vec<VolumeMount>,
+    #[serde(default)]
+    pub secrets: BTreeMap<String, SecretInfo>,
     /// The limits in force.
     pub limits: Limits,
     /// Its commands may make user namespaces and mounts.

@@ -8,11 +8,12 @@ use std::path::{self, Path, PathBuf};
 use clap::Args;
 use sandbank_api::{
     Compression, Context, CreateSandbox, Error, Grant, Limits, Mount, NetworkRules, RawPath,
-    Result, VolumeMount, WORKSPACE, parse_size,
+    Result, SandboxSecret, VolumeMount, WORKSPACE, is_variable_name, parse_size,
 };
 use sandbank_manifest::{Manifest, parse_mount_argument};
 
 pub const MOUNT_SYNTAX: &str = "URL:PATH[:rw]";
+pub const SECRET_SYNTAX: &str = "NAME@HOST[,HOST]";
 
 /// What a new sandbox is made of.
 #[derive(Args)]
@@ -54,6 +55,9 @@ pub struct SandboxArguments {
     /// Show a volume at PATH; :frozen gives a read-only copy as of the start
     #[arg(long, value_name = "NAME:PATH[:ro|:frozen]", value_parser = parse_volume)]
     volume: Vec<VolumeMount>,
+    /// Let it use your variable NAME in HTTPS requests to HOST, without seeing its value
+    #[arg(long, value_name = SECRET_SYNTAX)]
+    secret: Vec<String>,
     /// Let no connection out
     #[arg(long, conflicts_with_all = ["allow", "deny"])]
     no_network: bool,
@@ -79,6 +83,7 @@ impl SandboxArguments {
         request.grants = grant.iter().map(|text| parse_grant(text)).collect::<Result<_>>()?;
         request.mounts = mount.iter().map(|text| parse_mount(text)).collect::<Result<_>>()?;
         request.volumes = self.volume;
+        request.secrets = secrets(&self.secret)?;
         (request.nested, request.durable) = (self.nested, self.durable);
         let manifest = manifest.as_deref().map(Manifest::read).transpose()?.unwrap_or_default();
         let mut request = manifest.complete(request);
@@ -161,6 +166,30 @@ pub fn environment(variables: &[String]) -> Result<BTreeMap<String, String>> {
         }),
     };
     variables.iter().map(pair).collect()
+}
+
+/// Reads each `NAME@HOST`, with the value that this process has. Not left to clap, whose errors
+/// repeat what may be the value.
+pub fn secrets(arguments: &[String]) -> Result<BTreeMap<String, SandboxSecret>> {
+    let mut secrets = BTreeMap::<String, SandboxSecret>::new();
+    for argument in arguments {
+        let parts = argument.split_once('@').filter(|(name, _)| is_variable_name(name));
+        let (name, hosts) = parts.ok_or_else(|| {
+            Error::invalid(
+                "write --secret like API_KEY@api.example.com: the name of a variable, with no $ \
+                 and no value, and the hosts that it is for",
+            )
+        })?;
+        let value = std::env::var(name).map_err(|_| {
+            // With `$NAME@HOST`, the shell has put the value here.
+            let is_usual = !name.contains(|letter: char| letter.is_ascii_lowercase());
+            let shown = if is_usual { name } else { "before the @" };
+            Error::invalid(format!("--secret: the variable {shown} is not set, or is not text"))
+        })?;
+        let new = SandboxSecret { value: value.into(), hosts: Vec::new() };
+        secrets.entry(name.into()).or_insert(new).hosts.extend(hosts.split(',').map(String::from));
+    }
+    Ok(secrets)
 }
 
 /// Reads a number of seconds, or a duration with units.

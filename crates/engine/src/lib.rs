@@ -9,7 +9,7 @@
 //! 1. `record`, `settings`, `room` and `state`: what is stored, and where.
 //! 2. `machine`: one guest and its processes.
 //! 3. `services`: what the server has one of.
-//! 4. `files`, `commands`, `history`, `mounts`, `network` and `metrics`: the features of one sandbox.
+//! 4. `files`, `commands`, `history`, `mounts`, `network`, `secrets` and `metrics`: the features of one sandbox.
 //!    They borrow its machine through `lender`. `volumes` and `spares` run machines of their own.
 //! 5. `sandbox`: the owner of a record, a phase and a machine.
 //! 6. `registry`, and `engine`.
@@ -30,6 +30,7 @@ mod record;
 mod registry;
 mod room;
 mod sandbox;
+mod secrets;
 mod services;
 mod settings;
 mod spares;
@@ -54,18 +55,21 @@ pub use history::History;
 pub use metrics::Capacity;
 pub use mounts::Mounts;
 pub use operations::{Operation, Operations};
-pub use record::{Note, Notes, Port, Presets};
+pub use record::{HeaderRules, Note, Notes, Port, Presets, clean_secret};
 pub use sandbank_guest::Account;
 pub use sandbank_image::{Registries, Registry};
 pub use sandbank_jail::{
     CgroupChoice, GrantRule, available_memory, machine_memory, make_private_folder, obtain_cgroup,
     run_as_helper,
 };
-pub use sandbank_network::HostSettings;
+pub use sandbank_network::{
+    HeaderRule, HostSettings, PairMatch, RequestMatch, SetHeader, TextMatch,
+};
 pub use sandbank_store::is_snapshot_id;
 pub use sandbox::{Hooks, Sandbox, Turn};
-pub use services::{Claimed, Presence, Scans};
+pub use services::{Claimed, Presence, Scans, VaultSecret, VaultSecrets};
 pub use settings::{BucketSettings, Node, Profile, Secrets, Settings, check_quota};
+pub use state::write_private;
 pub use tenant::Owner;
 pub use tokio_util::sync::CancellationToken as Cancel;
 

@@ -51,7 +51,7 @@ pub use privilege::{Privilege, claim_data_folder};
 use root::Unmounts;
 pub use root::{LAYERS, RootFolders, RootFs, Storage};
 use size::Seat;
-pub use size::Size;
+pub use size::{Size, TRUST_FILES, TRUST_FOLDER};
 pub use volume::VolumeFolder;
 
 /// The program re-runs itself as the launcher. Call this first in `main`; if it returns a code,

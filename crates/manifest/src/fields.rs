@@ -67,16 +67,19 @@ impl Field {
                 if let [(key, Node::Text(name))] = &entries[..]
                     && plain_key(key) == "env"
                 {
-                    return env::var(name).map_err(|error| {
-                        let state =
-                            if error == VarError::NotPresent { "set" } else { "valid Unicode" };
-                        self.fault(format!("the variable {} is not {state}", shown_key(name)))
-                    });
+                    return self.variable(name);
                 }
             }
             Node::Null | Node::List(_) => {}
         }
         Err(self.fault("expected one value, or { env = \"NAME\" }"))
+    }
+
+    pub fn variable(&self, name: &str) -> Result<String> {
+        env::var(name).map_err(|error| {
+            let state = if error == VarError::NotPresent { "set" } else { "valid Unicode" };
+            self.fault(format!("the variable {} is not {state}", shown_key(name)))
+        })
     }
 
     pub fn parsed<T>(&self, expected: &str, parse: impl FnOnce(&str) -> Option<T>) -> Result<T> {

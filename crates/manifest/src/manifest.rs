@@ -4,6 +4,7 @@ use std::path::{self, Path, PathBuf};
 
 use sandbank_api::{
     Context, CreateSandbox, Error, ErrorCode, Grant, Limits, Mount, NetworkRules, RawPath, Result,
+    SandboxSecret,
 };
 
 use crate::document::{Node, from_json, from_toml};
@@ -18,6 +19,7 @@ const KEYS: &[&str] = &[
     "version",
     "image",
     "env",
+    "secrets",
     "limits",
     "nested",
     "durable",
@@ -95,6 +97,11 @@ impl Manifest {
         {
             settings.env.insert(name.clone(), value.text()?);
         }
+        for (name, field) in
+            top.optional("secrets", |all| all.entries(str::to_owned))?.iter().flatten()
+        {
+            settings.secrets.insert(name.clone(), secret(name, field)?);
+        }
         settings.limits = top.optional("limits", limits)?.unwrap_or_default();
         settings.nested = top.optional("nested", Field::flag)?.unwrap_or_default();
         settings.durable = top.optional("durable", Field::flag)?;
@@ -117,6 +124,12 @@ impl Manifest {
         request.nested |= self.settings.nested;
         request.durable = request.durable.or(self.settings.durable);
         request.track = request.track.or(self.settings.track);
+        env.retain(|name, _| !request.secrets.contains_key(name));
+        let secrets =
+            self.settings.secrets.iter().filter(|(name, _)| !request.env.contains_key(*name));
+        for (name, secret) in secrets {
+            request.secrets.entry(name.clone()).or_insert_with(|| secret.clone());
+        }
         env.append(&mut request.env);
         request.limits = Limits {
             memory: request.limits.memory.or(limits.memory),
@@ -148,6 +161,26 @@ fn check_version(field: &Field) -> Result<()> {
             Err(Error::new(ErrorCode::Unsupported, message))
         }
     }
+}
+
+/// Its hosts, or a table with those and the variable that has the value.
+fn secret(name: &str, field: &Field) -> Result<SandboxSecret> {
+    let host = |field: &Field| Ok(field.text()?.trim().to_owned());
+    let (variable, hosts) = match field.node {
+        Node::List(_) => (None, field.items().iter().map(host).collect::<Result<_>>()?),
+        Node::Table(_) if field.table()?.get("value").is_none() => {
+            let table = field.table_of(&["hosts", "env"])?;
+            table.required("hosts", |_| Ok(()))?;
+            (table.optional("env", Field::text)?, table.each("hosts", host)?)
+        }
+        _ => {
+            return Err(field.fault(
+                "expected a list of hosts, or a table with `hosts` and `env`; the value comes \
+                 from a variable, never from the file",
+            ));
+        }
+    };
+    Ok(SandboxSecret { value: field.variable(variable.as_deref().unwrap_or(name))?.into(), hosts })
 }
 
 fn limits(field: &Field) -> Result<Limits> {

@@ -1,9 +1,8 @@
 //! The tenants and the hashes of their keys. They are one document, which is a stored format.
 
 use std::collections::{BTreeMap, HashMap};
-use std::fs::{self, File};
-use std::io::{ErrorKind, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::fs;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -12,7 +11,7 @@ use sandbank_api::{
     Context, CreateKey, Error, ErrorCode, KeyInfo, NewKey, Quota, Result, TenantInfo, now_ms,
     random_hex,
 };
-use sandbank_engine::{Cancel, Engine, check_quota};
+use sandbank_engine::{Cancel, Engine, check_quota, write_private};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, watch};
 
@@ -156,7 +155,8 @@ impl Tenants {
         let bytes = match &self.keeper {
             Keeper::Folder(folder) => tokio::task::block_in_place(|| {
                 let bytes = Book::revised(read(folder)?.as_deref(), &change)?;
-                write(folder, &bytes).during(FILE).map(|()| bytes)
+                // A key that was revoked must not come back after a power cut.
+                write_private(folder, FILE, &bytes).during(FILE).map(|()| bytes)
             })?,
             Keeper::Cluster(peers) => {
                 let bytes = peers.secret.change_tenants(|old| Book::revised(old, &change)).await?;
@@ -232,15 +232,4 @@ fn read(folder: &Path) -> Result<Option<Vec<u8>>> {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         read => read.map(Some).during(FILE),
     }
-}
-
-/// A key that was revoked must not come back after a power cut.
-fn write(folder: &Path, bytes: &[u8]) -> std::io::Result<()> {
-    let next = folder.join(FILE).with_extension("next");
-    let mut file =
-        File::options().write(true).create(true).truncate(true).mode(0o600).open(&next)?;
-    file.write_all(bytes)?;
-    file.sync_all()?;
-    fs::rename(next, folder.join(FILE))?;
-    File::open(folder)?.sync_all()
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import uuid
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from agents.sandbox._mount_security import redact_mount_error_data
@@ -18,6 +19,7 @@ from agents.sandbox.snapshot import SnapshotBase, SnapshotSpec, resolve_snapshot
 
 from sandbank._connection import ServerOptions
 from sandbank._options import _refuse_unknown
+from sandbank._secrets import Secret
 from sandbank.openai_agents._mounts import MountFields
 from sandbank.openai_agents._session import SandbankSandboxSession
 from sandbank.openai_agents._snapshot import SandbankSnapshot
@@ -36,7 +38,8 @@ class SandbankSandboxClient(BaseSandboxClient[SandbankSandboxClientOptions | Non
     """Runs each session in a Sandbank sandbox. It finds its server as `Sandbox.create` does.
 
     `mount_fields` adds fields of Sandbank's mounts, such as keys or a `profile`, to the manifest's
-    mounts. It is keyed by their paths, and is never part of a saved state.
+    mounts. It is keyed by their paths. `secrets` are as for `Sandbox.create`. Neither is ever part
+    of a saved state.
     """
 
     backend_id = "sandbank"
@@ -46,12 +49,14 @@ class SandbankSandboxClient(BaseSandboxClient[SandbankSandboxClientOptions | Non
         self,
         *,
         mount_fields: MountFields | None = None,
+        secrets: Mapping[str, Secret] | None = None,
         instrumentation: Instrumentation | None = None,
         dependencies: Dependencies | None = None,
         **server: Unpack[ServerOptions],
     ) -> None:
         _refuse_unknown(server, ServerOptions.__optional_keys__)
         self._server, self._mount_fields = server, dict(mount_fields or {})
+        self._secrets = dict(secrets or {})
         self._instrumentation, self._dependencies = instrumentation, dependencies
 
     @redact_mount_error_data
@@ -84,7 +89,7 @@ class SandbankSandboxClient(BaseSandboxClient[SandbankSandboxClientOptions | Non
         return await self._open(state)
 
     async def _open(self, state: SandbankSandboxSessionState) -> SandbankSession:
-        inner = SandbankSandboxSession(state, self._server, self._mount_fields)
+        inner = SandbankSandboxSession(state, self._server, self._mount_fields, self._secrets)
         # First, since it runs the application's sinks, which may fail.
         session = SandbankSession(
             inner, instrumentation=self._instrumentation, dependencies=self._resolve_dependencies()

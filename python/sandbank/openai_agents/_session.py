@@ -18,6 +18,7 @@ from agents.sandbox.types import ExposedPortEndpoint
 from sandbank import errors
 from sandbank._async import AsyncSandbox
 from sandbank._connection import ServerOptions
+from sandbank._secrets import Secret
 from sandbank._types import Grant, SandboxInfo, SandboxState
 from sandbank.openai_agents import _errors
 from sandbank.openai_agents._errors import log
@@ -46,9 +47,14 @@ class SandbankSandboxSession(FileCalls, PtyCalls, SavingCalls):
     """The provider's session. `SandbankSandboxClient` makes it, and wraps it."""
 
     def __init__(
-        self, state: SandbankSandboxSessionState, server: ServerOptions, mount_fields: MountFields
+        self,
+        state: SandbankSandboxSessionState,
+        server: ServerOptions,
+        mount_fields: MountFields,
+        secrets: dict[str, Secret],
     ) -> None:
         self.state, self._server, self._mount_fields = state, server, mount_fields
+        self._secrets = secrets
         self._phase = _Phase.UNSTARTED
         self._made_sandbox = False  # And no start has succeeded in it.
         self._used_since_saving = False
@@ -107,6 +113,7 @@ class SandbankSandboxSession(FileCalls, PtyCalls, SavingCalls):
             options.image if saved is None else None,
             snapshot=saved,
             network=options.network,
+            secrets=self._secrets,
             metadata={**options.metadata, SESSION_KEY: str(state.session_id)},
             grants=self._grants(),
             timeout=options.timeout,
@@ -130,6 +137,8 @@ class SandbankSandboxSession(FileCalls, PtyCalls, SavingCalls):
         self.state.unsaved |= self._is_marked_unsaved
         if self.state.unsaved or self.state.options.timeout is not None:
             await self.sandbox.set_timeout(self.state.options.timeout)
+        if self._secrets or info.secrets:
+            await self.sandbox.update(secrets={**dict.fromkeys(info.secrets), **self._secrets})
         await self.sandbox.resume()
         if info.state is SandboxState.STOPPED:
             # Nothing uses them, so the start can attach them afresh, with the keys of today.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use sandbank_api::{Error, Lifetime, Limits, OnTimeout, Result, UpdateSandbox, parse_size};
 
 use super::create::parse_note;
-use crate::arguments::{environment, parse_seconds};
+use crate::arguments::{SECRET_SYNTAX, environment, parse_seconds, secrets};
 use crate::signals;
 use crate::stdio::print_json;
 
@@ -28,6 +28,12 @@ pub struct Arguments {
     /// Remove a variable
     #[arg(long, value_name = "NAME")]
     unset_env: Vec<String>,
+    /// Add a secret, or change one, from your variable NAME
+    #[arg(long, value_name = SECRET_SYNTAX)]
+    secret: Vec<String>,
+    /// Remove a secret
+    #[arg(long, value_name = "NAME")]
+    unset_secret: Vec<String>,
     /// Add a note, or change one
     #[arg(long, value_name = "KEY=VALUE", value_parser = parse_note)]
     metadata: Vec<(String, String)>,
@@ -98,6 +104,10 @@ pub fn main(arguments: Arguments) -> Result<u8> {
     request.track = arguments.track;
     request.env.extend(arguments.unset_env.into_iter().map(|name| (name, None)));
     request.env.extend(environment(&arguments.env)?.into_iter().map(|(name, to)| (name, Some(to))));
+    request.secrets.extend(arguments.unset_secret.into_iter().map(|name| (name, None)));
+    request
+        .secrets
+        .extend(secrets(&arguments.secret)?.into_iter().map(|(name, to)| (name, Some(to))));
 
     let (sandbox, control) = (crate::client()?.sandbox(&arguments.id), signals::control());
     let before = sandbox.info(&control)?;

@@ -26,9 +26,10 @@ use crate::history::History;
 use crate::lender::{Lifecycle, OwnerRef};
 use crate::machine::{MachineSlot, PreparedGroup};
 use crate::room::Room;
+use crate::secrets::Secrets;
 use crate::services::Services;
 use crate::settings::{check_environment, check_timeout};
-use crate::{Cancel, blocking};
+use crate::{Cancel, blocking, unless_cancelled};
 pub use command::Command;
 use output::OutputLog;
 pub use output::{Output, OutputItem, OutputReader};
@@ -56,6 +57,7 @@ pub struct Commands {
     room: Arc<Room>,
     slot: Arc<MachineSlot>,
     history: Arc<History>,
+    secrets: Arc<Secrets>,
     known: Mutex<Known>,
 }
 
@@ -73,9 +75,10 @@ impl Commands {
         services: &Services,
         slot: Arc<MachineSlot>,
         history: Arc<History>,
+        secrets: Arc<Secrets>,
     ) -> Arc<Self> {
         let room = Arc::clone(&services.room);
-        Arc::new(Self { owner, room, slot, history, known: Mutex::default() })
+        Arc::new(Self { owner, room, slot, history, secrets, known: Mutex::default() })
     }
 
     pub fn running(&self) -> usize {
@@ -134,10 +137,10 @@ impl Commands {
         let owner = self.owner.get()?;
         Arc::clone(&owner).ensure_running().await?;
         let record = owner.current_record();
-        let mut env = record.environment();
-        env.extend(request.env);
-        let image_path = record.image_path;
         let machine = self.owner.machine().await?;
+        let env =
+            unless_cancelled(cancel, self.secrets.prepare(&machine, &record, request.env)).await?;
+        let image_path = record.image_path;
         let PreparedGroup { id, group, placement, descriptors } = machine.take_group().await?;
         let mut info = CommandInfo {
             id,

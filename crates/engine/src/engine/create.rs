@@ -15,7 +15,9 @@ use sandbank_store::Snapshot;
 use super::Engine;
 use crate::Cancel;
 use crate::mounts::cannot_mount;
-use crate::record::{Clock, Notes, Record, StoredMount, StoredNetwork, check_lifetime};
+use crate::record::{
+    Clock, HeaderRules, Notes, Record, StoredMount, StoredNetwork, StoredSecrets, check_lifetime,
+};
 use crate::sandbox::{Parts, Phase, RootState, Sandbox};
 use crate::services::{BaseImage, HOST_IMAGE, Services};
 use crate::settings::{check_environment, check_limits, check_sandbox_name, check_timeout};
@@ -32,6 +34,8 @@ pub struct DoorOptions {
     /// The engine's own ids have a digit after `sb`, so a door's must have a letter there.
     pub id: Option<String>,
     pub notes: Notes,
+    /// Without them, a fork has those of its original.
+    pub header_rules: Option<HeaderRules>,
     pub set_up: Option<SetUp>,
 }
 
@@ -98,6 +102,7 @@ impl Engine {
         (like.env, like.grants, like.limits) = (record.env, record.grants, record.limits);
         like.mounts = record.mounts.into_iter().map(|stored| stored.mount).collect();
         like.volumes = record.volumes.inherited();
+        like.secrets = record.secrets.variables;
         // If the original has none, those of the snapshot hold.
         like.network = record.network.rules.filter(|rules| rules.closes_anything());
         like.replace_network = like.network.is_some();
@@ -114,13 +119,14 @@ impl Engine {
                 set_up(fork, cancel).await
             })
         }));
+        options.header_rules.get_or_insert(record.secrets.header_rules);
         self.create_near(like, options, record.base.as_ref().map(Snapshot::from), cancel).await
     }
 
     async fn create_near(
         &self,
         mut request: CreateSandbox,
-        DoorOptions { id, notes, set_up }: DoorOptions,
+        DoorOptions { id, notes, header_rules, set_up }: DoorOptions,
         relative: Option<Snapshot>,
         cancel: &Cancel,
     ) -> Result<SandboxInfo> {
@@ -129,6 +135,7 @@ impl Engine {
         let mounts = std::mem::take(&mut request.mounts);
         let (mut record, base_image) = self.new_record(request, cancel).await?;
         (record.notes, record.is_half_made) = (notes, set_up.is_some());
+        record.secrets.header_rules = header_rules.unwrap_or_default();
         record.mounts = self.check_mounts(mounts, &record, cancel).await?;
         record.clock.run_ms = timeout.map(|one| one.as_millis() as u64);
         let spare = self.pool.take(&self.services, &record);
@@ -230,6 +237,8 @@ fn new_record(
     let mut clock = Clock::default();
     clock.lifetime = check_lifetime(request.lifetime)?;
     check_environment(&request.env)?;
+    let secrets = request.secrets.iter().map(|(name, secret)| (name, Some(secret)));
+    let secrets = StoredSecrets::default().changed(secrets, &request.env)?;
     check_limits(&request.limits)?;
     let mut network = StoredNetwork::new(request.network)?;
     if !request.grants.is_empty() {
@@ -265,7 +274,7 @@ fn new_record(
         ));
     }
     env.extend(request.env);
-    let record = Record {
+    let mut record = Record {
         id: new_id(),
         name: request.name,
         tenant,
@@ -286,6 +295,8 @@ fn new_record(
         mounts: Vec::new(),
         volumes,
         network,
+        secrets: StoredSecrets::default(),
+        sealed_secrets: None,
         limits,
         nested: request.nested,
         durable: request.durable.unwrap_or(true),
@@ -297,5 +308,6 @@ fn new_record(
         moves: services.cluster.as_ref().map(|_| 0),
         unreported_loss: None,
     };
+    record.set_secrets(secrets);
     Ok((record, base_image))
 }

@@ -12,6 +12,7 @@ mod retention;
 mod snapshots;
 mod tenants;
 mod upkeep;
+mod vaults;
 mod volumes;
 
 use std::fs::File;

@@ -37,7 +37,7 @@ impl Engine {
         Err(Error::new(ErrorCode::PermissionDenied, message))
     }
 
-    /// Deletes the sandboxes, volumes and snapshots of `tenant`.
+    /// Deletes the sandboxes, volumes, secrets and snapshots of `tenant`.
     pub async fn clear_out(&self, tenant: &str, cancel: &Cancel) -> Result<()> {
         let own = self.of(Some(tenant.to_owned()));
         // Also those being created, or a later tenant of this name would get them.
@@ -49,6 +49,9 @@ impl Engine {
         }
         for volume in own.list_volumes() {
             own.force_delete_volume(&volume.id, cancel).await?;
+        }
+        if !own.vault().await?.is_empty() {
+            own.change_vault(|secrets| Ok(std::mem::take(secrets))).await?;
         }
         own.with_snapshots(|access| {
             let (store, all) = (&access.history.store, access.history.store.snapshots()?);

@@ -11,6 +11,7 @@ use tokio::time::timeout;
 use super::Engine;
 use super::cluster::keep_saved;
 use super::disk_watcher::watch_disk;
+use super::vaults::follow_vaults;
 use crate::operations::Operation;
 use crate::sandbox::Sandbox;
 use crate::spares::Pool;
@@ -40,6 +41,7 @@ impl Engine {
         tokio::spawn(sample_all(engine()));
         if let Some(node) = &self.settings().node {
             tokio::spawn(keep_saved(engine(), node.snapshot_interval));
+            tokio::spawn(follow_vaults(engine()));
         }
     }
 

@@ -61,6 +61,11 @@ impl Machine {
         self.pin().await
     }
 
+    /// Fills the lists of certificates, which lie beside the files that show its size. It blocks.
+    pub fn show_trust(&self, lists: [Vec<u8>; 3]) -> Result<()> {
+        Ok(self.shown.size.show_trust(lists)?)
+    }
+
     async fn pin(&self) -> Result<()> {
         let mut pinned = self.shown.pinned.lock().await;
         let cores = self.shown.size.cores();

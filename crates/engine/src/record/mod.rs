@@ -4,6 +4,7 @@ mod clock;
 pub mod lineage;
 mod network;
 mod notes;
+mod secrets;
 mod steps;
 mod volumes;
 
@@ -18,6 +19,7 @@ use crate::tenant::Owner;
 pub use clock::{Clock, check_lifetime};
 pub use network::{Port, StoredNetwork};
 pub use notes::{Note, Notes, Presets};
+pub use secrets::{HeaderRules, StoredSecrets, clean_secret};
 pub use steps::{Position, Span, Step};
 pub use volumes::{StoredVolume, VolumeMounts, VolumeRecord};
 
@@ -57,6 +59,11 @@ pub struct Record {
     #[serde(default)]
     pub volumes: VolumeMounts,
     pub network: StoredNetwork,
+    #[serde(default, skip_serializing_if = "StoredSecrets::is_empty")]
+    pub secrets: StoredSecrets,
+    /// Takes the place of `secrets` in the database.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sealed_secrets: Option<String>,
     pub limits: Limits,
     #[serde(default)]
     pub nested: bool,
@@ -98,7 +105,14 @@ impl Record {
 
     /// What every command is given.
     pub fn environment(&self) -> BTreeMap<String, String> {
-        self.notes.presets().env.into_iter().chain(self.env.clone()).collect()
+        let plain = self.notes.presets().env.into_iter().chain(self.env.clone());
+        plain.chain(self.secrets.placeholders()).collect()
+    }
+
+    /// A variable that becomes a secret may have held the value, so it goes.
+    pub fn set_secrets(&mut self, secrets: StoredSecrets) {
+        self.env.retain(|name, _| !secrets.variables.contains_key(name));
+        self.secrets = secrets;
     }
 
     /// Where its grants, buckets and volumes are, which no snapshot covers.

@@ -9,6 +9,7 @@ mod features;
 mod mounts;
 mod phase;
 mod ports;
+mod secrets;
 mod settings;
 mod start;
 mod state;
@@ -37,6 +38,7 @@ use crate::metrics::Monitor;
 use crate::mounts::Mounts;
 use crate::network::Network;
 use crate::record::Record;
+use crate::secrets::Secrets;
 use crate::services::{BaseImage, Services};
 use crate::spares::Spare;
 use crate::state::State;
@@ -56,6 +58,7 @@ pub struct Sandbox {
     pub history: Arc<History>,
     pub mounts: Arc<Mounts>,
     pub(crate) monitor: Monitor,
+    pub(crate) secrets: Arc<Secrets>,
     pub(crate) slot: Arc<MachineSlot>,
     network: Arc<Network>,
     services: Arc<Services>,
@@ -118,11 +121,19 @@ impl Sandbox {
             let lender = OwnerRef::<dyn Lender>::new(Weak::<Self>::clone(this), gone(&id));
             let owner = || OwnerRef::<dyn Lifecycle>::new(Weak::<Self>::clone(this), gone(&id));
             let history = History::new(owner(), Arc::clone(services), Arc::clone(&slot), log);
+            let files = Files::new(&id, lender, Arc::clone(services), Some(Arc::clone(&history)));
+            let secrets = Secrets::new(owner(), services, &network, &files);
             Self {
                 name: record.name.clone(),
                 tenant: record.tenant.clone(),
-                files: Files::new(&id, lender, Arc::clone(services), Some(Arc::clone(&history))),
-                commands: Commands::new(owner(), services, Arc::clone(&slot), Arc::clone(&history)),
+                files,
+                commands: Commands::new(
+                    owner(),
+                    services,
+                    Arc::clone(&slot),
+                    Arc::clone(&history),
+                    Arc::clone(&secrets),
+                ),
                 monitor: Monitor::new(
                     data_dir,
                     &record.folder(),
@@ -132,6 +143,7 @@ impl Sandbox {
                 id,
                 history,
                 mounts,
+                secrets,
                 slot,
                 network,
                 services: Arc::clone(services),
@@ -171,6 +183,7 @@ impl Sandbox {
             metadata: record.metadata.clone(),
             grants: record.grants.clone(),
             volumes: record.volumes.shown(),
+            secrets: record.secrets.shown(),
             limits: record.limits,
             nested: record.nested,
             durable: record.durable,

@@ -26,10 +26,13 @@ impl Sandbox {
             self.history.catch_up(&self.services.stopping).await?;
         }
         let held = self.changing.lock().await;
+        let changes = request.secrets.iter().map(|(name, secret)| (name, secret.as_ref()));
+        let secrets = self.record.lock().secrets.clone().changed(changes, &set)?;
         let limit_change = self.impose(request.limits).await?;
         self.store_change(&held, |record| {
             record.env.retain(|name, _| !request.env.contains_key(name));
             record.env.extend(set);
+            record.set_secrets(secrets);
             record.limits = with_defaults(request.limits, record.limits);
             record.track = request.track.unwrap_or(record.track);
             if let Some(metadata) = request.metadata {
@@ -41,6 +44,7 @@ impl Sandbox {
         })
         .await?;
         limit_change.keep();
+        self.secrets.enforce()?;
         if let Some(machine) = self.slot.current().filter(|_| request.limits != Limits::default()) {
             let limits = self.record.lock().limits;
             // The limits hold by now, so the update has not failed.

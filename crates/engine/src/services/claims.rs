@@ -7,19 +7,16 @@
 use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
-use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
-use ring::rand::SystemRandom;
 use sandbank_api::{Error, ErrorCode, Result, is_volume_id};
 use sandbank_store::{Ledger, Store, Tag};
 use serde::{Deserialize, Serialize};
 
 use crate::record::{Base, Record};
 use crate::settings::Node;
+use crate::state::Seal;
 use crate::tenant::{Owner, check_count};
 
 const CLAIMS: &str = "claims";
-const LABEL: &str = "sandbank-claim ";
-const VERSION: &str = "1\n";
 /// Few writers compete for an entry, so a few tries settle it.
 const TRIES: usize = 50;
 
@@ -41,7 +38,8 @@ pub struct Claims {
     pub node: Node,
     pub ledger: Ledger,
     store: Store,
-    key: LessSafeKey,
+    /// A record holds variables, secrets and buckets' keys, which the store must not show.
+    seal: Seal,
     /// Some MinIO releases carry out a swap of an entry that is gone, so none may overlap an erase.
     turns: [Mutex<()>; 256],
 }
@@ -73,26 +71,13 @@ impl Claims {
                 Err(Error::new(ErrorCode::Unavailable, format!("the node {name} has no lease")))
             }
         }))?;
-        let key = blake3::derive_key("sandbank claims", node.secret.expose().as_bytes());
-        let key =
-            UnboundKey::new(&CHACHA20_POLY1305, &key).map_err(|_| Error::internal("a bad key"))?;
+        let seal = Seal::new("claim", &node.secret)?;
         let turns = std::array::from_fn(|_| Mutex::new(()));
-        Ok(Self { node, ledger, store: store.clone(), key: LessSafeKey::new(key), turns })
+        Ok(Self { node, ledger, store: store.clone(), seal, turns })
     }
 
     fn turn(&self, id: &str) -> MutexGuard<'_, ()> {
         self.turns[usize::from(blake3::hash(id.as_bytes()).as_bytes()[0])].lock()
-    }
-
-    /// A record holds variables and buckets' keys, which the store must not show.
-    fn seal(&self, id: &str, claim: &Claim) -> Result<Vec<u8>> {
-        let failed = |_| Error::internal("cannot encrypt a claim");
-        let nonce: [u8; NONCE_LEN] =
-            ring::rand::generate(&SystemRandom::new()).map_err(failed)?.expose();
-        let mut body = serde_json::to_vec(claim).map_err(std::io::Error::from)?;
-        let once = Nonce::assume_unique_for_key(nonce);
-        self.key.seal_in_place_append_tag(once, Aad::from(id), &mut body).map_err(failed)?;
-        Ok([LABEL.as_bytes(), VERSION.as_bytes(), &nonce, &body].concat())
     }
 
     pub fn read(&self, id: &str) -> Result<Option<(Claim, Tag)>> {
@@ -104,19 +89,11 @@ impl Claims {
                 format!("the claim on {id} is damaged, or is of a cluster with another secret");
             Error::new(ErrorCode::Corrupt, message)
         };
-        let rest = bytes.strip_prefix(LABEL.as_bytes()).ok_or_else(damaged)?;
-        let rest = rest.strip_prefix(VERSION.as_bytes()).ok_or_else(|| {
-            let message = format!("the claim on {id} has a version above 1; upgrade Sandbank");
-            Error::new(ErrorCode::Unsupported, message)
-        })?;
-        let (nonce, body) = rest.split_first_chunk().ok_or_else(damaged)?;
-        let (once, mut body) = (Nonce::assume_unique_for_key(*nonce), body.to_vec());
-        let json = self.key.open_in_place(once, Aad::from(id), &mut body).map_err(|_| damaged())?;
-        Ok(Some((serde_json::from_slice(json).map_err(|_| damaged())?, tag)))
+        Ok(Some((self.seal.open(id, &bytes)?.ok_or_else(damaged)?, tag)))
     }
 
     pub fn swap(&self, id: &str, claim: &Claim, from: Option<&Tag>) -> Result<bool> {
-        self.ledger.swap(&format!("{CLAIMS}/{id}"), self.seal(id, claim)?, from)
+        self.ledger.swap(&format!("{CLAIMS}/{id}"), self.seal.close(id, claim)?, from)
     }
 
     pub fn ids(&self) -> Result<Vec<String>> {

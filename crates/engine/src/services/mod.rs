@@ -8,6 +8,7 @@ mod quotas;
 mod root;
 mod scans;
 mod tombstones;
+mod vaults;
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -35,6 +36,8 @@ pub use images::{BaseImage, HOST_IMAGE};
 pub use root::{mount_root, settle_links};
 pub use scans::{Scans, try_journal};
 pub use tombstones::Tombstones;
+use vaults::Vaults;
+pub use vaults::{Vault, VaultSecret, VaultSecrets};
 
 pub struct Services {
     pub settings: Settings,
@@ -46,6 +49,7 @@ pub struct Services {
     pub cluster: Option<Cluster>,
     pub quotas: RwLock<HashMap<String, Quota>>,
     pub network: Arc<Host>,
+    pub vaults: Vaults,
     /// Marked while a sandbox that is not durable may have files that are not on the disk.
     pub volatile: Unflushed,
     pub stopping: Cancel,
@@ -90,6 +94,7 @@ impl Services {
             cluster,
             quotas,
             network,
+            vaults: Vaults::default(),
             volatile,
             stopping,
         };

@@ -3,6 +3,8 @@
 mod database;
 mod flusher;
 mod log;
+mod seal;
+mod secrets;
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -19,9 +21,13 @@ use crate::record::{Record, VolumeRecord};
 use crate::room::Room;
 use database::{LOG_FILE, Row, Table, damaged, failure, json};
 use flusher::Flusher;
+pub use seal::Seal;
+use secrets::FolderKey;
+pub use secrets::{KEY_FILE, write_private};
 
 /// A change survives a crash of the server at once. One to a record reaches the disk moments later.
 pub struct State {
+    pub key: FolderKey,
     database: Mutex<Connection>,
     flusher: Flusher,
     room: Arc<Room>,
@@ -33,7 +39,8 @@ impl State {
     pub fn open(data_dir: &Path, room: Arc<Room>) -> Result<Self> {
         let database = Mutex::new(database::open(data_dir)?);
         let log = File::open(data_dir.join(LOG_FILE)).during(LOG_FILE)?;
-        Ok(Self { database, flusher: Flusher::start(log)?, room, unsaved: Mutex::default() })
+        let key = FolderKey::of(data_dir);
+        Ok(Self { key, database, flusher: Flusher::start(log)?, room, unsaved: Mutex::default() })
     }
 
     /// Blocks until every change to a record so far is on the disk.
@@ -62,7 +69,11 @@ impl State {
 
     /// For a record that could not be saved. [`Self::catch_up`] saves it, unless a newer one is first.
     pub fn save_later(&self, record: &Record) -> Result<()> {
-        let row = Row { id: record.id.clone(), record: json(record)?, flag: false };
+        let row = Row {
+            id: record.id.clone(),
+            record: json(&self.key.close(record.clone())?)?,
+            flag: false,
+        };
         self.unsaved.lock().insert(record.id.clone(), row);
         Ok(())
     }
@@ -95,7 +106,8 @@ impl State {
 
     /// Each sandbox, and whether its deletion was begun.
     pub fn sandboxes(&self) -> Result<Vec<(Record, bool)>> {
-        self.records(Table::Sandboxes)
+        let open = |(record, is_deleted)| Ok((self.key.open(record)?, is_deleted));
+        self.records(Table::Sandboxes)?.into_iter().map(open).collect()
     }
 
     /// Each volume, and whether it is whole: neither still being made nor being deleted.
@@ -117,12 +129,12 @@ impl State {
     }
 
     pub fn save(&self, record: &Record) -> Result<()> {
-        self.put(Table::Sandboxes, &record.id, record, false)
+        self.put(Table::Sandboxes, &record.id, &self.key.close(record.clone())?, false)
     }
 
     /// A restart clears such a sandbox away, unless it is saved again first.
     pub fn save_as_deleted(&self, record: &Record) -> Result<()> {
-        self.put(Table::Sandboxes, &record.id, record, true)
+        self.put(Table::Sandboxes, &record.id, &self.key.close(record.clone())?, true)
     }
 
     pub fn forget(&self, id: &str) -> Result<()> {

@@ -21,6 +21,11 @@ pub const ONLINE: &str = "cpuset/cpuset.cpus";
 pub const QUOTA: &str = "sys/fs/cgroup/cpu.max";
 pub const PROCESSES: &str = "sys/fs/cgroup/pids.max";
 
+/// For files of the server's that must be in no snapshot. They start empty, since only the guest can
+/// make a file here.
+pub const TRUST_FOLDER: &str = "/sys/sandbank";
+pub const TRUST_FILES: [&str; 3] = ["ca-bundle.pem", "ca-extra.pem", "ca-bundle.jks"];
+
 /// Version 2's names for files of version 1 that read the same.
 const ALIASES: [(&str, &str); 3] = [
     ("memory.max", "memory/memory.limit_in_bytes"),
@@ -52,14 +57,17 @@ pub fn mount_sys(
     is_nested: bool,
 ) -> io::Result<OwnedFd> {
     fs::create_dir_all("/sys")?;
-    mount("tmpfs", "/sys", "tmpfs", MountFlags::NOSUID, c"mode=755,size=1m,nr_inodes=64")?;
+    mount("tmpfs", "/sys", "tmpfs", MountFlags::NOSUID, c"mode=755,size=16m,nr_inodes=64")?;
     let folder = File::open("/sys")?;
     let hidden = |name: &str| format!("/sys/{name}");
-    for path in ["cpuset", &PROCESSORS[1..], &CGROUPS[1..]] {
+    for path in ["cpuset", &PROCESSORS[1..], &CGROUPS[1..], &TRUST_FOLDER[1..]] {
         fs::create_dir_all(hidden(path))?;
     }
     File::create(hidden(MEMINFO))?;
     File::create(hidden(ONLINE))?;
+    for name in TRUST_FILES {
+        File::create(hidden(&format!("{TRUST_FOLDER}/{name}")[1..]))?;
+    }
     if !shown.has("") {
         imitate_version_2(shown, &hidden(&CGROUPS[1..]))?;
     }

@@ -19,6 +19,7 @@ use crate::MemoryUse;
 use crate::cgroup::quota_text;
 pub(crate) use cores::Seat;
 pub(crate) use covers::{PROCESSORS, Shown, mount_sys};
+pub use covers::{TRUST_FILES, TRUST_FOLDER};
 
 pub struct Size {
     /// The writable side of the covers, which no command can reach.
@@ -82,11 +83,17 @@ impl Size {
         }
     }
 
+    /// Fills each of [`TRUST_FILES`].
+    pub fn show_trust(&self, contents: [Vec<u8>; 3]) -> io::Result<()> {
+        let write = |(name, content)| self.write(&format!("{TRUST_FOLDER}/{name}")[1..], content);
+        TRUST_FILES.into_iter().zip(&contents).try_for_each(write)
+    }
+
     /// In place, since the file is mounted, and so that no reader finds it empty.
-    fn write(&self, name: &str, text: &str) -> io::Result<()> {
+    fn write(&self, name: &str, text: &impl AsRef<[u8]>) -> io::Result<()> {
         let flags = OFlags::WRONLY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         let file = File::from(openat(&self.folder, name, flags, Mode::empty())?);
-        file.write_all_at(text.as_bytes(), 0)?;
-        file.set_len(text.len() as u64)
+        file.write_all_at(text.as_ref(), 0)?;
+        file.set_len(text.as_ref().len() as u64)
     }
 }

@@ -15,6 +15,8 @@ pub struct Remembered {
     /// The allow and deny lists as they were given, since the engine's are a translation.
     pub allow_out: Option<Vec<String>>,
     pub deny_out: Option<Vec<String>>,
+    /// The header rules as they are shown, with no value that may be secret.
+    pub rules: Option<serde_json::Value>,
     pub allow_internet_access: Option<bool>,
     pub allow_public_traffic: Option<bool>,
     pub mask_request_host: Option<String>,
@@ -49,7 +51,7 @@ impl Remembered {
         ];
         let env = variables.map(|(name, value)| (name.to_owned(), value)).into();
         let notes = Notes::of(self).and(&Presets { env, has_public_ports: self.is_public() });
-        DoorOptions { id: Some(id), notes, set_up: None }
+        DoorOptions { id: Some(id), notes, ..DoorOptions::default() }
     }
 
     pub fn is_public(&self) -> bool {

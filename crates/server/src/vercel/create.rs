@@ -106,6 +106,7 @@ async fn start(
         (request.timeout, request.lifetime) =
             (Some(seconds(note.config.timeout_ms)), note.config.lifetime());
         request.network = note.config.policy.as_ref().map(Policy::rules).or(request.network.take());
+        options.header_rules = settings.header_rules;
         if let Some(env) = settings.env {
             request.env.retain(|name, _| !inherited.config.env_names.contains(name));
             request.env.extend(env);

@@ -23,6 +23,7 @@ mod shapes;
 mod snapshots;
 mod source;
 pub mod token;
+mod transforms;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use sandbank_api::{Error, NetworkInfo, NetworkRules, Result};
+use sandbank_engine::HeaderRules;
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
 
-use super::failure::unsupported;
+use super::transforms::{self, Rule, Summary};
 
 /// As the SDK sends it.
 #[derive(Deserialize)]
@@ -15,7 +15,7 @@ use super::failure::unsupported;
 pub struct AskedPolicy {
     mode: Option<String>,
     /// Each domain with the rules for its requests.
-    allow: Option<BTreeMap<String, Vec<Map<String, Value>>>>,
+    allow: Option<BTreeMap<String, Vec<Rule>>>,
     subnets: Option<Subnets>,
 }
 
@@ -39,33 +39,29 @@ pub enum Policy {
         allowed: Option<Vec<String>>,
         #[serde(rename = "deniedCIDRs")]
         denied: Option<Vec<String>>,
+        #[serde(rename = "injectionRules", default)]
+        transforms: Vec<Summary>,
     },
 }
 
 impl AskedPolicy {
-    pub fn check(self) -> Result<Policy> {
+    /// Only the engine keeps the header rules, since their values are secret.
+    pub fn check(self) -> Result<(Policy, HeaderRules)> {
         let has_lists = self.allow.is_some() || self.subnets.is_some();
         match (self.mode.as_deref(), has_lists) {
-            (Some("allow-all"), false) => return Ok(Policy::AllowAll),
-            (Some("deny-all"), false) => return Ok(Policy::DenyAll),
+            (Some("allow-all"), false) => return Ok((Policy::AllowAll, HeaderRules::default())),
+            (Some("deny-all"), false) => return Ok((Policy::DenyAll, HeaderRules::default())),
             (None | Some("custom"), true) => {}
             _ => {
                 let message = "networkPolicy takes the mode allow-all or deny-all, or else lists";
                 return Err(Error::invalid(message));
             }
         }
-        let domains = self.allow.unwrap_or_default();
-        for (domain, rules) in &domains {
-            if let Some(action) = rules.iter().flat_map(Map::keys).max_by_key(|key| *key != "match")
-            {
-                return Err(unsupported(format!(
-                    "networkPolicy: the {action:?} rule for {domain:?} is not supported, since \
-                     Sandbank does not read a sandbox's HTTP requests; allow the domain with no rules"
-                )));
-            }
-        }
-        let Subnets { allow, deny } = self.subnets.unwrap_or_default();
-        Ok(Policy::Custom { domains: domains.into_keys().collect(), allowed: allow, denied: deny })
+        let allow = self.allow.unwrap_or_default();
+        let domains = allow.keys().cloned().collect();
+        let (header_rules, transforms) = transforms::translate(allow)?;
+        let Subnets { allow: allowed, deny: denied } = self.subnets.unwrap_or_default();
+        Ok((Policy::Custom { domains, allowed, denied, transforms }, header_rules))
     }
 }
 
@@ -78,7 +74,12 @@ impl Policy {
         let is_subnet = |entry: &String| entry.contains('/') || entry.parse::<IpAddr>().is_ok();
         let (allowed, domains) = allow.unwrap_or(vec!["*".into()]).into_iter().partition(is_subnet);
         let some = |list: Vec<String>| Some(list).filter(|list| !list.is_empty());
-        Some(Self::Custom { domains, allowed: some(allowed), denied: some(deny) })
+        Some(Self::Custom {
+            domains,
+            allowed: some(allowed),
+            denied: some(deny),
+            transforms: Vec::new(),
+        })
     }
 
     pub fn rules(&self) -> NetworkRules {
@@ -86,7 +87,7 @@ impl Policy {
         match self {
             Self::AllowAll => {}
             Self::DenyAll => rules.enabled = false,
-            Self::Custom { domains, allowed, denied } => {
+            Self::Custom { domains, allowed, denied, .. } => {
                 let entries = domains.iter().chain(allowed.iter().flatten()).cloned();
                 rules.allow = domains.iter().all(|domain| domain != "*").then(|| entries.collect());
                 rules.deny = denied.clone().unwrap_or_default();

@@ -71,7 +71,7 @@ pub async fn update(
 
 async fn apply(door: &Door, sandbox: &Arc<Sandbox>, mut settings: Settings) -> Outcome<()> {
     let _turn = sandbox.turn().await;
-    let (before, has_policy) = (Vercel::of(sandbox), settings.network_policy.is_some());
+    let before = Vercel::of(sandbox);
     let config = settings.laid_over(before.config.clone())?;
     if let Some(mounts) = &settings.mounts {
         drives::volumes_for(door, &before.project, mounts)?;
@@ -82,8 +82,9 @@ async fn apply(door: &Door, sandbox: &Arc<Sandbox>, mut settings: Settings) -> O
         chosen = Some(door.snapshot(id).await.map_err(missing)?.id);
     }
     // The engine may still refuse these two, so they come first.
-    if has_policy {
+    if let Some(header_rules) = settings.header_rules {
         sessions::enforce(sandbox, config.policy.clone()).await?;
+        sandbox.set_header_rules(header_rules).await?;
     }
     let mut request = UpdateSandbox::default();
     if let Some(env) = settings.env {

@@ -137,11 +137,12 @@ pub async fn set_policy(
     Running(session): Running,
     Document(policy): Document<AskedPolicy>,
 ) -> Reply {
-    let policy = policy.check()?;
+    let (policy, header_rules) = policy.check()?;
     door.change(|door, _| async move {
         let _turn = session.sandbox.turn().await;
         session.require_running()?;
         enforce(&session.sandbox, Some(policy)).await?;
+        session.sandbox.set_session_header_rules(Some(header_rules)).await?;
         Ok(json!({ "session": session.shape(&door) }))
     })
     .await
@@ -186,6 +187,7 @@ pub async fn begin(door: &Door, turn: &Turn, cancel: &Cancel) -> Outcome<()> {
     rewind(sandbox, cancel).await?;
     let note = Vercel::of(sandbox);
     enforce(sandbox, note.config.policy.clone()).await?;
+    sandbox.set_session_header_rules(None).await?;
     Vercel::change(sandbox, Vercel::begin_session).await?;
     drives::resume_with_mounts(door, turn, &note, cancel).await?;
     Ok(files::make_working_folder(sandbox, cancel).await?)

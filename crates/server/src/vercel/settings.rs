@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use sandbank_api::{Error, Limits, Result};
+use sandbank_engine::HeaderRules;
 use serde::{Deserialize, Deserializer};
 
 use super::drives::DriveMount;
@@ -27,7 +28,10 @@ pub struct Settings {
     pub tags: Option<BTreeMap<String, String>>,
     pub mounts: Option<BTreeMap<String, DriveMount>>,
     pub resources: Option<Resources>,
-    pub network_policy: Option<AskedPolicy>,
+    network_policy: Option<AskedPolicy>,
+    /// Those of the policy, if one was given, once [`Self::laid_over`] has read it.
+    #[serde(skip)]
+    pub header_rules: Option<HeaderRules>,
     ports: Option<BTreeSet<u16>>,
     timeout: Option<u64>,
     persistent: Option<bool>,
@@ -87,7 +91,9 @@ impl Settings {
                  the server's network.open",
             ));
         }
-        let policy = self.network_policy.take().map(AskedPolicy::check).transpose()?;
+        let policy;
+        (policy, self.header_rules) =
+            self.network_policy.take().map(AskedPolicy::check).transpose()?.unzip();
         let config = Config {
             region: self.region.take().unwrap_or(config.region),
             failover_regions: self.failover_regions.take().unwrap_or(config.failover_regions),

@@ -21,6 +21,8 @@ use options::{Options, USAGE};
 
 const SEARCH_PATH: &[u8] = b"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const ALWAYS_KEPT: [&[u8]; 5] = [b"TERM", b"COLORTERM", b"LANG", b"LANGUAGE", b"TZ"];
+/// Variables that name a file here make programs trust the server, in a sandbox that has secrets.
+const TRUST_FOLDER: &[u8] = b"/sys/sandbank/";
 const USER_ID: u32 = 1000;
 
 /// Names and values.
@@ -112,6 +114,7 @@ fn environment<'a>(
             || options.kept_variables.contains(&name)
             || ALWAYS_KEPT.contains(&name)
             || name.starts_with(b"LC_")
+            || value.windows(TRUST_FOLDER.len()).any(|part| part == TRUST_FOLDER)
         {
             set(&mut environment, name, value.into());
         }

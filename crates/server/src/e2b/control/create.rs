@@ -156,10 +156,12 @@ pub async fn create(
                 return Ok((StatusCode::CREATED, Json(connection(&engine, &sandbox, &domain))));
             }
         }
+        let header_rules = new.network.as_ref().map(Network::header_rules).transpose()?;
         let (mut request, note) = new.translate(&engine, uri.path().starts_with("/v2/")).await?;
         request.timeout = Some(run_timeout(timeout));
         let is_stock = request.image.is_none() && request.snapshot.is_none();
         let mut options = Remembered { idempotency, ..note }.options();
+        options.header_rules = header_rules;
         if is_stock {
             options.set_up =
                 Some(Box::new(|new, cancel| Box::pin(async move { furnish(&new, &cancel).await })));

@@ -92,6 +92,7 @@ pub async fn get(
     let network = json!({
         "allowOut": note.allow_out,
         "denyOut": note.deny_out,
+        "rules": note.rules,
         "maskRequestHost": note.mask_request_host,
         "httpsPorts": (!note.https_ports.is_empty()).then_some(&note.https_ports),
     });

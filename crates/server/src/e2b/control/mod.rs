@@ -8,6 +8,8 @@ mod list;
 mod network;
 mod page;
 mod reference;
+mod rules;
+mod secrets;
 mod snapshots;
 mod templates;
 
@@ -56,8 +58,11 @@ pub fn router() -> Routes {
         .any("/templates/{id}/files/{*rest}", Node::Any, refuse_builds)
         .any("/templates/{id}/builds/{*rest}", Node::Any, refuse_builds)
         .any("/v2/templates/{id}/builds/{*rest}", Node::Any, refuse_builds)
-        .any("/secrets", Node::Any, refuse_secrets)
-        .any("/secrets/{id}", Node::Any, refuse_secrets)
+        .post("/secrets", Node::Any, secrets::create)
+        .get("/secrets", Node::Any, secrets::list)
+        .get("/secrets/{id}", Node::Any, secrets::get)
+        .post("/secrets/{id}", Node::Any, secrets::update)
+        .delete("/secrets/{id}", Node::Any, secrets::destroy)
         .route_layer(Extension(Arc::new(create::Turns::default())))
         .route_layer(from_fn(require_key))
 }
@@ -66,11 +71,6 @@ async fn refuse_builds() -> Failure {
     let instead = "set a sandbox up and call create_snapshot(name=...), or add an OCI image with \
         `sandbank image pull` or `sandbank image import`; either name serves as a template";
     Failure::unsupported("template builds", instead)
-}
-
-async fn refuse_secrets() -> Failure {
-    let instead = "pass values in envs, or mount a bucket, whose keys stay on the server";
-    Failure::unsupported("secrets", instead)
 }
 
 /// Runs a call that changes something to its end, even if its client goes away.

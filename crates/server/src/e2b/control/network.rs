@@ -1,7 +1,6 @@
 //! E2B's network settings as our rules. There an allowed entry wins over a denied one, and here it
 //! is the other way round, so what is allowed is cut out of what is denied.
 
-use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -10,11 +9,12 @@ use axum::http::StatusCode;
 use axum::http::uri::Authority;
 use ipnet::IpNet;
 use sandbank_api::NetworkRules;
-use sandbank_engine::Engine;
+use sandbank_engine::{Engine, HeaderRules};
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::extract::{Body, Named};
+use super::rules::Rules;
 use super::to_the_end;
 use crate::e2b::failure::{Failure, Outcome};
 use crate::e2b::note::Remembered;
@@ -28,7 +28,7 @@ const MAX_ENTRIES: usize = 4096;
 pub struct Network {
     allow_out: Option<Vec<String>>,
     deny_out: Option<Vec<String>>,
-    rules: Option<BTreeMap<String, Value>>,
+    rules: Option<Rules>,
     egress_proxy: Option<Value>,
     dns_servers: Option<Vec<String>>,
     /// Only in an update. A new sandbox has it beside its `network`.
@@ -72,21 +72,21 @@ impl Network {
         Ok(is_given.then_some(rules))
     }
 
+    pub fn header_rules(&self) -> Outcome<HeaderRules> {
+        self.rules.as_ref().map_or(Ok(HeaderRules::default()), Rules::translate)
+    }
+
     fn remember_out(self, note: &mut Remembered) {
+        note.rules = self.rules.and_then(|rules| rules.shown());
         (note.allow_out, note.deny_out) = (self.allow_out, self.deny_out);
         note.allow_internet_access = self.allow_internet_access;
     }
 
     fn rules_out(&self) -> Outcome<NetworkRules> {
-        if self.rules.as_ref().is_some_and(|rules| !rules.is_empty()) {
-            return Err(Failure::unsupported(
-                "network.rules",
-                "set the headers inside the sandbox",
-            ));
-        } else if self.egress_proxy.is_some() {
+        if self.egress_proxy.is_some() {
             return Err(Failure::unsupported(
                 "egressProxy",
-                "set ALL_PROXY in envs, and allow only the proxy",
+                "set network.proxy in the server's config",
             ));
         } else if self.dns_servers.as_ref().is_some_and(|servers| !servers.is_empty()) {
             return Err(Failure::unsupported(
@@ -172,10 +172,11 @@ pub async fn update(
     if let Some((name, _)) = fixed.iter().find(|(_, is_given)| *is_given) {
         return Err(Failure::invalid(format!("{name} is set when a sandbox is made")));
     }
-    let rules = network.rules_out()?;
+    let (rules, header_rules) = (network.rules_out()?, network.header_rules()?);
     let sandbox = named.running("given new rules", Failure::conflict)?;
     to_the_end(&engine, |_| async move {
         sandbox.set_network(rules).await?;
+        sandbox.set_header_rules(header_rules).await?;
         if sandbox.door_note::<Remembered>().is_some() {
             sandbox.change_door_note(|note| network.remember_out(note)).await?;
         }
