@@ -192,11 +192,11 @@ def test_any_node_serves_every_call(cluster, kubernetes, tmp_path):
 
 
 def test_sandboxes_on_different_nodes_merge(cluster):
-    a = cluster.start("a", "[history]\nkeep_automatic = 1")
+    a = cluster.start("a", "history.keep_automatic = 1")
     key = a.tenant("ann").key
     box = a.with_key(key).create(track=True)
     sh(box, "seq 9 >f")
-    b = cluster.start("b", "[history]\nkeep_automatic = 1")
+    b = cluster.start("b", "history.keep_automatic = 1")
     start = box.snapshot()
     others = (b.with_key(key).create(snapshot=start, name=f"try-{n}") for n in range(9))
     other = next(one.info() for one in others if one.info().node == "b")
