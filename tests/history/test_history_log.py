@@ -177,13 +177,13 @@ def test_a_slow_upload_keeps_no_other_step_waiting(box, call):
     content = noise(4 * MIB)
     source = GatedStream(content if call == "write" else tar_of(member("f", content)), after=MIB)
     with ThreadPoolExecutor(1) as pool:
-        slow = pool.submit(getattr(box.files, call), "slow", source)
+        slow = pool.submit(getattr(box.files, call), "very/slow", source)
         source.reached.wait()
         box.files.write("quick", "")
         source.opened.set()
         slow.result()
     assert [entry.kind for entry in box.log()] == ["file", "file"]
-    assert list(told(box.log()[0])) == ["quick"] and "slow" in told(box.log()[1])
+    assert list(told(box.log()[0])) == ["quick"] and "very" in told(box.log()[1])
 
 
 async def test_the_log_of_a_path_and_its_pages(box, server):
@@ -205,6 +205,29 @@ async def test_the_log_of_a_path_and_its_pages(box, server):
         box.log("../etc")
 
 
+def test_a_step_with_too_many_changes_to_list_is_still_found_by_path(box):
+    deep = "/".join(["d" * 250] * 15)
+    result = box.run(f"mkdir -p {deep}; (cd {deep}; seq 4600 | xargs touch); touch last")
+    [entry] = box.log("last")
+    assert (entry.id, entry.change_count) == (result.step, 4616)
+    assert 4000 < len(entry.changes) < 4600 and box.log("neither") == []
+
+
+def test_steps_go_on_through_a_pause_and_a_stop_and_hold_up_no_delete(box):
+    command = box.start("touch made; sleep 1000")
+    appears(box, "made")
+    box.pause()
+    box.files.write("paused", "")
+    box.stop()
+    wait_until(lambda: not box.log()[0].running, "the command's step to end")
+    box.files.write("stopped", "")
+    assert [list(told(entry)) for entry in box.log()] == [["made"], ["paused"], ["stopped"]]
+    assert box.log()[0].id == command.id and not any(entry.gap for entry in box.log())
+    box.resume()
+    box.start("sleep 1000")
+    box.delete()
+
+
 def test_a_forks_log_begins_with_its_parents_and_outlives_it(start_server):
     server = start_server()
     parent = server.create(track=True)
@@ -212,6 +235,7 @@ def test_a_forks_log_begins_with_its_parents_and_outlives_it(start_server):
     parent.files.write("two", "")
     inherited = parent.log()
     fork, early = parent.fork(), parent.fork(first.after)
+    assert parent.fork(parent.store.name(first.after, "kept")).log() == inherited[:1]
     parent.files.write("not inherited", "")
     fork.files.write("three", "")
     parent.purge()

@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use sandbank_api::{Error, LogEntry, LogEvent, RawPath, Result};
 use sandbank_store::Snapshot;
 
+use crate::network::Network;
 use crate::record::{Span, Step};
 use crate::services::Services;
 pub use changes::{ChangeList, cut};
@@ -45,8 +46,8 @@ pub struct Found {
 }
 
 impl EventLog {
-    pub fn new(id: &str, services: Arc<Services>) -> Arc<Self> {
-        let (recent, tip) = Default::default();
+    pub fn new(id: &str, services: Arc<Services>, network: Arc<Network>) -> Arc<Self> {
+        let (recent, tip) = (Mutex::new(Recent::new(network)), Mutex::default());
         Arc::new(Self { id: id.to_owned(), services, recent, tip })
     }
 

@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use sandbank_api::{Error, LogEntry, LogEvent, RawPath, Result, now_ms, random_hex};
+use sandbank_network::Mark;
 
 use super::Found;
 use super::changes::ChangeList;
+use crate::network::Network;
 use crate::record::{Span, Step};
 
 const MAX_OVERLAPS: usize = 100;
@@ -29,12 +31,15 @@ pub enum Role {
 struct Held {
     step: Arc<Step>,
     role: Role,
+    began: Mark,
     is_shown: bool,
     is_saved: bool,
 }
 
-#[derive(Default)]
 pub struct Recent {
+    network: Arc<Network>,
+    /// When a step last ended. An unexplained one has the hosts since then.
+    last_end: Mark,
     /// By their times.
     steps: BTreeMap<u64, Held>,
     latest_time: u64,
@@ -46,6 +51,14 @@ impl Held {
     fn edit(&mut self) -> &mut Step {
         self.is_saved = false;
         Arc::make_mut(&mut self.step)
+    }
+
+    fn note_hosts(&mut self, network: &Network) {
+        let (hosts, entry) = (network.gateway.hosts_since(self.began), &self.step.entry);
+        if hosts.0 != entry.contacted || hosts.1 != entry.refused {
+            let entry = &mut self.edit().entry;
+            (entry.contacted, entry.refused) = hosts;
+        }
     }
 
     fn gain(&mut self, span: Span, changes: Result<ChangeList>) {
@@ -69,6 +82,11 @@ impl Held {
 }
 
 impl Recent {
+    pub fn new(network: Arc<Network>) -> Self {
+        let last_end = network.gateway.mark();
+        Self { network, last_end, steps: BTreeMap::new(), latest_time: 0, is_in_gap: false }
+    }
+
     pub fn time(&mut self) -> u64 {
         self.latest_time = now_ms().max(self.latest_time + 1);
         self.latest_time
@@ -99,7 +117,14 @@ impl Recent {
             }
         }
         let (at_ms, step) = (entry.at_ms, Arc::new(Step { entry, spans: Vec::new() }));
-        self.steps.entry(at_ms).or_insert(Held { step, role, is_shown: true, is_saved: false })
+        let began = self.network.gateway.mark();
+        self.steps.entry(at_ms).or_insert(Held {
+            step,
+            role,
+            began,
+            is_shown: true,
+            is_saved: false,
+        })
     }
 
     pub fn add(&mut self, id: Option<String>, event: LogEvent) {
@@ -147,6 +172,8 @@ impl Recent {
             return None;
         }
         held.role = Role::Untracked;
+        held.note_hosts(&self.network);
+        self.last_end = self.network.gateway.mark();
         let entry = &mut held.edit().entry;
         entry.running = false;
         self.is_in_gap |= entry.gap.is_some();
@@ -199,15 +226,21 @@ impl Recent {
             commands.into_iter().for_each(|one| one.gain(span.clone(), changes.clone()));
             return last.gain(span, changes);
         }
+        let since = std::mem::replace(&mut self.last_end, self.network.gateway.mark());
+        let hosts = self.network.gateway.hosts_since(since);
         let held = self.hold(None, LogEvent::Unexplained, Role::Untracked);
         let entry = &mut held.edit().entry;
+        (entry.contacted, entry.refused) = hosts;
         (entry.before, entry.after) = (Some(span.before.clone()), Some(span.after.clone()));
         entry.uncovered = uncovered;
         held.gain(span, changes);
     }
 
     /// Oldest first.
-    pub fn shown(&self) -> Vec<Arc<Step>> {
+    pub fn shown(&mut self) -> Vec<Arc<Step>> {
+        for held in self.steps.values_mut().filter(|held| held.step.entry.running) {
+            held.note_hosts(&self.network);
+        }
         self.steps
             .values()
             .filter(|held| held.is_shown)

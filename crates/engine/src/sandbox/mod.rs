@@ -115,8 +115,10 @@ impl Sandbox {
             None => (Arc::default(), Network::new(services, &record)?),
         };
         let (id, data_dir) = (record.id.clone(), &services.settings.data_dir);
-        let (log, mounts) =
-            (EventLog::new(&id, Arc::clone(services)), Mounts::new(Arc::clone(&slot)));
+        let (log, mounts) = (
+            EventLog::new(&id, Arc::clone(services), Arc::clone(&network)),
+            Mounts::new(Arc::clone(&slot)),
+        );
         Ok(Arc::new_cyclic(|this: &Weak<Self>| {
             let lender = OwnerRef::<dyn Lender>::new(Weak::<Self>::clone(this), gone(&id));
             let owner = || OwnerRef::<dyn Lifecycle>::new(Weak::<Self>::clone(this), gone(&id));
