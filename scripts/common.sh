@@ -104,6 +104,13 @@ install_openai_for_node() {
     npm_install "$folder" "openai@$version" && touch "$folder/installed-$version"
 }
 
+# Installs Codex, the coding agent that a test of `sandbank work` runs.
+install_codex() {
+    local folder=$CARGO_TARGET_DIR/tools/codex version=0.177.4
+    [[ -e $folder/installed-$version ]] && return
+    npm_install "$folder" "@openai/codex@$version" && touch "$folder/installed-$version"
+}
+
 # Installs all that the tests run, but for Sandbank itself.
 install_test_tools() {
     local browser=chromium
@@ -120,6 +127,7 @@ install_test_tools() {
     install_kubernetes
     install_azurite
     install_openai_for_node
+    install_codex
     install_registry
     scripts/emulator-image stable
 }

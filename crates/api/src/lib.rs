@@ -26,6 +26,7 @@ mod secret;
 mod storage;
 mod tenant;
 pub mod text;
+mod tool;
 mod volume;
 mod watch;
 
@@ -47,6 +48,7 @@ pub use screen::*;
 pub use secret::*;
 pub use storage::*;
 pub use tenant::*;
+pub use tool::*;
 pub use volume::*;
 pub use watch::*;
 

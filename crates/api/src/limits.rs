@@ -80,6 +80,10 @@ pub const MAX_MERGE_PATHS: usize = 10_000;
 /// How many forks, merges and restores a sandbox remembers as merge bases.
 pub const MAX_ANCESTORS: usize = 256;
 
+/// The toolchains and caches of one sandbox, and the paths hidden in each.
+pub const MAX_TOOLS: usize = 100;
+pub const MAX_HIDDEN_PATHS: usize = 1000;
+
 /// Tenants on a server, and their keys.
 pub const MAX_TENANTS: usize = 1000;
 pub const MAX_KEYS: usize = 2000;

@@ -52,6 +52,8 @@ pub struct CreateSandbox {
     /// The caller's own notes, shown in listings.
     pub metadata: BTreeMap<String, String>,
     pub grants: Vec<Grant>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub tools: Vec<crate::Tool>,
     pub mounts: Vec<Mount>,
     // Left out when there are none, so that an older server takes the request.
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -128,6 +130,10 @@ pub struct UpdateSandbox {
     pub secrets: BTreeMap<String, Option<SandboxSecret>>,
     /// Replaces all of the lifetime.
     pub lifetime: Option<Lifetime>,
+    /// Replaces all of the tools: at once if it has no processes, and otherwise when it next starts.
+    /// Those that stay show what the host has changed in them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tools: Option<Vec<crate::Tool>>,
     /// They hold at once, for processes that are running too. `disk` cannot change.
     pub limits: Limits,
     /// Whether every command and file call from now on is a step of the log.

@@ -16,12 +16,12 @@ pub const MOUNT_SYNTAX: &str = "URL:PATH[:rw]";
 pub const SECRET_SYNTAX: &str = "NAME@HOST[,HOST]";
 
 /// What a new sandbox is made of.
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Sandbox")]
 pub struct SandboxArguments {
     /// A TOML, YAML or JSON file that declares the sandbox; other options come before it
     #[arg(long, value_name = "FILE")]
-    manifest: Option<PathBuf>,
+    pub manifest: Option<PathBuf>,
     /// An OCI image, pulled if it is missing, or the name of a snapshot [default: host]
     #[arg(long, value_name = "NAME")]
     image: Option<String>,
@@ -75,8 +75,18 @@ pub struct SandboxArguments {
 impl SandboxArguments {
     /// The request has the manifest's settings too.
     pub fn request(self) -> Result<(CreateSandbox, Manifest)> {
-        let Self { manifest, image, snapshot, memory, cpus, processes, disk, grant, mount, .. } =
-            self;
+        let manifest = self.manifest.as_deref().map(Manifest::read).transpose()?;
+        let manifest = manifest.unwrap_or_default();
+        Ok((self.request_over(&manifest, None)?, manifest))
+    }
+
+    /// The options come before `manifest`, and that before `rules`.
+    pub fn request_over(
+        self,
+        manifest: &Manifest,
+        rules: Option<NetworkRules>,
+    ) -> Result<CreateSandbox> {
+        let Self { image, snapshot, memory, cpus, processes, disk, grant, mount, .. } = self;
         let mut request = CreateSandbox::default();
         (request.image, request.snapshot) = (image, snapshot);
         request.limits = Limits { memory, cpus, processes, disk };
@@ -85,8 +95,8 @@ impl SandboxArguments {
         request.volumes = self.volume;
         request.secrets = secrets(&self.secret)?;
         (request.nested, request.durable) = (self.nested, self.durable);
-        let manifest = manifest.as_deref().map(Manifest::read).transpose()?.unwrap_or_default();
         let mut request = manifest.complete(request);
+        request.network = request.network.take().or(rules);
         // Rule by rule, or a --deny would drop the manifest's allow list and so open more.
         if self.network {
             (request.network, request.replace_network) = (Some(NetworkRules::default()), true);
@@ -101,7 +111,7 @@ impl SandboxArguments {
         if !self.deny.is_empty() {
             request.network.get_or_insert_default().deny.extend(self.deny);
         }
-        Ok((request, manifest))
+        Ok(request)
     }
 }
 

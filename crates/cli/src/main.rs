@@ -19,6 +19,7 @@ mod steps;
 mod summary;
 mod terminal;
 mod tools;
+mod work;
 
 use std::process::ExitCode;
 
@@ -48,6 +49,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Action {
+    /// Run a command or a shell in this checkout's own sandbox, with your tools; it is kept
+    Work(commands::work::Arguments),
     /// Run a command in a new sandbox, say what it changed, and delete the sandbox
     Run(run::Arguments),
     /// Serve the API
@@ -149,10 +152,13 @@ fn main() -> ExitCode {
     }
     let action = Cli::parse().action;
     let status_on_failure = match action {
-        Action::Run(_) | Action::Exec(_) | Action::Shell(_) => execution::OWN_FAILURE,
+        Action::Work(_) | Action::Run(_) | Action::Exec(_) | Action::Shell(_) => {
+            execution::OWN_FAILURE
+        }
         _ => 1,
     };
     let outcome = match action {
+        Action::Work(arguments) => commands::work::main(arguments),
         Action::Run(arguments) => run::main(arguments),
         #[cfg(target_os = "linux")]
         Action::Serve(arguments) => commands::serve::main(arguments),

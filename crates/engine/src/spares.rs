@@ -137,6 +137,7 @@ impl Pool {
             && !wanted.nested
             && wanted.limits == services.default_limits()
             && (wanted.grants.is_empty() && wanted.mounts.is_empty())
+            && wanted.tools.is_empty()
             && wanted.volumes.ids().is_empty()
             && wanted.network.rules.is_none();
         if !is_plain {

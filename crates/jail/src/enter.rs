@@ -9,7 +9,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::symlink;
 
-use rustix::fs::{CWD, Mode};
+use rustix::fs::{CWD, FileType, Mode, OFlags, fstat, openat};
 use rustix::mount::{
     FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MountPropagationFlags, UnmountFlags,
     fsconfig_create, fsmount, fsopen, mount, mount_change, unmount,
@@ -48,7 +48,8 @@ const MAX_NESTED_NAMESPACES: u32 = 1024;
 /// Comes with a detached mount for the root, and then one for each path. [`Shown`] follows it.
 #[derive(Serialize, Deserialize)]
 pub struct Setup {
-    pub mount_paths: Vec<RawPath>,
+    /// Each with whether the sandbox can do without that mount.
+    pub mount_paths: Vec<(RawPath, bool)>,
     pub memory: Option<u64>,
     /// Where commands run. With none, anywhere.
     pub cores: Vec<usize>,
@@ -67,6 +68,8 @@ pub struct Kind {
 #[derive(Serialize, Deserialize)]
 pub struct Ready {
     pub shared_memory_mount: u64,
+    /// Why optional mounts are missing.
+    pub skipped: Vec<Error>,
 }
 
 pub fn become_guest(socket: OwnedFd, filters: &Filters) -> ! {
@@ -126,10 +129,12 @@ fn set_up(
     let covers =
         mount_sys(&shown.body, &shown.descriptors, from_host.processors, setup.kind.is_nested)
             .during("mounting /sys")?;
-    for (path, tree) in setup.mount_paths.iter().zip(others) {
-        let point = make_mount_point(&MountPoint { path: path.clone(), is_new: false });
-        (point.and_then(|point| Ok(attach(tree.as_fd(), proc_path(point.as_fd()))?)))
-            .during(format_args!("mounting {path}"))?;
+    let mut skipped = Vec::new();
+    for ((path, is_optional), tree) in setup.mount_paths.iter().zip(others) {
+        match mount_at(path, tree).during(format_args!("mounting {path}")) {
+            Err(error) if *is_optional => skipped.push(error),
+            mounted => mounted?,
+        }
     }
     if !setup.kind.is_durable {
         give_up_durability(root.as_fd())?;
@@ -141,7 +146,22 @@ fn set_up(
     }
     let shared_memory_mount = sandbank_folder::mount_id(File::open("/dev/shm")?.as_fd())?;
     filters.install(setup.kind.is_nested).during("installing the seccomp filter")?;
-    Ok((Ready { shared_memory_mount }, [from_host.proc, covers, command_namespace]))
+    Ok((Ready { shared_memory_mount, skipped }, [from_host.proc, covers, command_namespace]))
+}
+
+/// `tree` is a folder, or a single file.
+fn mount_at(path: &RawPath, tree: &OwnedFd) -> Result<()> {
+    let make_folder = |path| make_mount_point(&MountPoint { path, is_new: false });
+    let point = if FileType::from_raw_mode(fstat(tree).typed()?.st_mode).is_dir() {
+        make_folder(path.clone())?
+    } else {
+        let mut names = path.names();
+        let name = names.next_back().unwrap_or_default();
+        let folder = make_folder(names.fold(RawPath::from("/"), |path, name| path.join(name)))?;
+        let flags = OFlags::CREATE | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        openat(folder, name, flags, Mode::from_raw_mode(0o644)).typed()?
+    };
+    Ok(attach(tree.as_fd(), proc_path(point.as_fd()))?)
 }
 
 /// Detached mounts that can only be made while the host's are in sight.

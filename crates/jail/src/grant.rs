@@ -32,33 +32,56 @@ pub struct GrantRule {
 pub struct OpenGrant {
     pub(crate) tree: OwnedFd,
     pub(crate) path: RawPath,
+    pub(crate) role: Role,
+}
+
+/// A sandbox starts without any but the first kind, if its place is taken.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Role {
+    Required,
+    Tool,
+    /// These two are overlays.
+    MaskedTool,
+    Cache,
 }
 
 impl OpenGrant {
     /// An empty, read-only folder in a mount's place, so that writes meant for that fail.
     pub fn placeholder(path: &RawPath) -> Result<Self> {
-        Ok(Self { tree: empty_folder()?, path: mountable_path(path)? })
+        Ok(Self { tree: empty_folder()?, path: mountable_path(path)?, role: Role::Required })
     }
 }
 
 impl Jail {
-    /// The rules judge the folder that was opened, so a link or a rename cannot get around them.
     pub fn open_grant(&self, grant: &Grant, rules: &[GrantRule]) -> Result<OpenGrant> {
         let open = || {
             let path = mountable_path(&grant.path)?;
-            grant.host_path.check()?;
-            let asked = Path::new(OsStr::from_bytes(grant.host_path.as_bytes()));
-            if !asked.is_absolute() {
-                return Err(Error::new(ErrorCode::InvalidPath, "the host's path must be absolute"));
-            }
-            let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-            // Outside the allowed folders, even the reason for a failure would tell of the host.
-            let folder = (rustix::fs::open(asked, flags, Mode::empty()).typed())
-                .map_err(|error| self.judge(asked, grant, rules).err().unwrap_or(error))?;
-            self.judge(&fs::read_link(proc_path(folder.as_fd()))?, grant, rules)?;
-            Ok(OpenGrant { tree: self.detached_mount(folder, grant.read_only)?, path })
+            let folder = self.open_allowed(grant, rules, OFlags::DIRECTORY)?;
+            require_usable(&folder, grant.read_only)?;
+            let tree = self.detached_mount(folder, grant.read_only)?;
+            Ok::<_, Error>(OpenGrant { tree, path, role: Role::Required })
         };
         open().map_err(|error| error.during(format_args!("cannot grant {}", grant.host_path)))
+    }
+
+    /// The rules judge what was opened, so a link or a rename cannot get around them.
+    pub(crate) fn open_allowed(
+        &self,
+        grant: &Grant,
+        rules: &[GrantRule],
+        flags: OFlags,
+    ) -> Result<OwnedFd> {
+        grant.host_path.check()?;
+        let asked = Path::new(OsStr::from_bytes(grant.host_path.as_bytes()));
+        if !asked.is_absolute() {
+            return Err(Error::new(ErrorCode::InvalidPath, "the host's path must be absolute"));
+        }
+        let flags = flags | OFlags::PATH | OFlags::CLOEXEC;
+        // Outside the allowed folders, even the reason for a failure would tell of the host.
+        let opened = (rustix::fs::open(asked, flags, Mode::empty()).typed())
+            .map_err(|error| self.judge(asked, grant, rules).err().unwrap_or(error))?;
+        self.judge(&fs::read_link(proc_path(opened.as_fd()))?, grant, rules)?;
+        Ok(opened)
     }
 
     fn judge(&self, real: &Path, grant: &Grant, rules: &[GrantRule]) -> Result<()> {
@@ -81,7 +104,7 @@ impl Jail {
     }
 
     /// The folder's owner appears as `user`. Root inside is nobody outside.
-    fn detached_mount(&self, folder: OwnedFd, read_only: bool) -> Result<OwnedFd> {
+    pub(crate) fn detached_mount(&self, folder: OwnedFd, read_only: bool) -> Result<OwnedFd> {
         let mut flags = MountAttrFlags::MOUNT_ATTR_NOSUID | MountAttrFlags::MOUNT_ATTR_NODEV;
         flags.set(MountAttrFlags::MOUNT_ATTR_RDONLY, read_only);
         if Privilege::current() != Privilege::Root {
@@ -109,19 +132,22 @@ impl Jail {
 }
 
 /// Only root can map owners. With a single id there is no need, since `user` is the server's user.
-fn unmapped_mount(folder: OwnedFd, flags: MountAttrFlags) -> Result<OwnedFd> {
-    let refusal = |message| Error::new(ErrorCode::Unsupported, message);
-    let is_public = fstat(&folder).typed()?.st_mode & 0o005 == 0o005;
-    if Privilege::current() == Privilege::SubordinateIds
-        && !(flags.contains(MountAttrFlags::MOUNT_ATTR_RDONLY) && is_public)
-    {
-        return Err(refusal(format!(
-            "with subordinate ids, a grant must be read-only and open to all users; run the \
-             server as root, or with {SINGLE_ID_VARIABLE}=1"
-        )));
+fn require_usable(folder: &OwnedFd, read_only: bool) -> Result<()> {
+    let is_public = fstat(folder).typed()?.st_mode & 0o005 == 0o005;
+    if Privilege::current() != Privilege::SubordinateIds || read_only && is_public {
+        return Ok(());
     }
+    let message = format!(
+        "with subordinate ids, a grant must be read-only and open to all users; run the server as \
+         root, or with {SINGLE_ID_VARIABLE}=1"
+    );
+    Err(Error::new(ErrorCode::Unsupported, message))
+}
+
+fn unmapped_mount(folder: OwnedFd, flags: MountAttrFlags) -> Result<OwnedFd> {
+    let refusal = |message: &str| Error::new(ErrorCode::Unsupported, message);
     let tree = clone_tree(folder.as_fd(), "").map_err(|error| match error.kind() {
-        ErrorKind::InvalidInput => refusal("without root, a grant cannot hold a mount".into()),
+        ErrorKind::InvalidInput => refusal("without root, a grant cannot hold a mount"),
         _ => error.into(),
     })?;
     restrict(tree.as_fd(), flags, None)?;

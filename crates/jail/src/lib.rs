@@ -18,6 +18,7 @@ mod privilege;
 mod root;
 mod seccomp;
 mod size;
+mod tool;
 mod volume;
 
 use std::fs::{DirBuilder, File};
@@ -28,7 +29,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use sandbank_api::{Context, Error, ErrorCode, Limits, RawPath, Result};
+use sandbank_api::{Context, Error, ErrorCode, Limits, Result};
 use sandbank_folder::mount_id;
 use sandbank_guest::channel;
 
@@ -39,6 +40,7 @@ pub use disk::MIN_DISK_BYTES;
 pub use doctor::examine;
 use enter::{Kind, Ready, Setup};
 pub use fuse::LateMount;
+use grant::Role;
 pub use grant::{GrantRule, MAX_GRANTS, OpenGrant, mountable_path};
 use group::Roll;
 pub use group::{CommandGroup, Hold, Holders, MemoryUse, SandboxGroup, Use};
@@ -52,6 +54,7 @@ use root::Unmounts;
 pub use root::{LAYERS, RootFolders, RootFs, Storage};
 use size::Seat;
 pub use size::{Size, TRUST_FILES, TRUST_FOLDER};
+pub use tool::ToolOverlays;
 pub use volume::VolumeFolder;
 
 /// The program re-runs itself as the launcher. Call this first in `main`; if it returns a code,
@@ -78,6 +81,7 @@ pub struct Guest {
     /// The mounts whose files the server may read and write through descriptors.
     pub data_mounts: Vec<u64>,
     pub size: Size,
+    pub tools: ToolOverlays,
     pub holders: Holders,
 }
 
@@ -158,15 +162,17 @@ impl Jail {
         let set_up = || {
             if others.len() >= channel::MAX_DESCRIPTORS {
                 let most = channel::MAX_DESCRIPTORS - 1;
-                let message =
-                    format!("its grants, its volumes and its image's top folders are over {most}");
+                let message = format!(
+                    "its grants, tools, volumes and its image's top folders are over {most}"
+                );
                 return Err(Error::new(ErrorCode::LimitExceeded, message));
             }
             let trees: Vec<BorrowedFd> = [root.as_fd()]
                 .into_iter()
                 .chain(others.iter().map(|other| other.tree.as_fd()))
                 .collect();
-            let mount_paths: Vec<RawPath> = others.iter().map(|other| other.path.clone()).collect();
+            let mount_paths =
+                others.iter().map(|it| (it.path.clone(), it.role != Role::Required)).collect();
             let seat = Seat::new(limits.cpus);
             let cores = seat.cores().to_vec();
             let setup = Setup { mount_paths, memory: limits.memory, cores, kind };
@@ -178,7 +184,11 @@ impl Jail {
             // No command has run yet, so this one message can be believed.
             let ready = channel::receive::<Result<Ready>>(socket.as_fd())?
                 .ok_or_else(|| Error::internal("the guest ended while it was starting"))?;
-            let mut data_mounts = vec![ready.body?.shared_memory_mount];
+            let Ready { shared_memory_mount, skipped } = ready.body?;
+            for error in skipped {
+                tracing::warn!(sandbox = name, %error, "left out a tool");
+            }
+            let mut data_mounts = vec![shared_memory_mount];
             let [proc, covers] = <[OwnedFd; 2]>::try_from(ready.descriptors)
                 .map_err(|_| Error::internal("no /proc came"))?;
             let size = Size::new(covers, shown, *limits, seat).during("showing its size")?;
@@ -193,7 +203,17 @@ impl Jail {
             Some(cgroup) => SandboxGroup::Cgroup(cgroup),
             None => SandboxGroup::Roll(Roll::new(proc, is_nested)),
         };
-        Ok((Guest { socket, process, data_mounts, size, holders }, group))
+        Ok((
+            Guest {
+                socket,
+                process,
+                data_mounts,
+                size,
+                holders,
+                tools: ToolOverlays::among(others),
+            },
+            group,
+        ))
     }
 
     /// Returns once every guest has ended and the cgroups are gone.

@@ -14,7 +14,7 @@ mod mount_url;
 mod tests;
 mod yaml;
 
-pub use credentials::{CredentialScreen, Withheld};
+pub use credentials::{CredentialScreen, Withheld, is_credential};
 pub use fill::give_to_user;
 pub use git::ask_git;
 pub use manifest::Manifest;

@@ -65,25 +65,40 @@ pub(crate) enum Content {
 impl Manifest {
     /// Reads the file, and the variables and key files that it names.
     pub fn read(file: &Path) -> Result<Self> {
-        let read = || {
-            let extension = file.extension().unwrap_or_default().to_string_lossy();
-            let parse = match &*extension.to_lowercase() {
-                "toml" => from_toml,
-                "yaml" | "yml" => from_yaml,
-                "json" => from_json,
-                _ => {
-                    return Err(Error::invalid("its name must end in .toml, .yaml, .yml or .json"));
-                }
-            };
+        Self::parse(file, &Self::text(file)?)
+    }
+
+    /// What [`Self::read`] would parse.
+    pub fn text(file: &Path) -> Result<String> {
+        syntax_of(file)
+            .and_then(|_| read_text(file))
+            .map_err(|error| in_manifest(file, error))
             // So that inline text is the same in a checkout on any system.
-            let text = read_text(file)?.replace("\r\n", "\n");
+            .map(|text| text.replace("\r\n", "\n"))
+    }
+
+    /// Takes `text` for what `file` holds.
+    pub fn parse(file: &Path, text: &str) -> Result<Self> {
+        let parse = || {
             if text.trim().is_empty() {
                 return Err(Error::invalid("it is empty"));
             }
             let file = path::absolute(file).typed()?;
-            Self::from_document(parse(&text)?, file.parent().unwrap_or(&file))
+            Self::from_document(syntax_of(&file)?(text)?, file.parent().unwrap_or(&file))
         };
-        read().map_err(|error| error.during(format_args!("the manifest {}", RawPath::from(file))))
+        parse().map_err(|error| in_manifest(file, error))
+    }
+
+    /// Keeps only what may come from the client's variables, and so change while the file does not.
+    pub fn only_variables(self) -> Self {
+        let mut settings = CreateSandbox::default();
+        (settings.env, settings.secrets) = (self.settings.env, self.settings.secrets);
+        Self { settings, entries: Vec::new() }
+    }
+
+    /// Whether it has files, folders or repositories to put in.
+    pub fn has_entries(&self) -> bool {
+        !self.entries.is_empty()
     }
 
     pub(crate) fn from_document(node: Node, base: &Path) -> Result<Self> {
@@ -148,6 +163,19 @@ impl Manifest {
         (request.env, request.grants, request.mounts) = (env, grants, mounts);
         request
     }
+}
+
+fn syntax_of(file: &Path) -> Result<fn(&str) -> Result<Node>> {
+    match &*file.extension().unwrap_or_default().to_string_lossy().to_lowercase() {
+        "toml" => Ok(from_toml),
+        "yaml" | "yml" => Ok(from_yaml),
+        "json" => Ok(from_json),
+        _ => Err(Error::invalid("its name must end in .toml, .yaml, .yml or .json")),
+    }
+}
+
+fn in_manifest(file: &Path, error: Error) -> Error {
+    error.during(format_args!("the manifest {}", RawPath::from(file)))
 }
 
 fn check_version(field: &Field) -> Result<()> {

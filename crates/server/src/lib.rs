@@ -79,6 +79,7 @@ pub fn serve(options: ServeOptions) -> Result<()> {
         let mut stop = std::pin::pin!(told_to_stop()?);
         let keys = Keys::load(&data_dir.path, config.api_key.as_deref())?;
         let (mut settings, mut peers) = (config.settings(&data_dir.path), None);
+        settings.is_private = options.private;
         if let Some(cluster) = &config.cluster {
             if options.private || !keys.has_given_main() {
                 return Err(Error::invalid(

@@ -39,3 +39,4 @@ pub mod update;
 pub mod url;
 pub mod volume;
 pub mod watch;
+pub mod work;

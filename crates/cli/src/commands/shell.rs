@@ -4,7 +4,7 @@ use sandbank_api::Result;
 
 use crate::execution::{self, CommandArguments};
 
-const BEST_SHELL: [&str; 3] = ["sh", "-c", "command -v bash >/dev/null && exec bash; exec sh"];
+pub const BEST_SHELL: [&str; 3] = ["sh", "-c", "command -v bash >/dev/null && exec bash; exec sh"];
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -101,6 +101,7 @@ impl Engine {
         (like.name, like.snapshot, like.timeout) = (request.name, Some(snapshot), request.timeout);
         (like.env, like.grants, like.limits) = (record.env, record.grants, record.limits);
         like.mounts = record.mounts.into_iter().map(|stored| stored.mount).collect();
+        like.tools = record.tools;
         like.volumes = record.volumes.inherited();
         like.secrets = record.secrets.variables;
         // If the original has none, those of the snapshot hold.
@@ -244,6 +245,7 @@ fn new_record(
     if !request.grants.is_empty() {
         services.require_host_access(&tenant, "grants")?;
     }
+    services.check_tools(&tenant, &request.tools)?;
     let viewer = Viewer::Of(tenant.clone());
     let granted = request.grants.iter().map(|grant| grant.path.absolute()).collect();
     let volumes = volumes.settle(&viewer, request.volumes, granted)?;
@@ -292,6 +294,7 @@ fn new_record(
         image_path,
         metadata: request.metadata,
         grants: request.grants,
+        tools: request.tools,
         mounts: Vec::new(),
         volumes,
         network,

@@ -159,7 +159,8 @@ impl Session {
     }
 
     fn mounts(&self) -> Vec<RawPath> {
-        self.record.mounted_paths()
+        let tools = self.record.tools.iter().map(|tool| tool.path.absolute());
+        tools.chain(self.record.mounted_paths()).collect()
     }
 
     fn update(&self, change: impl FnOnce(&mut Record) + Send) -> Result<()> {

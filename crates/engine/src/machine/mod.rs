@@ -56,6 +56,7 @@ pub struct Machine {
     pub share: Share,
     pub meter: Mutex<Meter>,
     pub shown: ShownSize,
+    pub tools: sandbank_jail::ToolOverlays,
     group: Arc<SandboxGroup>,
     holders: Holders,
     /// The guest's pidfd.
@@ -96,6 +97,7 @@ impl Machine {
             share,
             meter: Mutex::default(),
             shown: ShownSize::new(guest.size),
+            tools: guest.tools,
             group: Arc::new(group),
             holders: guest.holders,
             process,

@@ -55,6 +55,8 @@ pub struct Record {
     pub image_path: Option<String>,
     pub metadata: BTreeMap<String, String>,
     pub grants: Vec<Grant>,
+    #[serde(default)]
+    pub tools: Vec<sandbank_api::Tool>,
     pub mounts: Vec<StoredMount>,
     #[serde(default)]
     pub volumes: VolumeMounts,

@@ -7,6 +7,7 @@ use sandbank_api::{Error, ErrorCode, Limits, Result, SandboxInfo, UpdateSandbox}
 use sandbank_jail::LimitChange;
 
 use super::Sandbox;
+use super::phase::Phase;
 use crate::blocking;
 use crate::machine::require_enforceable;
 use crate::record::{Note, check_lifetime};
@@ -20,6 +21,7 @@ impl Sandbox {
             request.env.iter().filter_map(|(name, value)| Some((name.clone(), value.clone()?)));
         let set = set.collect();
         check_environment(&set)?;
+        self.services.check_tools(&self.tenant, request.tools.as_deref().unwrap_or_default())?;
         // The log adds up to the files both where tracking ends and where it begins.
         let switch = request.track.filter(|track| *track != self.record.lock().track);
         if switch == Some(false) {
@@ -28,6 +30,9 @@ impl Sandbox {
         let held = self.changing.lock().await;
         let changes = request.secrets.iter().map(|(name, secret)| (name, secret.as_ref()));
         let secrets = self.record.lock().secrets.clone().changed(changes, &set)?;
+        let names_tools = request.tools.as_ref().is_some_and(|tools| !tools.is_empty());
+        let tools = request.tools.filter(|tools| *tools != self.record.lock().tools);
+        let has_new_tools = tools.is_some();
         let limit_change = self.impose(request.limits).await?;
         self.store_change(&held, |record| {
             record.env.retain(|name, _| !request.env.contains_key(name));
@@ -37,6 +42,9 @@ impl Sandbox {
             record.track = request.track.unwrap_or(record.track);
             if let Some(metadata) = request.metadata {
                 record.metadata = metadata;
+            }
+            if let Some(tools) = tools {
+                record.tools = tools;
             }
             if let Some(lifetime) = lifetime {
                 record.set_lifetime(lifetime);
@@ -57,7 +65,38 @@ impl Sandbox {
             // It fails only if the sandbox or the server is ending.
             let _ = self.history.catch_up(&self.services.stopping).await;
         }
+        if has_new_tools {
+            self.show_new_tools().await;
+        }
+        if let Some(machine) = self.slot.current().filter(|_| names_tools) {
+            let refresh = move || {
+                machine.tools.refresh();
+                Ok(())
+            };
+            blocking(refresh).await?;
+        }
         Ok(self.info())
+    }
+
+    /// Tools are mounted as a machine starts, so an idle one makes way for the next.
+    async fn show_new_tools(&self) {
+        const WARNING: &str = "its tools have changed, but it is in use; they come after a stop";
+        let _no_snapshot = self.slot.lock().await;
+        let no_new_command = self.slot.gate.close(&self.services.stopping).await;
+        let _held = self.changing.lock().await;
+        let slot = Arc::clone(&self.slot);
+        if no_new_command.is_ok()
+            && self.phase() != Phase::Paused
+            && blocking(move || Ok(slot.has_processes())).await == Ok(false)
+        {
+            self.end_machine(Error::new(ErrorCode::Busy, "the sandbox's tools were changed")).await;
+        }
+        let mut warnings = self.start_warnings.lock();
+        if self.slot.current().is_none() {
+            warnings.clear();
+        } else if !warnings.iter().any(|warning| warning == WARNING) {
+            warnings.push(WARNING.into());
+        }
     }
 
     async fn impose(&self, limits: Limits) -> Result<LimitChange> {

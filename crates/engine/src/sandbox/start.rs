@@ -155,6 +155,13 @@ impl Sandbox {
     ) -> Result<(Arc<Machine>, Vec<String>)> {
         let (services, record) = (&self.services, self.record.lock().clone());
         let (mut folders, mut warnings) = (Vec::new(), Vec::new());
+        let rules = services.tool_rules(&record.tenant);
+        for tool in &record.tools {
+            match services.jail.open_tool(tool, root, &rules) {
+                Ok(opened) => folders.push(opened),
+                Err(error) => warnings.push(format!("{} {error}", tool.left_out())),
+            }
+        }
         let mut add = |path: &RawPath, opened| {
             folders.push(match opened {
                 // The sandbox's own files must stay within reach.

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use sandbank_api::{Error, ErrorCode, Limits, Quota, Result};
+use sandbank_api::{Error, ErrorCode, Limits, Quota, Result, Tool, check_tools};
+use sandbank_jail::GrantRule;
 use sandbank_network::Reach;
 
 use super::Services;
@@ -45,6 +46,19 @@ impl Services {
         }
         let message = format!("this key may not use {what}; its tenant needs host_access");
         Err(Error::new(ErrorCode::PermissionDenied, message))
+    }
+
+    pub(crate) fn check_tools(&self, owner: &Owner, tools: &[Tool]) -> Result<()> {
+        check_tools(tools)?;
+        if tools.is_empty() { Ok(()) } else { self.require_host_access(owner, "tools") }
+    }
+
+    /// Where the tools of `owner` may come from. A private server's own key is its user's alone.
+    pub(crate) fn tool_rules(&self, owner: &Owner) -> Vec<GrantRule> {
+        match self.settings.is_private && owner.is_none() {
+            true => vec![GrantRule { path: "/".into(), writable: false }],
+            false => self.settings.grant_rules.clone(),
+        }
     }
 
     /// It blocks.

@@ -35,6 +35,8 @@ pub struct Settings {
     /// Whether a sandbox that does not say is tracked.
     pub default_track: bool,
     pub grant_rules: Vec<GrantRule>,
+    /// A client started the server for itself.
+    pub is_private: bool,
     /// How long an upload may go without a byte.
     pub upload_expiry: Duration,
     pub max_sandboxes: usize,
@@ -75,6 +77,7 @@ impl Settings {
             default_timeout: None,
             default_track: false,
             grant_rules: Vec::new(),
+            is_private: false,
             upload_expiry: Duration::from_secs(3600),
             max_sandboxes: 10_000,
             spare_sandboxes: 2,

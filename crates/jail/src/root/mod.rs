@@ -6,7 +6,7 @@ mod unmounts;
 
 use std::ffi::OsString;
 use std::os::fd::OwnedFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use sandbank_api::{Context, Result};
 
@@ -96,6 +96,14 @@ impl RootFs {
         match self {
             Self::Overlay(root) => root.folder = folder.to_owned(),
             Self::Plain(root) => root.files = folder.join("files"),
+        }
+    }
+
+    /// Below the data folder: where what the sandbox writes is kept, within its disk limit.
+    pub(crate) fn storage(&self) -> PathBuf {
+        match self {
+            Self::Overlay(root) => root.storage(),
+            Self::Plain(root) => root.files.with_file_name(""),
         }
     }
 

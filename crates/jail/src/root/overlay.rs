@@ -152,7 +152,7 @@ impl OverlayRoot {
         self.folder.join("merged")
     }
 
-    fn storage(&self) -> PathBuf {
+    pub(super) fn storage(&self) -> PathBuf {
         if self.has_own_disk { self.folder.join("disk") } else { self.folder.clone() }
     }
 

@@ -13,6 +13,7 @@ use rustix::fs::CWD;
 use sandbank_api::{Error, ErrorCode, RawPath, Result};
 
 use super::{RootFolders, Storage};
+use crate::grant::Role;
 use crate::image::{is_host_layer, layer_folder};
 use crate::mounts::{MountNamespace, clone_read_only, clone_tree};
 use crate::{Jail, OpenGrant, make_private_folder};
@@ -86,7 +87,8 @@ impl PlainRoot {
         self.mounts.inside(|| {
             let from_image = self.read_only.iter().map(|name| {
                 let path = RawPath::from("/").join(name.as_encoded_bytes());
-                Ok(OpenGrant { tree: clone_read_only(&self.image.join(name))?, path })
+                let tree = clone_read_only(&self.image.join(name))?;
+                Ok(OpenGrant { tree, path, role: Role::Required })
             });
             Ok((clone_tree(CWD, self.files.join("fs"))?, from_image.collect::<Result<_>>()?))
         })

@@ -17,6 +17,7 @@ use sandbank_guest::USER_ID;
 
 use crate::disk::{self, Space};
 use crate::enter::Kind;
+use crate::grant::Role;
 use crate::mounts::{MountNamespace, clone_tree, new_tmpfs, restrict};
 use crate::{
     FIRST_HOST_ID, Guest, Jail, OpenGrant, Privilege, SandboxGroup, make_private_folder,
@@ -132,7 +133,7 @@ impl VolumeFolder {
         let mut flags = MountAttrFlags::MOUNT_ATTR_NOSUID | MountAttrFlags::MOUNT_ATTR_NODEV;
         flags.set(MountAttrFlags::MOUNT_ATTR_RDONLY, read_only);
         restrict(tree.as_fd(), flags, None)?;
-        Ok(OpenGrant { tree, path })
+        Ok(OpenGrant { tree, path, role: Role::Required })
     }
 
     /// A mount that is left then shows a folder in which nothing can be made.

@@ -35,6 +35,18 @@ impl Withheld {
     }
 }
 
+/// Whether the file at this absolute path is one of the kinds that a copy leaves out.
+pub fn is_credential(path: &Path) -> bool {
+    let Some(size) = path.metadata().ok().filter(|it| it.is_file()).map(|it| it.len()) else {
+        return false;
+    };
+    let read = |most: u64| {
+        let mut bytes = vec![0; most.min(size) as usize];
+        File::open(path).and_then(|file| file.read_exact_at(&mut bytes, 0)).typed().map(|()| bytes)
+    };
+    kinds::is_credential(&path.to_string_lossy().to_ascii_lowercase(), size, read).unwrap_or(true)
+}
+
 /// For one upload of one folder.
 #[derive(Debug)]
 pub struct CredentialScreen {
