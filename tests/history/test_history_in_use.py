@@ -193,6 +193,31 @@ def test_a_log_that_cannot_be_restored_stays_and_is_named(box, mode, is_older):
     assert sh(box, "ls logs/new; cat logs/new/out") == "out\none\ntwo\n"
 
 
+@pytest.mark.parametrize("mode", ["a", "w"])
+def test_an_open_log_of_any_name_does_not_block_an_undo(box, mode):
+    server = Holder(box, f"log = open('output.txt', {mode!r}, 1); print('one', file=log)")
+    step = box.start("touch unrelated; read", stdin=True, track=True)
+    server("print('two', file=log)")
+    step.close_stdin()
+    result = step.wait()
+    server("print('three', file=log)")
+    assert box.undo(result).kept == ["/workspace/output.txt"]
+    server("print('four', file=log)")
+    assert sh(box, "ls; cat output.txt").split() == ["output.txt", "one", "two", "three", "four"]
+
+
+def test_a_merge_is_busy_as_a_restore_is(box):
+    box.files.write("d/file", "old")
+    holder = Holder(box, WAYS["flock"][0])
+    with box.fork() as fork:
+        fork.files.write("d/file", "new")
+        with pytest.raises(errors.Busy, match=f"process {holder.pid} .* {FILE} locked"):
+            box.merge(fork)
+        assert box.files.read("d/file") == "old"
+        assert [it.pid for it in box.merge(fork, stop_processes=True).stopped] == [holder.pid]
+        assert box.files.read("d/file") == "new"
+
+
 def test_a_log_whose_folder_must_become_a_file_is_busy(box):
     box.files.write("logs", "a file")
     snapshot = box.snapshot()

@@ -1,10 +1,11 @@
 //! Keeps a restore from pulling a file from under a process. The sandbox is held still throughout.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::cell::LazyCell;
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use sandbank_api::{Error, ErrorCode, ProcessInfo, RawPath, Result};
-use sandbank_history::{Displaced, Draft, Remedy, Restore};
+use sandbank_history::{Displaced, Draft, Files, Remedy, Restore};
 
 use crate::machine::{Hold, Machine, Use};
 
@@ -72,6 +73,22 @@ impl InUse {
             self.stopped.iter().try_for_each(|process| machine.kill_process(process.pid))?;
         }
         changed
+    }
+}
+
+/// Tells whether a process has a file open only to write to it, which makes that a log.
+pub fn open_logs(
+    files: &Files,
+    machine: Option<Arc<Machine>>,
+) -> impl Fn(&RawPath) -> Result<bool> {
+    let logs = LazyCell::new(move || -> Result<HashSet<_>> {
+        let holds = machine.map(|it| it.holds()).transpose()?.into_iter().flatten();
+        let writes = holds.filter(|hold| matches!(hold.purpose, Use::Appending | Use::Writing));
+        Ok(writes.map(|hold| hold.file).collect())
+    });
+    move |path| {
+        let logs = (*logs).as_ref().map_err(Error::clone)?;
+        Ok(!logs.is_empty() && files.identity_of(path).is_some_and(|file| logs.contains(&file)))
     }
 }
 

@@ -1,12 +1,13 @@
 //! What undo and merge share: the merged tree becomes a snapshot, which is then restored.
 
 use sandbank_api::{
-    Ancestor, Context, Lineage, LogEvent, RawPath, RestoreReport, RestoreSnapshot, Result,
-    SnapshotInfo,
+    Ancestor, Context, Lineage, LogEvent, OnConflict, RawPath, RestoreReport, RestoreSnapshot,
+    Result, SnapshotInfo,
 };
 use sandbank_history::{Exclusions, MergeOptions, Sides, View, merge};
 use sandbank_store::{Snapshot, Store};
 
+use super::in_use::open_logs;
 use super::session::Session;
 
 /// The merges that one call has made so far. Dropping it removes their snapshots.
@@ -61,7 +62,10 @@ impl Session {
     ) -> Result<View> {
         let stop = self.stop();
         let writer = merges.store.writer(&stop)?;
-        let merged = merge(sides, options, &writer, &stop)?;
+        // A log must not fail the call. With any other `on_conflict`, it cannot.
+        let machine =
+            self.history.slot.current().filter(|_| options.on_conflict == OnConflict::Fail);
+        let merged = merge(sides, options, &open_logs(&self.files, machine), &writer, &stop)?;
         merges.conflicts.extend(merged.conflicts);
         merges.kept.extend(merged.kept);
         merges.refs.extend(merged.refs);

@@ -20,7 +20,9 @@ mod upper;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
+use rustix::fs::OFlags;
 use sandbank_api::{RawPath, Result, TransferReport};
+use sandbank_folder::Identity;
 use sandbank_store::{Root, Writer};
 
 use contents::KnownFiles;
@@ -31,6 +33,7 @@ use survey::{Lesson, Survey};
 pub use survey::{Method, Recollection};
 
 use crate::journal::is_in_memory;
+use crate::place::Place;
 use crate::{Exclusions, Journals, Plain, Stop, View};
 
 /// The folder of an overlay or a plain folder that is the sandbox's `/`.
@@ -58,6 +61,12 @@ impl Files {
     /// The sandbox's `/`.
     pub fn open_root(&self) -> Result<OwnedFd> {
         Ok(sandbank_folder::open_folder(self.as_shown(), ROOT_NAME)?)
+    }
+
+    /// What is at an absolute path, if it can be reached without following a link.
+    pub fn identity_of(&self, path: &RawPath) -> Option<Identity> {
+        let place = Place::top(self.open_root().ok()?).at(path).ok()?;
+        Identity::of(place.open(OFlags::PATH).ok()?.as_fd()).ok()
     }
 
     /// The folder above `/`, as the sandbox has it.

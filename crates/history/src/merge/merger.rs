@@ -15,6 +15,7 @@ use crate::{Body, FileData, Node, Noise, Stop, check_stop};
 pub struct Merger<'a> {
     pub sides: Sides<'a>,
     pub on_conflict: OnConflict,
+    pub is_log: &'a dyn Fn(&RawPath) -> Result<bool>,
     pub writer: &'a Writer,
     pub stop: Stop<'a>,
     pub draft: Draft<'a>,
@@ -171,7 +172,7 @@ impl Merger<'_> {
     }
 
     fn keeps_noise(&mut self, path: &RawPath, is_folder: bool) -> Result<bool> {
-        let is_noise = self.noise.of(path, is_folder)?.is_some();
+        let is_noise = self.noise.of(path, is_folder)?.is_some() || (self.is_log)(path)?;
         self.kept.extend(is_noise.then(|| path.clone()));
         Ok(is_noise)
     }

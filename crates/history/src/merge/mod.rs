@@ -47,12 +47,20 @@ pub struct Merged {
 }
 
 /// Puts the merged tree in `writer`, which must vouch for ours and theirs. It can be read once that
-/// is committed. What differs from ours has the present time.
-pub fn merge(sides: Sides, options: &MergeOptions, writer: &Writer, stop: Stop) -> Result<Merged> {
+/// is committed. What differs from ours has the present time. A file for which `is_log` holds is
+/// noise, whatever its name.
+pub fn merge(
+    sides: Sides,
+    options: &MergeOptions,
+    is_log: &dyn Fn(&RawPath) -> Result<bool>,
+    writer: &Writer,
+    stop: Stop,
+) -> Result<Merged> {
     let MergeOptions { scope, on_conflict, name } = options;
     let mut merger = Merger {
         sides,
         on_conflict: *on_conflict,
+        is_log,
         writer,
         stop,
         draft: Draft::new(sides.ours)?,

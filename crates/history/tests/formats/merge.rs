@@ -37,8 +37,13 @@ fn merged(world: &World, trees: [&Tree; 3], on_conflict: OnConflict) -> Result<(
     let [base, ours, theirs] = trees.map(|tree| world.view(tree));
     let (sides, writer) =
         (Sides { base: &base, ours: &ours, theirs: &theirs }, world.store.writer(GO_ON)?);
-    let merged =
-        merge(sides, &MergeOptions { on_conflict, ..MergeOptions::default() }, &writer, GO_ON)?;
+    let merged = merge(
+        sides,
+        &MergeOptions { on_conflict, ..MergeOptions::default() },
+        &|_| Ok(false),
+        &writer,
+        GO_ON,
+    )?;
     let snapshot = writer.commit(Snapshot { info: info(), root: merged.root.clone() })?;
     Ok((state(&world.view_of(&snapshot)), merged))
 }
