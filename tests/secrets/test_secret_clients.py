@@ -19,7 +19,7 @@ from support.images import Image, busybox_layer, saved_by_old_docker
 from support.keyed import BEARER, OTHER, SITE
 from support.paths import TARGET
 
-pytestmark = pytest.mark.without_root("subordinate")
+pytestmark = pytest.mark.without_root("subordinate", "single")
 
 LOGIN = "https://me:$API_KEY@site.test:9443"
 HELLO = f"curl -fsS {BEARER} {SITE}/hello"
@@ -54,6 +54,7 @@ def wheel(site):
     (site.www / "simple/pebble/index.html").write_text(f'<a href="/{name}">{name}</a>')
 
 
+@pytest.mark.needs_users
 def test_curl_also_through_sudo(box):
     assert sh(box, f"{HELLO} && sudo {HELLO} && sudo -i {HELLO}") == "hello" * 3
 
@@ -98,6 +99,7 @@ def test_npm(box, site):
     listing = {"dist-tags": {"latest": "1.0.0"}, "versions": {"1.0.0": about | {"dist": dist}}}
     (site.www / "stone").write_text(json.dumps(about | listing))
     box.files.write(".npmrc", f"registry={SITE}\n//site.test:9443/:_authToken=${{API_KEY}}\n")
+    sh(box, f"npm config set cafile {SYSTEM_BUNDLE}")
     sh(box, "npm install --no-audit --no-update-notifier stone")
     assert sh(box, "node -e 'require(\"stone\")'") == "1\n"
 
@@ -178,6 +180,7 @@ def test_what_was_trusted_stays_so_and_no_snapshot_changes(box, site):
     sh(box, f"{other} && {HELLO}")
 
 
+@pytest.mark.needs_users
 def test_an_image_with_no_bundle_of_its_own(server, site):
     libraries = re.findall(
         r"(/\S+) \(", subprocess.check_output(["ldd", "/usr/bin/curl"], text=True)

@@ -100,6 +100,7 @@ def test_they_follow_a_fork_and_a_restart_but_no_snapshot(site, start_server):
     fork = Sandbox.connect(fork.id, **keyless.access)
     assert fork.info().secrets == {} and "set them again" in fork.info().warnings[0]
     assert fork.files.read("saved").startswith("sandbank-secret-")
+    assert fork.update(secrets=site.secrets).warnings == [] and sh(fork, HELLO) == "hello"
 
 
 def test_a_placeholder_is_of_no_use_to_another_tenant(box, server, site):

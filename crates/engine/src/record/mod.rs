@@ -114,6 +114,7 @@ impl Record {
     /// A variable that becomes a secret may have held the value, so it goes.
     pub fn set_secrets(&mut self, secrets: StoredSecrets) {
         self.env.retain(|name, _| !secrets.variables.contains_key(name));
+        self.warnings.retain(|warning| warning != LOST_SECRETS || secrets.is_empty());
         self.secrets = secrets;
     }
 
@@ -160,6 +161,10 @@ impl From<&Base> for Snapshot {
         Self { info, root: Root { meta, tree: Id(tree), links: Id(links) } }
     }
 }
+
+/// A warning, until the sandbox has secrets again.
+pub const LOST_SECRETS: &str =
+    "its secrets were sealed with another secrets.key than the server has; set them again";
 
 /// A warning, until the sandbox is resumed.
 pub const FILLED_THE_DISK: &str = "it was paused because it was filling the server's disk; \

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use sandbank_api::{Context, Result, Secret, random_hex};
 
 use super::Seal;
-use crate::record::Record;
+use crate::record::{LOST_SECRETS, Record};
 
 pub const KEY_FILE: &str = "secrets.key";
 const KIND: &str = "secret";
@@ -57,9 +57,7 @@ impl FolderKey {
         let Some(sealed) = record.sealed_secrets.take() else { return Ok(record) };
         match self.seal(KIND)?.open(&record.id, &STANDARD.decode(sealed).unwrap_or_default())? {
             Some(secrets) => record.secrets = secrets,
-            None => record.warnings.push(format!(
-                "its secrets were sealed with another {KEY_FILE} than the server has; set them again"
-            )),
+            None => record.warnings.push(LOST_SECRETS.into()),
         }
         Ok(record)
     }
