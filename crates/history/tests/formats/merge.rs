@@ -6,8 +6,8 @@ use std::process::Command;
 
 use proptest::prelude::*;
 use proptest::strategy::ValueTree;
-use sandbank_api::{ErrorCode, OnConflict, RawPath, Result};
-use sandbank_history::{Body, MergeOptions, Merged, Noise, NoiseKind, Sides, View, merge};
+use sandbank_api::{ErrorCode, NoiseKind, OnConflict, RawPath, Result};
+use sandbank_history::{Body, MergeOptions, Merged, Noise, Sides, View, merge};
 use sandbank_store::{Snapshot, Under};
 
 use crate::support::{GO_ON, Thing, Tree, World, info, meta, paths, seeded};
