@@ -140,6 +140,17 @@ def test_file_calls_during_a_command_outlive_its_undo(box):
     assert names(box) == ["mine"]
 
 
+def test_commands_that_ran_beside_a_server_outlive_its_undo(box):
+    server = box.start("touch early; read; touch late", stdin=True)
+    wait_until(lambda: box.files.exists("early"))
+    first, _ = box.run("touch first"), box.run("touch second")
+    server.close_stdin()
+    box.undo(server.wait())
+    assert names(box) == ["first", "second"]
+    box.undo(first)
+    assert names(box) == ["second"]
+
+
 def test_a_process_in_the_way_is_stopped_only_if_asked(box):
     made = box.run("mkdir folder")
     command = box.start("cd folder; touch /dev/shm/in; exec sleep 1000")

@@ -73,7 +73,12 @@ impl Held {
         }
         let is_whole = |span: &Span| span.only.is_none() && span.except.is_empty();
         match spans.last_mut() {
-            Some(last) if last.after == span.before && is_whole(last) && is_whole(&span) => {
+            Some(last)
+                if last.after == span.before
+                    && last.youngest_ms == span.youngest_ms
+                    && is_whole(last)
+                    && is_whole(&span) =>
+            {
                 last.after = span.after;
             }
             _ => spans.push(span),
@@ -158,7 +163,18 @@ impl Recent {
     }
 
     pub fn seal(&mut self, at_ms: u64) {
-        self.steps.entry(at_ms).and_modify(|held| held.role = Role::Untracked);
+        let Some(held) = self.steps.get_mut(&at_ms) else { return };
+        if std::mem::replace(&mut held.role, Role::Untracked) != Role::Command {
+            return;
+        }
+        // A server or a terminal that ran all around this command still lists what changed
+        // meanwhile. But that is most likely this one's work, which their undo must leave.
+        let is_shared = |span: &Span| span.youngest_ms >= at_ms;
+        for (_, outer) in self.steps.range_mut(..at_ms) {
+            if outer.role == Role::Command && outer.step.spans.last().is_some_and(is_shared) {
+                outer.edit().spans.retain(|span| !is_shared(span));
+            }
+        }
     }
 
     pub fn close(&mut self, at_ms: u64) -> Option<LogEntry> {
@@ -223,6 +239,7 @@ impl Recent {
         }
         let mut commands: Vec<_> = self.with_role(|role| role == Role::Command).collect();
         if let Some(last) = commands.pop() {
+            span.youngest_ms = last.step.entry.at_ms;
             commands.into_iter().for_each(|one| one.gain(span.clone(), changes.clone()));
             return last.gain(span, changes);
         }

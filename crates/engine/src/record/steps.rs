@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 pub struct Step {
     #[serde(flatten)]
     pub entry: LogEntry,
-    /// What the step itself changed, oldest first. A command has several if file calls or restores
+    /// What the step itself changed, oldest first. A command has several if other steps
     /// fell within it, and a step that changed nothing has none.
     #[serde(default)]
     pub spans: Vec<Span>,
@@ -25,6 +25,9 @@ pub struct Span {
     /// Not these paths, nor what is below them.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub except: Vec<RawPath>,
+    /// While its step is open: when the youngest of the commands that share it began.
+    #[serde(skip)]
+    pub youngest_ms: u64,
 }
 
 /// A step's place in its log: its time, and its id.
