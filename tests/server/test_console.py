@@ -76,7 +76,7 @@ def test_signing_in_and_the_life_of_a_sandbox(page, start_server):
     press(row, "Delete")
     press(page.get_by_role("dialog"), "Delete")
     expect(row).to_have_count(0)
-    assert [one.name for one in Sandbox.list(**server.access)] == [None]
+    assert [(one.name, one.track) for one in Sandbox.list(**server.access)] == [(None, True)]
     assert page.context.cookies() == []
     server.stop()
     expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
