@@ -221,6 +221,57 @@ def test_undoing_an_old_commit_keeps_the_repository_sound(box):
 
 
 @pytest.mark.needs_root
+def test_undoing_a_git_add_leaves_the_objects_of_an_index_that_stays(box):
+    sh(box, "git init -q; git add .; git commit -qm first")
+    added = box.run("echo new >new; git add new", track=True)
+    sh(box, "touch -d 2001-01-01 file; git status")
+    assert box.undo(added).kept == ["/workspace/.git/index"]
+    sh(box, "test ! -e new && git fsck --full")
+
+
+def sql(box, statement, end="db.close()"):
+    script = f"import os, sqlite3; db = sqlite3.connect('db'); db.executescript('{statement}')"
+    rows = "print(*[row[0] for row in db.execute('select * from t')], flush=True)"
+    return sh(box, f'python3 -c "{script}; {rows}; {end}"').split()
+
+
+@pytest.mark.parametrize("journal_is", ["ours", "theirs"])
+def test_a_database_never_meets_the_other_sides_journal(box, fork, journal_is):
+    sql(box, "pragma journal_mode = wal; create table t(x)")
+    other = fork(box)
+    for side, name, row in [(box, "ours", 1), (other, "theirs", 2)]:
+        end = "os._exit(0)" if name == journal_is else "db.close()"
+        sql(side, f"insert into t values ({row})", end)
+    with pytest.raises(errors.Conflict) as raised:
+        box.merge(other)
+    assert raised.value.paths == ["/workspace/db"]
+    for choice, rows in [("ours", ["1"]), ("theirs", ["2"])]:
+        merged = fork(box)
+        merged.merge(other, on_conflict=choice)
+        assert sql(merged, "") == rows
+
+
+def test_reading_a_database_is_no_change_to_it(box, fork):
+    sql(box, "pragma journal_mode = wal; create table t(x)")
+    other = fork(box)
+    sql(box, "", "os._exit(0)")
+    sql(other, "insert into t values (2)", "os._exit(0)")
+    box.merge(other)
+    assert sql(box, "") == ["2"]
+
+
+def test_what_was_compiled_without_our_edits_is_built_again(box, fork):
+    sh(box, r"printf 'app: file\n\tcat /bin/true file >app\n' >Makefile; echo app >.gitignore")
+    other = fork(box)
+    edit(box, 30, "ours")
+    sh(other, "make")
+    box.merge(other)
+    assert sh(box, "make -s; tail -c5 app") == "ours\n"
+    edit(box, 30, "more")
+    box.undo(box.run("make", track=True))
+    assert sh(box, "make -s; tail -c5 app") == "more\n"
+
+
 def test_what_a_snapshot_left_out_is_not_taken_for_removed(box, fork):
     sh(box, "mkdir data; touch data/file")
     other = fork(box)
@@ -278,6 +329,9 @@ def test_no_tenant_merges_what_is_anothers(start_server):
     for stranger in [his, server.create()]:
         with pytest.raises(errors.SandboxGone):
             stranger.merge(hers)
+        for sides in [(hers, stranger), (stranger, hers)]:
+            with pytest.raises(errors.SandboxGone):
+                stranger.store.diff(*sides)
         for other in ["work", hers.snapshot()]:
             with pytest.raises(errors.NotFound):
                 stranger.merge(other)

@@ -208,6 +208,14 @@ impl View {
         }
     }
 
+    /// Whether `node` is a file that begins with one of `magics`, of up to 16 bytes each.
+    pub(crate) fn starts_with(&self, node: &Option<Node>, magics: &[&[u8]]) -> Result<bool> {
+        let Some(Node { body: Body::File(file), .. }) = node else { return Ok(false) };
+        let mut start = Vec::new();
+        self.reader(file)?.take(16).read_to_end(&mut start)?;
+        Ok(magics.iter().any(|magic| start.starts_with(magic)))
+    }
+
     /// The parts of a file that are not holes.
     pub fn data_ranges(&self, file: &FileData) -> Result<Vec<Range<u64>>> {
         match file {

@@ -2,7 +2,7 @@
 //!
 //! Folders refer to each other by number, each to later ones, so nothing recurses.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use sandbank_api::{Error, RawPath, Result};
 use sandbank_store::{Content, Entry, Id, Kind, Meta, Under, Writer};
@@ -13,6 +13,8 @@ pub struct Draft<'a> {
     ours: &'a View,
     /// `/` is first.
     folders: Vec<Opened>,
+    /// Files with this content keep the time that they are put with.
+    pub backdated: HashSet<FileData>,
 }
 
 struct Opened {
@@ -49,7 +51,8 @@ impl<'a> Draft<'a> {
     pub fn new(ours: &'a View) -> Result<Self> {
         let root = ours.root()?;
         let content = root.folder().cloned().unwrap_or_default();
-        Ok(Self { ours, folders: vec![Opened::new(root.meta, content)] })
+        let folders = vec![Opened::new(root.meta, content)];
+        Ok(Self { ours, folders, backdated: HashSet::new() })
     }
 
     /// Goes down `path` while there are folders. Gives the last path reached, and what is there.
@@ -185,6 +188,12 @@ impl<'a> Draft<'a> {
                 inherited.iter().filter(|it| !edits.contains_key(&it.name)).cloned().collect();
             for (name, edit) in edits {
                 let (meta, kind) = match (edit, &content.image) {
+                    (Edit::Leaf(Node { meta, body }), _)
+                        if meta.modified_ns < i64::MAX
+                            && matches!(&body, Body::File(it) if self.backdated.contains(it)) =>
+                    {
+                        (meta, kind_of(self.ours, body, writer, stop)?)
+                    }
                     (Edit::Leaf(Node { meta, body }), _) => {
                         let rank = times.partition_point(|time| *time < meta.modified_ns);
                         let meta = Meta { modified_ns: now_ns + rank as i64, ..meta };

@@ -157,11 +157,15 @@ impl Merger<'_> {
         let our_first = differences(base, ours, &whole, self.stop)
             .find(|difference| difference.as_ref().map_or(true, |it| is_history(&it.path)));
         if our_first.transpose()?.is_none() {
+            let index = repository.join("index");
             // Our index would not fit their commits, and we have staged nothing in it.
             if changes.iter().any(|change| part(repository, &change.path) == Part::History) {
                 let scratch =
                     changes.iter_mut().filter(|it| part(repository, &it.path) == Part::Scratch);
                 scratch.for_each(|change| change.base.clone_from(&change.ours));
+            } else if !are_alike(ours, &base.lookup(&index)?, &ours.lookup(&index)?, self.stop)? {
+                // Our index stays, so the objects that it may name do too.
+                changes.retain(|it| it.theirs.is_some() || !is_history(&it.path));
             }
             return Ok((changes, false));
         } else if !is_repository(theirs, repository)? {

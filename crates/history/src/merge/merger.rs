@@ -171,7 +171,7 @@ impl Merger<'_> {
         })
     }
 
-    fn keeps_noise(&mut self, path: &RawPath, is_folder: bool) -> Result<bool> {
+    pub fn keeps_noise(&mut self, path: &RawPath, is_folder: bool) -> Result<bool> {
         let is_noise = self.noise.of(path, is_folder)?.is_some() || (self.is_log)(path)?;
         self.kept.extend(is_noise.then(|| path.clone()));
         Ok(is_noise)

@@ -2,14 +2,16 @@
 //!
 //! It starts from the diff of the base and theirs, and stores only the folders on the way to an
 //! edit, so its cost follows what they changed. Our own changes are listed only to find a file
-//! that we moved and they changed.
+//! that we moved and they changed, or to date what they compiled.
 
 mod changes;
 mod draft;
 mod git;
 mod links;
 mod merger;
+mod outputs;
 mod renames;
+mod sqlite;
 mod text;
 
 use std::collections::BTreeSet;
@@ -69,6 +71,8 @@ pub fn merge(
         kept: BTreeSet::new(),
     };
     let mut changes = sides.their_changes(scope, stop)?;
+    merger.backdate_outputs(&mut changes)?;
+    merger.keep_databases_whole(&mut changes)?;
     let refs = merger.merge_repositories(&mut changes, scope, *name)?;
     merger.follow_renames(&mut changes, scope)?;
     merger.apply(changes)?;
