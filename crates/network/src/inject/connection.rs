@@ -30,9 +30,9 @@ use crate::greeting::Greeting;
 use crate::{limits, relay};
 
 /// Of HTTP/2. A few replies that nobody reads must leave room for the others.
-const CONNECTION_WINDOW: u32 = 8 << 20;
+const CONNECTION_WINDOW: u32 = 6 << 20;
 const STREAM_WINDOW: u32 = 2 << 20;
-const FRAME_BYTES: u32 = 256 << 10;
+const FRAME_BYTES: u32 = 64 << 10;
 const HEADER_BYTES: u32 = 256 << 10;
 
 pub struct Session {

@@ -18,9 +18,9 @@ use super::route::{Claim, Refused};
 use crate::greeting::Greeting;
 use crate::{limits, relay};
 
-/// A proxy is asked for a tunnel only if the program stays silent this long, since the greeting
-/// may need another kind of connection.
-const PROXY_DELAY: Duration = Duration::from_millis(200);
+/// An early connection that takes a proxy's tunnel, or a look-up of every denied name, waits for
+/// this much silence: a greeting would most likely make that work useless.
+const SILENCE: Duration = Duration::from_millis(200);
 /// If the address is no good, a program has this long to name a host that is.
 const GRACE: Duration = Duration::from_millis(500);
 const WEB_PORTS: [u16; 2] = [80, 443];
@@ -77,8 +77,11 @@ pub async fn open(link: &Link, inside: &TcpStream) -> io::Result<Opened> {
 }
 
 async fn dial_early(link: &Link) -> Result<TcpStream, Failure> {
-    if link.state.host.proxies.for_host(&link.target.host(), true).is_some() {
-        sleep(PROXY_DELAY).await;
+    let (state, target) = (&link.state, &link.target);
+    let needs_look_ups = WEB_PORTS.contains(&target.address.port())
+        && !state.rules.borrow().denied_names().is_empty();
+    if needs_look_ups || state.host.proxies.for_host(&target.host(), true).is_some() {
+        sleep(SILENCE).await;
     }
     let routes = link.find(&Claim::Other, false).await.map_err(Failure::Refused)?;
     // Only one, so that the link's route stays the one that this connection takes.
