@@ -80,6 +80,7 @@ def no_outside_server(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith("SANDBANK_")]:
             patch.delenv(name)
         patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("xdg")))
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
 
 

@@ -4,13 +4,12 @@ import os
 import random
 import re
 import shutil
-import stat
-import subprocess
 
 import pytest
 
 from support import PATIENCE
 from support.cli import Cli
+from support.folders import shell, tree
 
 
 @pytest.fixture
@@ -22,21 +21,6 @@ def cli(server, tmp_path):
 def project(tmp_path):
     (tmp_path / "project").mkdir()
     return tmp_path / "project"
-
-
-def shell(folder, script):
-    subprocess.run(["sh", "-ec", script], cwd=folder, check=True, umask=0o022)
-
-
-def tree(top):
-    """Each path's mode, and its bytes or its target."""
-    found = {}
-    for folder, folders, files in os.walk(top):
-        for path in (top / folder / name for name in folders + files):
-            mode = path.lstat().st_mode
-            read = {stat.S_IFLNK: path.readlink, stat.S_IFREG: path.read_bytes}
-            found[str(path.relative_to(top))] = mode, read.get(stat.S_IFMT(mode), bytes)()
-    return found
 
 
 @pytest.fixture
@@ -102,24 +86,36 @@ def test_what_changed_on_the_host_is_refused_and_kept_in_a_snapshot(cli, copy_ba
         touch -d 2001-01-01 touched; echo box > alike"""
     script = "echo box | tee edited stealthy mode deleted added touched alike clean; rm doomed"
     refused = copy_back(script, meanwhile=meanwhile, status=125)
-    assert refused == {"edited", "stealthy", "mode", "deleted", "doomed", "added"}
+    assert refused == {"edited", "stealthy", "deleted", "doomed", "added"}
     assert {path.name: path.read_text().strip() for path in project.iterdir()} == {
         **dict.fromkeys(["edited", "doomed", "added"], "host"),
-        **dict.fromkeys(["touched", "alike", "clean"], "box"),
-        **{"stealthy": "OLD", "mode": "old"},
+        **dict.fromkeys(["touched", "alike", "clean", "mode"], "box"),
+        "stealthy": "OLD",
     }
+    assert (project / "mode").stat().st_mode & 0o777 == 0o600
     [snapshot] = re.findall(r"the snapshot (\w+) holds", copy_back.told)
     assert cli.text("cp", f"{snapshot}:edited", "-") == "box"
+
+
+def test_edits_at_two_ends_of_a_file_merge_and_a_conflict_takes_no_line(copy_back, project):
+    shell(project, "seq 20 | tee apart close")
+    script = "sed -i 1s/^/box/ apart close; sed -i 20s/^/box/ close"
+    assert copy_back(script, meanwhile="sed -i 20s/^/host/ *", status=125) == {"close"}
+    assert (project / "apart").read_text().split()[::19] == ["box1", "host20"]
+    assert (project / "close").read_text().split()[::19] == ["1", "host20"]
+
+
+def test_what_git_ignores_comes_back_too(copy_back, project):
+    shell(project, "echo out > .gitignore")
+    assert copy_back("mkdir out __pycache__; touch out/a __pycache__/b") == set()
+    assert {"out/a", "__pycache__/b"} < set(tree(project))
 
 
 def test_a_path_is_checked_again_as_it_is_written(server, proxy, project, tmp_path):
     shell(project, "echo old | tee being-fetched clean later")
     cli = Cli(server.env | {"SANDBANK_URL": proxy.url}, tmp_path)
     script = "echo from the box | tee being-fetched clean later new"
-    # The plan reads the three old versions. The next read is the first to be written.
-    *planning, writing = [proxy.hold(b"/content", reply_bytes=0) for _ in range(4)]
-    for trap in planning:
-        trap.release()
+    writing = proxy.hold(b"/content", reply_bytes=0)
     with cli.start("run", "--copy=project", "--copy-back", "sh", "-ec", script) as process:
         writing.wait()
         assert len(list(project.glob(".sandbank-*"))) == 1
@@ -127,7 +123,7 @@ def test_a_path_is_checked_again_as_it_is_written(server, proxy, project, tmp_pa
         writing.release()
         told = process.communicate(timeout=PATIENCE)[1].decode()
     assert process.returncode == 125
-    assert re.findall(r"refused project/(.*?): ", told) == ["being-fetched", "later", "new"]
+    assert set(re.findall(r"refused project/(.*?): ", told)) == {"being-fetched", "later", "new"}
     assert {path.name: path.read_text() for path in project.iterdir()} == {
         **dict.fromkeys(["being-fetched", "later", "new"], "OLD\n"),
         "clean": "from the box\n",
@@ -142,7 +138,7 @@ def test_many_changes_are_listed_and_not_asked_about_one_by_one(server, proxy, p
     cli = Cli(server.env | {"SANDBANK_URL": proxy.url}, tmp_path)
     cli("run", "--copy=project", "--copy-back", "sh", "-ec", script)
     assert tree(project) == tree(expected)
-    assert 0 < proxy.count(b"/stat") < 10
+    assert proxy.count(b"/stat") < 10
 
 
 def test_a_removed_folder_keeps_what_the_command_never_saw(copy_back, project):
@@ -153,8 +149,10 @@ def test_a_removed_folder_keeps_what_the_command_never_saw(copy_back, project):
         meanwhile="echo host | tee d/in/edited d/in/new swapped/new",
         status=125,
     )
-    assert refused == {"d/in/edited", "d/in/new", "d/secret.env", "swapped/new", "swapped"}
-    assert set(tree(project)) == refused | {"d", "d/in"}
+    assert refused == {"d/in/edited", "swapped"}
+    assert set(tree(project)) == refused | {"d", "d/in", "d/in/new", "d/secret.env", "swapped/new"}
+    assert copy_back("rm -r d", "--exclude", "*.env", status=125) == {"d/secret.env"}
+    assert [path.name for path in (project / "d").iterdir()] == ["secret.env"]
 
 
 def test_what_was_excluded_is_not_touched(copy_back, project):
@@ -180,7 +178,7 @@ def test_no_link_leads_a_write_out_of_the_folder(copy_back, project, tmp_path):
         echo box | tee old-link/f new/f"""
     meanwhile = "rm -r by-host f; ln -s ../outside by-host; ln -s ../outside new; ln -s new/f f"
     refused = copy_back(script, "--copy-back-all", meanwhile=meanwhile, status=125)
-    assert refused == {"by-host/f", "by-host/g", "by-host/new", "f", "new"}
+    assert refused == {"by-host", "by-host/f", "f", "new"}
     assert tree(tmp_path / "outside") == before
     assert (project / "by-box").is_symlink()
     assert (project / "hard").read_text() == (project / "old-link/f").read_text() == "box\n"

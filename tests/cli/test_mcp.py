@@ -91,7 +91,7 @@ async def test_an_agent_merges_a_fork_and_undoes_an_earlier_step(server, box, tm
         fork = (await call("fork")).split()[-1]
         await call("edit", path="f", old_text="c", new_text="theirs", sandbox=fork)
         await call("edit", path="f", old_text="a", new_text="ours")
-        step = (await call("log", path="f", limit=1)).splitlines()[1].split()[0]
+        step = (await call("log", path="f", limit=1)).split()[0]
         assert "changed  /workspace/f" in await call("merge", other=fork)
         await call("undo", step=step)
         assert (await call("read", path="f")).split()[1::2] == ["a", "b", "theirs"]

@@ -52,7 +52,7 @@ def test_names_give_several_and_each_can_be_removed(desk):
     rows = desk.cli("work", "--list").stdout.decode().splitlines()
     assert sorted(row.split()[0] for row in rows[1:]) == ["-", "a"]
 
-    desk.cli("work", "--rm", "--name", "a")
+    desk.cli("work", "--rm", "--force", "--name", "a")
     assert len(sandboxes(desk)) == len(sandboxes(desk, cwd=other)) == 1
     assert b"no such sandbox" in desk.cli("work", "--rm", "--name", "a", status=125).stderr
     assert "--name takes" in desk.work("true", "--name", "a/b", status=125)[1]

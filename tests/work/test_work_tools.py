@@ -217,7 +217,7 @@ def test_they_stay_behind_with_a_remote_server(desk, server):
     out, said = desk.work(f"pwd; git config user.email; test ! -e {desk.home}/bin")
     assert out.split() == [str(desk.project), "ann@example.com"]
     assert "toolchains and their caches stay behind" in said and "remote" in said
-    desk.cli("work", "--rm")
+    desk.cli("work", "--rm", "--force")
 
 
 def test_a_named_server_shows_only_what_it_could_grant(desk, start_server):

@@ -6,6 +6,7 @@
 mod account;
 mod archive;
 mod command;
+mod copy;
 pub mod docker_config;
 mod error;
 mod file;
@@ -33,6 +34,7 @@ mod watch;
 pub use account::*;
 pub use archive::*;
 pub use command::*;
+pub use copy::*;
 pub use error::*;
 pub use file::*;
 pub use history::*;

@@ -44,6 +44,9 @@ pub struct CreateSandbox {
     pub image: Option<String>,
     /// Start with this snapshot's files.
     pub snapshot: Option<String>,
+    /// Start with these sent folders too, in this order. They belong to `user`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub copies: Vec<crate::FolderCopy>,
     /// Given to every command.
     pub env: BTreeMap<String, String>,
     /// By the name of the variable that holds each one's placeholder.

@@ -10,6 +10,7 @@ use sandbank_client::{CancelToken, Client, Control, Sandbox};
 use sandbank_manifest::Manifest;
 
 use crate::commands::create::warn;
+use crate::copies::Copies;
 use crate::execution::OWN_FAILURE;
 use crate::stdio::{note, printable};
 use crate::{failure, signals};
@@ -32,14 +33,15 @@ enum Uploads {
 pub fn with_sandbox(
     client: &Client,
     mut request: CreateSandbox,
-    manifest: &Manifest,
+    (manifest, copies): (&Manifest, &Copies),
     keep: bool,
     work: impl FnOnce(&Sandbox) -> Result<u8>,
 ) -> Result<u8> {
     request.timeout = (!keep).then_some(LEASE.as_secs_f64());
     request.durable.get_or_insert(keep);
     let writable = request.mounts.iter().any(|mount| !mount.read_only);
-    let sandbox = &client.create(&request, &signals::control())?;
+    let create = |request| client.create(&request, &signals::control());
+    let sandbox = &copies.start(client, request, &signals::control(), create)?;
     let work_and_upload = || {
         let filled = manifest.fill(sandbox, &signals::control());
         let keep = keep && filled.is_ok();

@@ -3,6 +3,7 @@
 mod arguments;
 mod changes;
 mod commands;
+mod copies;
 mod copy_back;
 mod docker_config;
 mod execution;
@@ -12,6 +13,7 @@ mod lease;
 #[cfg(target_os = "linux")]
 mod local_server;
 mod output;
+mod patch_view;
 mod progress;
 mod signals;
 mod stdio;
@@ -25,8 +27,8 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use commands::{
-    completions, cp, create, df, diff, env, exec, export, fork, forward, image, import, key, log,
-    ls, mcp, merge, metrics, mount, network, restore, rm, run, shell, snapshot, state, store,
+    apply, completions, cp, create, df, diff, env, exec, export, fork, forward, image, import, key,
+    log, ls, mcp, merge, metrics, mount, network, restore, rm, run, shell, snapshot, state, store,
     tenant, ui, update, url, volume, watch,
 };
 use sandbank_api::{Result, local};
@@ -100,6 +102,8 @@ enum Action {
     Log(log::Arguments),
     /// Show what differs between two snapshots or sandboxes
     Diff(diff::Arguments),
+    /// Make in this checkout the changes that are waiting in its sandbox; exits with 1 on a conflict
+    Apply(apply::Arguments),
     /// Take back one step of a sandbox, and keep all later work
     Undo(merge::Undo),
     /// Bring into a sandbox what a fork or a snapshot has changed
@@ -189,6 +193,7 @@ fn main() -> ExitCode {
         Action::Snapshot(arguments) => snapshot::main(arguments),
         Action::Log(arguments) => log::main(arguments),
         Action::Diff(arguments) => diff::main(arguments),
+        Action::Apply(arguments) => apply::main(arguments),
         Action::Undo(arguments) => merge::undo(arguments),
         Action::Merge(arguments) => merge::merge(arguments),
         Action::Restore(arguments) => restore::main(arguments),

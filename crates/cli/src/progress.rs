@@ -18,7 +18,15 @@ const QUIET_START: Duration = Duration::from_millis(500);
 
 /// Runs `transfer` with a bar on standard error, if that is a terminal and it takes a while.
 pub fn with_bar<T>(transfer: impl FnOnce(&Control) -> Result<T>) -> Result<T> {
-    let mut control = signals::control();
+    with_bar_in(&signals::control(), transfer)
+}
+
+/// As [`with_bar`], for a transfer that `control` stops.
+pub fn with_bar_in<T>(
+    control: &Control,
+    transfer: impl FnOnce(&Control) -> Result<T>,
+) -> Result<T> {
+    let mut control = control.clone();
     let bar = Arc::new(OnceLock::new());
     if io::stderr().is_terminal() {
         let (bar, began) = (bar.clone(), Instant::now());

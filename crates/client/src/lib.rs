@@ -22,6 +22,7 @@ mod call;
 mod client;
 mod commands;
 mod control;
+mod copies;
 mod files;
 mod history;
 mod http;

@@ -19,7 +19,8 @@ pub struct Terms {
 
 impl Exclusions {
     /// Takes each snapshot's `exclude`, and the absolute paths at which something is mounted.
-    pub fn new(rule_sets: &[&[String]], mounts: Vec<RawPath>) -> Result<Self> {
+    pub fn new(rule_sets: &[&[String]], mut mounts: Vec<RawPath>) -> Result<Self> {
+        mounts.sort();
         let compile = |rules: &Vec<String>| {
             let lines = rules.iter().flat_map(|text| text.trim_start_matches('\u{feff}').lines());
             Exclude::new(&lines.map(from_root).collect::<Vec<_>>())
@@ -42,7 +43,7 @@ impl Exclusions {
     /// Why `path` itself is left out, if it is. The folders above it are not considered.
     pub fn reason(&self, path: &RawPath, is_folder: bool) -> Option<&'static str> {
         let below_root = path.as_bytes().get(1..).unwrap_or_default();
-        if self.terms.mounts.contains(path) {
+        if self.terms.mounts.binary_search(path).is_ok() {
             return Some("a mount");
         }
         self.rules.iter().any(|rules| rules.matches(below_root, is_folder)).then_some("excluded")

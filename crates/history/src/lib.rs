@@ -11,6 +11,7 @@ mod attributes;
 pub mod browse;
 mod capture;
 mod changes;
+pub mod copies;
 mod diff;
 mod exclusions;
 mod image;

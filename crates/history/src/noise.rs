@@ -30,6 +30,7 @@ const LOG_NAMES: [&str; 6] =
 
 pub struct Noise<'a> {
     views: Vec<&'a View>,
+    top: Option<&'a RawPath>,
     folders: HashMap<RawPath, Arc<Rules>>,
 }
 
@@ -43,13 +44,34 @@ struct Rules {
 impl<'a> Noise<'a> {
     /// A path counts as ignored if any of the views ignores it.
     pub fn new(views: &[&'a View]) -> Self {
-        Self { views: views.to_vec(), folders: HashMap::new() }
+        Self { views: views.to_vec(), top: None, folders: HashMap::new() }
+    }
+
+    /// For paths in `top`, looks no higher than that.
+    pub fn within(self, top: Option<&'a RawPath>) -> Self {
+        Self { top, ..self }
+    }
+
+    /// Whether a `.gitignore` ignores the path, whatever its name.
+    pub fn is_ignored(&mut self, path: &RawPath, is_folder: bool) -> Result<bool> {
+        let found = self.find(path, is_folder, |_, _, _| None)?;
+        Ok(found.is_some_and(|(_, kind)| kind == NoiseKind::Ignored))
     }
 
     /// The outermost part of an absolute path that is noise, if any is, and its kind.
     pub fn of(&mut self, path: &RawPath, is_folder: bool) -> Result<Option<(RawPath, NoiseKind)>> {
-        let (mut part, mut above, mut temporary) = (RawPath::from("/"), Vec::new(), None);
-        let mut names = path.names().peekable();
+        self.find(path, is_folder, by_name)
+    }
+
+    fn find(
+        &mut self,
+        path: &RawPath,
+        is_folder: bool,
+        by_name: fn(&RawPath, &[u8], bool) -> Option<NoiseKind>,
+    ) -> Result<Option<(RawPath, NoiseKind)>> {
+        let mut part = self.top.filter(|top| path.is_within(top)).cloned().unwrap_or("/".into());
+        let (mut above, mut temporary) = (Vec::new(), None);
+        let mut names = path.names().skip(part.names().count()).peekable();
         while let Some(name) = names.next() {
             let rules = self.rules_of(&part)?;
             if rules.is_repository {

@@ -26,6 +26,11 @@ impl Manifest {
         }
     }
 
+    /// Where [`Self::fill`] puts something.
+    pub fn paths(&self) -> impl Iterator<Item = RawPath> {
+        self.entries.iter().map(|entry| entry.path.absolute())
+    }
+
     /// Gives a warning for each entry that left something out.
     pub fn fill(&self, sandbox: &Sandbox, control: &Control) -> Result<Vec<String>> {
         let mut warnings = Vec::new();

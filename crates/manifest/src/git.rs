@@ -116,7 +116,8 @@ impl Repository {
     }
 }
 
-fn git(folder: &Path) -> Command {
+/// The user's git, in `folder`.
+pub fn git(folder: &Path) -> Command {
     let mut command = Command::new("git");
     // An `ext::` URL is a command line.
     command.current_dir(folder).args(["-c", "protocol.ext.allow=never"]);

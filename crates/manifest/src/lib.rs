@@ -16,7 +16,7 @@ mod yaml;
 
 pub use credentials::{CredentialScreen, Withheld, is_credential};
 pub use fill::give_to_user;
-pub use git::ask_git;
+pub use git::{ask_git, git};
 pub use manifest::Manifest;
 pub use mount::MountFields;
 pub use mount_url::parse_mount_argument;

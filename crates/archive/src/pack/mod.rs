@@ -79,7 +79,8 @@ pub fn pack(
     let inside = top.inside.take();
     packer.add(Vec::new(), top)?;
     if let Some((folder, names)) = inside {
-        Walk::new(folder.as_fd(), names, &exclude).run(|found| packer.take(found))?;
+        Walk::new(folder.as_fd(), names, &exclude, options.screen.as_deref())
+            .run(|found| packer.take(found))?;
     }
     packer.pace.check()?;
     packer.output.write(&END_MARKER)?;
@@ -113,7 +114,13 @@ impl Packer<'_> {
             }
             Ok(item) => {
                 let item = item.refreshed().typed().map_err(failed(&path))?;
-                match self.screen(&path, &item).map_err(failed(&path))? {
+                let screened = self.screen(&path, &item).map_err(failed(&path))?;
+                if let Some(screen) = &self.options.screen
+                    && !matches!(screened, Screened::LeaveOut)
+                {
+                    screen.packed(&path, matches!(item.body, Body::Folder));
+                }
+                match screened {
                     Screened::Keep => self.add(path, item)?,
                     Screened::Replace(content) => self.add_replaced(path, item, &content)?,
                     Screened::LeaveOut => return Ok(()),

@@ -16,4 +16,12 @@ pub enum Screened {
 pub trait Screen: Debug + Send + Sync {
     /// Gets each regular file that is not excluded, with its path in the folder and its size.
     fn judge(&self, path: &[u8], file: &File, size: u64) -> Result<Screened>;
+
+    /// Asked of each path before it is looked at. One that is not wanted is not reported.
+    fn wants(&self, _path: &[u8]) -> bool {
+        true
+    }
+
+    /// Told of each path that is in the pack.
+    fn packed(&self, _path: &[u8], _is_folder: bool) {}
 }

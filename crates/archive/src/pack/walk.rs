@@ -10,6 +10,7 @@ use sandbank_folder::{Descent, STAGING_PREFIX};
 
 use super::failed;
 use super::inspect::{Inspected, inspect};
+use super::screen::Screen;
 use crate::exclude::Exclude;
 
 /// With the batch at each end of the queue, this makes at most 64 open files.
@@ -22,11 +23,17 @@ pub type Found = (Vec<u8>, Inspected);
 pub struct Walk<'a> {
     descent: Descent<'a, vec::IntoIter<Vec<u8>>>,
     exclude: &'a Exclude,
+    screen: Option<&'a dyn Screen>,
 }
 
 impl<'a> Walk<'a> {
-    pub fn new(top: BorrowedFd<'a>, names: Vec<Vec<u8>>, exclude: &'a Exclude) -> Self {
-        Self { descent: Descent::new(top, names.into_iter()), exclude }
+    pub fn new(
+        top: BorrowedFd<'a>,
+        names: Vec<Vec<u8>>,
+        exclude: &'a Exclude,
+        screen: Option<&'a dyn Screen>,
+    ) -> Self {
+        Self { descent: Descent::new(top, names.into_iter()), exclude, screen }
     }
 
     /// Calls `take` on this thread, in order. The other thread inherits this one's credentials.
@@ -61,7 +68,7 @@ impl<'a> Walk<'a> {
     }
 
     fn step(&mut self) -> Result<Option<Found>> {
-        let Self { descent, exclude } = self;
+        let Self { descent, exclude, screen } = self;
         loop {
             let Some(name) = descent.state().next() else {
                 match descent.leave().typed().map_err(failed(descent.path()))? {
@@ -73,6 +80,9 @@ impl<'a> Walk<'a> {
                 continue;
             }
             let path = descent.path_of(&name);
+            if screen.is_some_and(|screen| !screen.wants(&path)) {
+                continue;
+            }
             let is_excluded = |is_folder| exclude.matches(&path, is_folder);
             let mut found = inspect(descent.folder(), &name, is_excluded).map_err(failed(&path))?;
             if let Some((folder, names)) = found.as_mut().ok().and_then(|item| item.inside.take()) {

@@ -6,6 +6,7 @@ use sandbank_client::{Control, Sandbox};
 use super::image::pull_if_missing;
 use super::update::LifetimeArguments;
 use crate::arguments::{SandboxArguments, environment, parse_seconds};
+use crate::copies::CopyArguments;
 use crate::signals;
 use crate::stdio::{note, print_json, print_line, printable};
 
@@ -30,6 +31,8 @@ pub struct Arguments {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
+    copies: CopyArguments,
+    #[command(flatten)]
     lifetime: LifetimeArguments,
     #[command(flatten)]
     sandbox: SandboxArguments,
@@ -48,9 +51,10 @@ pub fn main(arguments: Arguments) -> Result<u8> {
     arguments.lifetime.apply(&mut request.lifetime);
     request.env.extend(environment(&arguments.env)?);
     request.metadata = arguments.metadata.into_iter().collect();
+    let copies = arguments.copies.read(&request, &manifest, true)?;
     let client = crate::client()?;
     pull_if_missing(&client, request.image.as_deref())?;
-    tell(&manifest.create(&client, request, &signals::control())?, arguments.json)
+    tell(&copies.create(&client, request, &manifest, &signals::control())?, arguments.json)
 }
 
 pub fn warn(warnings: &[String]) {

@@ -5,6 +5,7 @@ use std::io::{BufWriter, Write};
 
 use sandbank_api::{Compare, Context, Error, Result};
 
+use super::apply::{WaitingArguments, show_waiting};
 use crate::arguments::raw;
 use crate::holder::Holder;
 use crate::stdio::{STDOUT, print_json, printable};
@@ -13,28 +14,32 @@ use crate::{changes, signals};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The older state: a snapshot, or a sandbox as it is now
+    /// The older state: a snapshot, or a sandbox as it is now [default: show what is waiting in
+    /// this checkout's sandbox]
     #[arg(value_name = "SNAPSHOT|ID")]
-    from: String,
+    from: Option<String>,
     /// The newer one [default: the sandbox that the first was taken of]
     #[arg(value_name = "SNAPSHOT|ID")]
     to: Option<String>,
     /// Only what is in this folder. A patch's paths start there [default: /, or for a patch
     /// where the work was]
-    #[arg(long, value_name = "PATH")]
+    #[arg(long, value_name = "PATH", requires = "from")]
     root: Option<OsString>,
     /// Print a patch that `git apply` accepts
     #[arg(long, conflicts_with = "json")]
     patch: bool,
     /// List each path in .git, caches and what git ignores, in place of one line for each kind
-    #[arg(long, conflicts_with = "patch")]
+    #[arg(long, conflicts_with = "patch", requires = "from")]
     all: bool,
     /// Print JSON, with every path
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    waiting: WaitingArguments,
 }
 
-pub fn main(Arguments { from, to, root, patch, all, json }: Arguments) -> Result<u8> {
+pub fn main(Arguments { from, to, root, patch, all, json, waiting }: Arguments) -> Result<u8> {
+    let Some(from) = from else { return show_waiting(waiting, json) };
     let (client, control) = (crate::client()?, signals::control());
     let (from, to) = match (Holder::find(&client, &from)?, to) {
         (Holder::Sandbox(older), Some(to)) => (older.id().to_owned(), to),

@@ -12,10 +12,10 @@ use rmcp::service::RequestContext;
 use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
 use sandbank_api::{Context, Error, RawPath, Result, VERSION};
 use sandbank_client::{CancelToken, Control};
-use sandbank_manifest::CredentialScreen;
 use tokio::sync::RwLock;
 
 use crate::arguments::{SandboxArguments, environment};
+use crate::copies::CopyArguments;
 use crate::signals;
 use crate::tools::{self, Plan, Workshop};
 
@@ -107,10 +107,8 @@ pub fn main(Arguments { name, copy, include, env, rm, sandbox }: Arguments) -> R
     if let Some(folder) = &copy {
         std::fs::read_dir(folder).during(format_args!("--copy {}", RawPath::from(&**folder)))?;
     }
-    let screened =
-        |folder: PathBuf| CredentialScreen::new(&folder, &include).map(|it| (folder, it));
-    let copy = copy.map(screened).transpose()?;
-    let workshop = Arc::new(Workshop::new(crate::client()?, Plan { request, manifest, copy }));
+    let copies = CopyArguments::of_folder(copy, include).read(&request, &manifest, true)?;
+    let workshop = Arc::new(Workshop::new(crate::client()?, Plan { request, manifest, copies }));
     let server = Server { workshop, busy: Arc::default(), ending: CancelToken::new() };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build()?;
     let served = runtime.block_on(async {

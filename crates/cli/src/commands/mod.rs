@@ -1,5 +1,6 @@
 //! One module for each command. Its `main` gives the status to exit with.
 
+pub mod apply;
 pub mod completions;
 pub mod cp;
 pub mod create;

@@ -37,9 +37,12 @@ pub struct Arguments {
     /// Print the list as JSON
     #[arg(long, requires = "list")]
     json: bool,
-    /// Delete the sandbox
+    /// Delete the sandbox, unless changes are waiting in it
     #[arg(long, conflicts_with_all = &FOR_A_COMMAND[..7])]
     rm: bool,
+    /// With --rm: give up what is waiting
+    #[arg(long, requires = "rm")]
+    force: bool,
     #[command(flatten)]
     wishes: Wishes,
     #[command(flatten)]
@@ -49,7 +52,7 @@ pub struct Arguments {
 pub fn main(mut arguments: Arguments) -> Result<u8> {
     let (client, name) = (crate::client()?, arguments.name.as_deref());
     if arguments.rm {
-        return remove(&client, name).map(|()| 0);
+        return remove(&client, name, arguments.force).map(|()| 0);
     }
     let checkout = Checkout::here(&client)?;
     if arguments.list {
@@ -93,7 +96,11 @@ fn list(sandboxes: &[(Option<String>, SandboxInfo)], json: bool) -> Result<()> {
     print_table(&[heading].into_iter().chain(sandboxes.iter().map(row)).collect::<Vec<_>>())
 }
 
-fn remove(client: &Client, name: Option<&str>) -> Result<()> {
-    let (_, sandbox) = work::find(client, name)?;
+fn remove(client: &Client, name: Option<&str>, force: bool) -> Result<()> {
+    let (root, sandbox) = work::find(client, name)?;
+    if !force && crate::copy_back::Checkout::open(&root, sandbox.clone())?.has_waiting()? {
+        let message = "changes or commits are waiting in it; apply them, or add --force";
+        return Err(sandbank_api::Error::invalid(message));
+    }
     sandbox.delete(&signals::control())
 }

@@ -1,112 +1,165 @@
-//! Decides which changes may be copied back. Nothing is written here.
+//! Turns the server's merge into steps for the host. Nothing is written here.
 
 use std::collections::HashSet;
 use std::os::fd::AsFd;
 
-use sandbank_api::{Change, Context, Error, RawPath, Result};
+use sandbank_api::{ApplyPlan, Change, ChangeKind, Compare, Context, FileKind, RawPath, Result};
+use sandbank_client::Client;
 
-use super::host::{Found, Origin, Place};
-use super::state::{State, Step};
-use super::{Sides, Tally, conflict, parent};
+use super::host::Origin;
+use super::side::Side;
+use super::state::{State, Step, parent, set_aside};
+use super::tally::Tally;
+use crate::copies::{Sent, Stamp};
 use crate::signals;
 
-/// Takes each change with its path in `origin`, a folder before its content, and keeps that order.
-pub fn decide(
-    origin: &Origin,
-    sides: &Sides,
-    changes: &[(RawPath, &Change)],
-    tally: &mut Tally,
-) -> Result<Vec<Step>> {
-    let changed = changes.iter().map(|(path, _)| path).collect();
-    let mut planner = Planner {
-        origin,
-        sides,
-        changed,
-        tally,
-        to_be_made: HashSet::new(),
-        closed: HashSet::new(),
-    };
-    let mut steps = Vec::new();
-    for (path, change) in changes {
-        signals::check()?;
-        if planner.closed.contains(parent(path)) {
-            planner.closed.insert(path.as_bytes().into());
-            continue;
-        }
-        let step = Step::new(sides, path, &change.path, change.kind);
-        let only_a_mode = step
-            .as_ref()
-            .is_ok_and(|step| step.old.state.is_folder() && step.new.state.is_folder());
-        match step.and_then(|step| Ok(planner.admit(&step)?.then_some(step))) {
-            Ok(step) => steps.extend(step),
-            Err(why) => {
-                planner.tally.refuse(origin, path, why)?;
-                if !only_a_mode {
-                    planner.closed.insert(path.as_bytes().into());
-                }
-            }
-        }
+const KEPT_OUT: &str = "the host's was kept out of the sandbox";
+
+/// A sandbox's changes, merged into an origin as it was sent.
+pub struct Merge<'a> {
+    pub origin: &'a Origin,
+    pub sent: Sent,
+    pub plan: ApplyPlan,
+}
+
+impl Merge<'_> {
+    /// The path in the origin of one in the sandbox.
+    pub fn local(&self, remote: &RawPath) -> RawPath {
+        let below = remote.names().skip(self.plan.top.names().count());
+        below.fold(self.origin.start.clone(), |path, name| path.join(name))
     }
-    Ok(steps)
+
+    pub fn comparison(&self) -> Compare {
+        let (mut request, snapshots) = (Compare::default(), &self.plan.snapshots);
+        (request.from, request.to) = (snapshots.ours.clone(), Some(snapshots.merged.clone()));
+        request
+    }
+
+    /// Each folder is before its content. The folder that was given is never itself changed.
+    pub fn changes(&self, client: &Client) -> Result<Vec<Change>> {
+        let mut changes = Vec::new();
+        let mut keep = |change: Change| {
+            let is_inside = change.path.is_within(&self.plan.top);
+            changes.extend((is_inside && !self.local(&change.path).is_empty()).then_some(change));
+            Ok(())
+        };
+        client.diff(&self.comparison(), &mut keep, &signals::control())?;
+        Ok(changes)
+    }
+
+    /// Gives the steps that can be taken, and those that were refused.
+    pub fn steps(
+        &self,
+        client: &Client,
+        changes: &[Change],
+        tally: &mut Tally,
+    ) -> Result<[Vec<Step>; 2]> {
+        let side = Side::new(client.snapshot(&self.plan.snapshots.merged), changes)?;
+        let mut steps: Vec<_> = changes.iter().map(|change| self.outline(change)).collect();
+        let leaving = steps.iter().filter(|step| step.new == State::Absent);
+        let leaving = leaving.filter_map(|step| self.stamp(step)).map(|it| it.inode).collect();
+        let mut planner = Planner { merge: self, side, leaving, to_be_made: HashSet::new() };
+        let refused = set_aside(&mut steps, |step| {
+            signals::check()?;
+            match planner.admit(step) {
+                Ok(None) => return Ok(false),
+                Ok(Some(reason)) => tally.refuse(self.origin, &step.path, reason),
+                Err(why) => tally.fail(self.origin, &step.path, why)?,
+            }
+            Ok(true)
+        })?;
+        steps.retain(|step| !(step.is_only_a_mode() && step.old == step.new));
+        Ok([steps, refused])
+    }
+
+    pub fn stamp(&self, step: &Step) -> Option<&Stamp> {
+        self.sent.stamps.get(step.path.as_bytes())
+    }
+
+    /// Its states say only what is absent, and what is a folder.
+    fn outline(&self, change: &Change) -> Step {
+        let state = |is_absent, is_folder| match (is_absent, is_folder) {
+            (true, _) => State::Absent,
+            (_, true) => State::Folder { mode: 0 },
+            _ => State::Special,
+        };
+        let path = self.local(&change.path);
+        let was_folder = self.sent.stamps.get(path.as_bytes()).is_some_and(Stamp::is_folder);
+        let old = state(change.kind == ChangeKind::Added, was_folder);
+        let new =
+            state(change.kind == ChangeKind::Removed, change.file_kind == FileKind::Directory);
+        Step { path, remote: change.path.clone(), old, new, modified_ns: 0 }
+    }
+
+    /// Takes out the removals of folders in which something stays, and gives them.
+    pub fn spare_folders(&self, steps: &mut Vec<Step>, tally: &mut Tally) -> Result<Vec<Step>> {
+        let (mut cleared, mut spared) = (HashSet::new(), Vec::new());
+        for step in std::mem::take(steps).into_iter().rev() {
+            let mut staying = Vec::new();
+            // If it cannot be listed, its removal says why.
+            if step.clears() && step.old.is_folder() {
+                let folder = self.origin.place(&step.path).and_then(|place| place.open_folder());
+                let names = folder.and_then(|it| sandbank_folder::names(it.as_fd()).typed());
+                staying.extend(names.unwrap_or_default().iter().map(|name| step.path.join(name)));
+                staying.retain(|path| !cleared.contains(path));
+            }
+            let Sent { excluded, withheld, .. } = &self.sent;
+            for path in staying.iter().filter(|it| excluded.contains(it) || withheld.contains(it)) {
+                tally.refuse(self.origin, path, "its folder was removed, but it was kept out");
+            }
+            if staying.is_empty() {
+                cleared.extend(step.clears().then(|| step.path.clone()));
+                steps.push(step);
+                continue;
+            } else if step.new != State::Absent {
+                tally.refuse(self.origin, &step.path, "something stays in the host's folder");
+            }
+            spared.push(step);
+        }
+        steps.reverse();
+        Ok(spared)
+    }
 }
 
 struct Planner<'a> {
-    origin: &'a Origin,
-    sides: &'a Sides,
-    changed: HashSet<&'a RawPath>,
-    tally: &'a mut Tally,
+    merge: &'a Merge<'a>,
+    side: Side,
+    /// The inodes that are to be removed.
+    leaving: HashSet<u64>,
     /// Folders that the host lacks so far.
     to_be_made: HashSet<Vec<u8>>,
-    /// Folders whose content needs no look: they were refused as a whole, or are gone already.
-    closed: HashSet<Vec<u8>>,
 }
 
 impl Planner<'_> {
-    /// False if there is nothing to do.
-    fn admit(&mut self, step: &Step) -> Result<bool> {
-        if step.is_idle(self.sides)? {
-            return Ok(false);
+    /// Fills in the step's states. Gives the reason, if it must not be taken.
+    fn admit(&mut self, step: &mut Step) -> Result<Option<&'static str>> {
+        let Merge { origin, sent, .. } = self.merge;
+        if sent.withheld.contains(&step.path) {
+            return Ok(Some("the host's has credentials that were kept out of the sandbox"));
+        } else if sent.excluded.contains(&step.path)
+            || (step.old != State::Absent && self.merge.stamp(step).is_none())
+        {
+            return Ok(Some(KEPT_OUT));
+        } else if step.new != State::Absent {
+            let info = self.side.stat(&step.remote)?;
+            (step.modified_ns, step.new) = (info.modified_ns, State::of(info));
         }
-        self.origin.check_not_withheld(&step.path)?;
-        if matches!(step.new.state, State::Fifo | State::Special) {
-            return Err(Error::invalid("only files, folders and links are copied back"));
-        }
-        let mut found = Found::NOTHING;
-        if !self.to_be_made.contains(parent(&step.path)) {
-            let Some(place) = self.origin.place(&step.path)? else {
-                return match step.new.state {
-                    State::Absent => Ok(false),
-                    _ => Err(conflict("its folder is not on the host any more")),
-                };
-            };
-            found = place.look()?;
-            if step.old.state == State::Absent {
-                self.origin.check_given(&found)?;
-            }
-            let due = step.is_due(self.sides, &found.state, || place.digest(&found))?;
-            if step.clears() && step.old.state.is_folder() {
-                match due {
-                    true => self.name_strangers(step, &place)?,
-                    false => drop(self.closed.insert(step.path.as_bytes().into())),
-                }
+        if step.new == State::Special {
+            return Ok(Some("only files, folders and links are copied back"));
+        } else if !self.to_be_made.contains(parent(&step.path)) {
+            let found = origin.place(&step.path)?.look()?;
+            // Where case is ignored, a name that is new may stand for one that is removed.
+            let is_leaving = |it| self.leaving.contains(&Stamp::of(&it).inode);
+            if step.old != State::Absent {
+                found.require(self.merge.stamp(step), false)?;
+                step.old = found.state;
+            } else if found.status.is_some_and(|status| !is_leaving(status)) {
+                return Ok(Some("the host has one, which the sandbox did not"));
             }
         }
-        if step.new.state.is_folder() && !found.state.is_folder() {
+        if step.new.is_folder() && !step.old.is_folder() {
             self.to_be_made.insert(step.path.as_bytes().into());
         }
-        // Also if the host has the new version: where case is ignored, a removal may yet take it.
-        Ok(true)
-    }
-
-    /// Refuses what the host has in a removed folder and the sandbox never had.
-    fn name_strangers(&mut self, step: &Step, place: &Place) -> Result<()> {
-        for name in sandbank_folder::names(place.open_folder()?.as_fd()).typed()? {
-            let path = step.path.join(name);
-            if !self.changed.contains(&path) {
-                let why = conflict("the command removed its folder, but never saw this");
-                self.tally.refuse(self.origin, &path, why)?;
-            }
-        }
-        Ok(())
+        Ok(None)
     }
 }

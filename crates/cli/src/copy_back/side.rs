@@ -1,25 +1,26 @@
-//! One of the two snapshots around the command.
+//! What the merged snapshot has at each changed path.
 
 use std::collections::{HashMap, HashSet};
 
 use sandbank_api::{Change, ChangeKind, FileInfo, FileKind, ListFolder, RawPath, Result, StatFile};
 use sandbank_client::Snapshot;
 
-use super::parent;
+use super::state::parent;
+use super::tally::meets_every_path;
 use crate::signals;
 
 /// With this many changes in a folder, listing it is quicker than asking about each.
 const CHANGES_WORTH_A_LISTING: usize = 8;
 
 pub struct Side {
-    pub snapshot: Snapshot,
+    snapshot: Snapshot,
     listed: HashMap<RawPath, FileInfo>,
 }
 
 impl Side {
-    /// `changes` has each folder before its content. This side lacks those of the kind `absent`.
-    pub fn new(snapshot: Snapshot, changes: &[&Change], absent: ChangeKind) -> Result<Self> {
-        let present = || changes.iter().filter(|change| change.kind != absent);
+    /// `changes` has each folder before its content.
+    pub fn new(snapshot: Snapshot, changes: &[Change]) -> Result<Self> {
+        let present = || changes.iter().filter(|change| change.kind != ChangeKind::Removed);
         let wanted: HashSet<_> = present().map(|change| &change.path).collect();
         let mut side = Self { snapshot, listed: HashMap::new() };
         let (mut counts, mut tree) = (HashMap::<_, usize>::new(), None::<&RawPath>);
@@ -28,8 +29,8 @@ impl Side {
                 continue;
             }
             *counts.entry(parent(path)).or_default() += 1;
-            // All that is in an added or a removed folder is a change too.
-            if *file_kind == FileKind::Directory && *kind != ChangeKind::Modified {
+            // All that is in an added folder is a change too.
+            if *file_kind == FileKind::Directory && *kind == ChangeKind::Added {
                 side.list(path.clone(), u32::MAX, &wanted)?;
                 tree = Some(path);
             }
@@ -47,7 +48,7 @@ impl Side {
         request.depth = Some(depth);
         let entries = match self.snapshot.list(&request, &signals::control()) {
             // Each path is asked about instead, and refused by name if the fault is its own.
-            Err(error) if !super::meets_every_path(&error) => return Ok(()),
+            Err(error) if !meets_every_path(&error) => return Ok(()),
             entries => entries?.into_iter().filter(|info| wanted.contains(&info.path)),
         };
         self.listed.extend(entries.map(|info| (info.path.clone(), info)));

@@ -1,25 +1,24 @@
 //! The sandboxes that an agent may touch: the one that it was given, and its forks.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use sandbank_api::{
     CreateSandbox, Error, ErrorCode, ForkSandbox, ReadLog, Result, SandboxState, TakeSnapshot,
-    UpdateSandbox, WORKSPACE, is_sandbox_id,
+    UpdateSandbox, is_sandbox_id,
 };
-use sandbank_client::{Client, Control, Sandbox, UploadOptions};
-use sandbank_manifest::{CredentialScreen, Manifest};
+use sandbank_client::{Client, Control, Sandbox};
+use sandbank_manifest::Manifest;
 
 use crate::commands::create::warn;
-use crate::progress::{tell_skipped, tell_withheld};
+use crate::copies::Copies;
 use crate::stdio::note;
 
 /// How the first sandbox is made, if there is none of the request's name.
 pub struct Plan {
     pub request: CreateSandbox,
     pub manifest: Manifest,
-    pub copy: Option<(PathBuf, Arc<CredentialScreen>)>,
+    pub copies: Copies,
 }
 
 pub struct Workshop {
@@ -83,7 +82,7 @@ impl Workshop {
     }
 
     fn first(&self, control: &Control) -> Result<Arc<Place>> {
-        let Plan { request, manifest, copy } = &self.plan;
+        let Plan { request, manifest, copies } = &self.plan;
         if let Some(name) = &request.name {
             match self.client.sandbox(name).info(control) {
                 Err(error) if error.code == ErrorCode::SandboxGone && !is_sandbox_id(name) => {}
@@ -102,16 +101,8 @@ impl Workshop {
                 }
             }
         }
-        let sandbox = manifest.create(&self.client, request.clone(), control)?;
+        let sandbox = copies.create(&self.client, request.clone(), manifest, control)?;
         warn(sandbox.warnings());
-        if let Some((folder, screen)) = copy {
-            let mut options = UploadOptions::default();
-            options.screen = Some(screen.clone());
-            let sent = sandbox.upload(folder, &WORKSPACE.into(), &options, control);
-            let undo = |error: Error| sandbox.delete_after(error.during("--copy"), control);
-            tell_skipped(&sent.map_err(undo)?);
-            tell_withheld(screen);
-        }
         note(format_args!("working in the sandbox {}", sandbox.id()));
         Place::new(sandbox, true, control)
     }

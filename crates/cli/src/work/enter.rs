@@ -11,13 +11,13 @@ use sandbank_manifest::Manifest;
 
 use super::approval::approved_text;
 use super::checkout::{Checkout, MANIFEST, digest, is_local};
-use super::copies::{self, Folder};
 use super::home::Home;
 use super::options::{self, SNAPSHOT_KEY};
 use super::tools::Toolbox;
 use crate::arguments::SandboxArguments;
 use crate::commands::create::warn;
 use crate::commands::image::pull_if_missing;
+use crate::copies::{self, Folder};
 use crate::signals;
 use crate::stdio::note;
 

@@ -2,7 +2,6 @@
 
 mod approval;
 mod checkout;
-mod copies;
 mod enter;
 mod home;
 mod options;

@@ -24,6 +24,7 @@ use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 pub(crate) use tar::passing_on;
 pub use upload::UploadOptions;
+pub(crate) use upload::combined;
 pub use watch::Watch;
 pub use writer::FileWriter;
 

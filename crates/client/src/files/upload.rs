@@ -141,7 +141,7 @@ pub(super) fn refuse_for_folder(options: &[(&str, bool)]) -> Result<()> {
 }
 
 /// What arrived, with all that either side left out.
-pub(super) fn combined(packed: TransferReport, mut unpacked: TransferReport) -> TransferReport {
+pub(crate) fn combined(packed: TransferReport, mut unpacked: TransferReport) -> TransferReport {
     unpacked.skipped_count += packed.skipped_count;
     unpacked.skipped.splice(..0, packed.skipped);
     unpacked.skipped.truncate(MAX_SKIPPED_LISTED);

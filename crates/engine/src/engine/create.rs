@@ -134,10 +134,12 @@ impl Engine {
         let timeout = check_timeout(request.timeout)?.or(self.settings().default_timeout);
         self.services.room.settled().await;
         let mounts = std::mem::take(&mut request.mounts);
+        let copies = std::mem::take(&mut request.copies);
         let (mut record, base_image) = self.new_record(request, cancel).await?;
         (record.notes, record.is_half_made) = (notes, set_up.is_some());
         record.secrets.header_rules = header_rules.unwrap_or_default();
         record.mounts = self.check_mounts(mounts, &record, cancel).await?;
+        let relative = self.start_with(copies, &mut record, cancel).await?.or(relative);
         record.clock.run_ms = timeout.map(|one| one.as_millis() as u64);
         let spare = self.pool.take(&self.services, &record);
         record.id = id.or(spare.as_ref().map(|spare| spare.id.clone())).unwrap_or(record.id);
@@ -288,6 +290,7 @@ fn new_record(
         base: base.map(Into::into),
         layers: Vec::new(),
         lineage: None,
+        links: Vec::new(),
         restoring: None,
         warnings,
         env,

@@ -1,6 +1,8 @@
 //! The sandboxes, snapshots, volumes and images of one data folder.
 
+mod apply;
 mod cluster;
+mod copies;
 mod create;
 mod disk_usage;
 mod disk_watcher;

@@ -7,6 +7,7 @@ use sandbank_api::{Error, ErrorCode, Kept, PruneReport, Result, SnapshotInfo};
 use sandbank_store::{Snapshot, Stop};
 
 use super::Engine;
+use super::copies::{folders_of, is_sent_folder};
 use crate::Cancel;
 use crate::sandbox::gone;
 use crate::services::{Services, Tombstones};
@@ -61,6 +62,8 @@ struct Prune<'a> {
     holds: Vec<(String, SnapshotInfo)>,
     /// The deleted sandboxes to clear up after.
     targets: HashSet<String>,
+    /// For a purge, the only folders whose sent copies go.
+    folders: Option<HashSet<String>>,
     kept: BTreeSet<Kept>,
 }
 
@@ -104,7 +107,12 @@ impl<'a> Prune<'a> {
         };
         let (targets, unknown): (HashSet<_>, HashSet<_>) = absent.into_iter().partition(is_deleted);
 
-        let mut prune = Self { services, viewer, snapshots, holds, targets, kept: BTreeSet::new() };
+        let folders = only.as_ref().map(|only| {
+            let is_own = |info: &&SnapshotInfo| info.sandbox.as_ref() == Some(&only.id);
+            snapshots.iter().chain(&only.origin).filter(is_own).flat_map(folders_of).collect()
+        });
+        let kept = BTreeSet::new();
+        let mut prune = Self { services, viewer, snapshots, holds, targets, folders, kept };
         for id in unknown {
             let why = "it may be another server's; prune there, or delete them by id";
             prune.keep(&id, format!("the snapshots of {id}: the store is shared, and {why}"));
@@ -118,7 +126,8 @@ impl<'a> Prune<'a> {
         }
         if only.is_none() && viewer.is(&None) {
             let is_left = |info: &&SnapshotInfo| {
-                info.automatic && info.sandbox.as_ref().is_some_and(|id| !existing.contains(id))
+                let is_orphan = info.sandbox.as_ref().is_some_and(|id| !existing.contains(id));
+                (info.automatic && is_orphan) || is_sent_folder(info)
             };
             for tenant in others.iter().filter(is_left).filter_map(|info| info.tenant.as_ref()) {
                 prune.keep(
@@ -150,7 +159,12 @@ impl<'a> Prune<'a> {
             holds.iter().filter(|(_, held)| is_target(held)).map(|(_, held)| held.id.clone()),
         );
         for info in snapshots {
-            if !is_target(&info)
+            if is_sent_folder(&info) {
+                let is_own = |own: &HashSet<_>| folders_of(&info).any(|it| own.contains(&it));
+                let goes = self.folders.as_ref().is_none_or(is_own);
+                doomed.extend(goes.then_some(info));
+                continue;
+            } else if !is_target(&info)
                 && !info.parent.as_ref().is_some_and(|parent| line.contains(parent))
             {
                 continue;

@@ -9,6 +9,7 @@ use sandbank_api::{ErrorCode, GcReport, Result, VerifyReport, now_ms};
 use sandbank_store::Snapshot;
 
 use super::Engine;
+use super::copies::pinned_by;
 use super::prune::free_unused;
 use crate::Cancel;
 use crate::services::Services;
@@ -132,6 +133,8 @@ impl Services {
         let of_snapshots = staying.iter().chain(held).map(|it| it.info.lineage.clone());
         let lineages = of_snapshots.chain(records.iter().map(|(record, _)| record.lineage()));
         pinned.extend(lineages.flat_map(|lineage| lineage.ancestors).map(|it| it.snapshot));
+        pinned.extend(records.iter().flat_map(|(record, _)| record.linked_snapshots()).cloned());
+        pinned.extend(holds.iter().flat_map(|(_, held)| pinned_by(&held.info)));
 
         // To name a snapshot is to make a child of it with the same files.
         let roots: HashMap<_, _> = due.iter().map(|it| (&it.info.id, &it.root)).collect();

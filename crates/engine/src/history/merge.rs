@@ -1,7 +1,7 @@
 //! Brings in what another sandbox or a snapshot has changed since the two parted.
 
 use sandbank_api::{
-    Ancestor, Error, ErrorCode, LogEvent, MergeFrom, OnConflict, RestoreReport, Result,
+    Ancestor, Error, ErrorCode, LogEvent, MergeFrom, OnConflict, RawPath, RestoreReport, Result,
     SnapshotInfo, now_ms,
 };
 use sandbank_history::{Exclusions, MergeOptions, Scope, Sides, View};
@@ -35,6 +35,7 @@ impl Session {
             scope: Scope::new(request.paths.clone(), self.unmergeable(&other.info, &[])?),
             on_conflict: request.on_conflict,
             name: Some(sandbox.as_ref().unwrap_or(id)),
+            top: None,
         };
         let (_still, before) = self.hold_and_take()?;
         let [ours, theirs] = [&before, &other].map(|snapshot| self.image.under(snapshot));
@@ -45,6 +46,33 @@ impl Session {
         let sandbox = sandbox.clone().filter(|_| is_of_sandbox);
         let event = LogEvent::Merge { sandbox, snapshot: id.clone(), paths: request.paths };
         self.adopt(merges, before, event, request.stop_processes)
+    }
+
+    /// Brings in a client's changes to its folder at `top`, but for those that conflict.
+    pub fn bring_in(
+        &mut self,
+        top: RawPath,
+        [base, other]: [Snapshot; 2],
+    ) -> Result<RestoreReport> {
+        self.owner.require_staying()?;
+        let paths = Some(vec![top.clone()]);
+        let scope = Scope::new(paths.clone(), self.unmergeable(&other.info, &[])?);
+        let options = MergeOptions {
+            scope,
+            on_conflict: OnConflict::Ours,
+            name: Some("host"),
+            top: Some(&top),
+        };
+        let (_still, before) = self.hold_and_take()?;
+        let [base, ours, theirs] = [&base, &before, &other].map(|it| self.image.under(it));
+        let mut merges = self.merges(self.record.lineage().ancestors);
+        self.merge_trees(
+            &mut merges,
+            Sides { base: &base, ours: &ours, theirs: &theirs },
+            &options,
+        )?;
+        let event = LogEvent::Merge { sandbox: None, snapshot: other.info.id, paths };
+        self.adopt(merges, before, event, false)
     }
 
     /// The base for the next merge. A user's own snapshot may be deleted by then, so it is copied.
@@ -95,7 +123,8 @@ impl Session {
             };
             let exclusions = Exclusions::new(&[&found.info.exclude], Vec::new())?;
             let scope = Scope::new(ancestor.paths.clone(), exclusions);
-            let options = MergeOptions { scope, on_conflict: OnConflict::Markers, name: None };
+            let options =
+                MergeOptions { scope, on_conflict: OnConflict::Markers, ..Default::default() };
             let sides = Sides { base: &under, ours: &base, theirs: &theirs };
             base = self.merge_trees(merges, sides, &options)?;
         }

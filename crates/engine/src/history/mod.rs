@@ -138,6 +138,16 @@ impl History {
         self.in_session(cancel, merge).await.map_err(|error| error.during("cannot merge"))
     }
 
+    pub(crate) async fn bring_in(
+        self: &Arc<Self>,
+        top: RawPath,
+        sides: [Snapshot; 2],
+        cancel: &Cancel,
+    ) -> Result<RestoreReport> {
+        self.prepare_change(&mut None).await?;
+        self.in_session(cancel, move |session| session.bring_in(top, sides)).await
+    }
+
     async fn prepare_change(&self, paths: &mut Option<Vec<RawPath>>) -> Result<()> {
         for path in paths.iter_mut().flatten() {
             *path = plain_path(path)?;

@@ -69,7 +69,8 @@ impl Session {
         let mut merges = self.merges(ancestry.0);
         for (span, ends) in step.spans.iter().zip(&ends).rev() {
             let scope = self.scope_of(span, ends, &request.paths)?;
-            let options = MergeOptions { scope, on_conflict: request.on_conflict, name: None };
+            let options =
+                MergeOptions { scope, on_conflict: request.on_conflict, ..Default::default() };
             let [theirs, base] = ends.each_ref().map(|snapshot| self.image.under(snapshot));
             let sides = Sides { base: &base, ours: &ours, theirs: &theirs };
             ours = self.merge_trees(&mut merges, sides, &options)?;

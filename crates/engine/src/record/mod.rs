@@ -2,6 +2,7 @@
 
 mod clock;
 pub mod lineage;
+mod links;
 mod network;
 mod notes;
 mod secrets;
@@ -17,6 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::tenant::Owner;
 pub use clock::{Clock, check_lifetime};
+pub use links::{Applied, Link};
 pub use network::{Port, StoredNetwork};
 pub use notes::{Note, Notes, Presets};
 pub use secrets::{HeaderRules, StoredSecrets, clean_secret};
@@ -46,6 +48,8 @@ pub struct Record {
     /// Once a merge or a restore has changed it. Until then it follows from `base`.
     #[serde(default)]
     pub lineage: Option<sandbank_api::Lineage>,
+    #[serde(default)]
+    pub links: Vec<Link>,
     /// A restore that has begun to change its files and not yet finished.
     pub restoring: Option<RestoreSnapshot>,
     pub warnings: Vec<String>,

@@ -135,7 +135,8 @@ impl Sandbox {
             // The second is from before its server joined a cluster.
             let holders = [record.holder()].into_iter().chain(record.moves.map(|_| id.clone()));
             let merged = record.lineage.as_ref().map(|_| record.merge_holder());
-            let released = (holders.filter(|_| record.base.is_some()).chain(merged))
+            let linked = record.links.first().map(|_| record.links_holder());
+            let released = (holders.filter(|_| record.base.is_some()).chain(merged).chain(linked))
                 .try_for_each(|holder| services.history.store.release(&holder));
             // The marked row stays if the store is away, and the next start tries again.
             let cleared = released

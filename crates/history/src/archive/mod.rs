@@ -6,5 +6,6 @@ mod export;
 mod import;
 mod note;
 
+pub(crate) use attributes::meta_of;
 pub use export::export;
 pub use import::import;

@@ -134,6 +134,32 @@ impl<'a> Draft<'a> {
         Ok(())
     }
 
+    /// As [`Self::put`] for a folder, which takes the time in `meta` too.
+    pub fn put_folder(
+        &mut self,
+        path: &RawPath,
+        meta: Meta,
+        above: &dyn Fn(&RawPath) -> Result<Meta>,
+    ) -> Result<()> {
+        let number = self.open(path.names(), above)?;
+        self.folders[number].meta = meta;
+        Ok(())
+    }
+
+    /// As [`Self::put`], but a folder comes with its own content.
+    pub fn put_whole(
+        &mut self,
+        path: &RawPath,
+        node: Node,
+        above: &dyn Fn(&RawPath) -> Result<Meta>,
+    ) -> Result<()> {
+        let Body::Folder(content) = node.body else { return self.put(path, Some(node), above) };
+        self.put(path, None, above)?;
+        let number = self.open(path.names(), above)?;
+        self.folders[number] = Opened::new(node.meta, content);
+        Ok(())
+    }
+
     fn open<'n>(
         &mut self,
         names: impl Iterator<Item = &'n [u8]>,
@@ -170,8 +196,8 @@ impl<'a> Draft<'a> {
     /// Gives the attributes and the tree of `/`.
     ///
     /// What was edited gets the time `now_ns`, plus a nanosecond for each edited file that was
-    /// older. So an output that was behind its source still is.
-    pub fn store(mut self, now_ns: i64, writer: &Writer, stop: Stop) -> Result<(Meta, Id)> {
+    /// older. So an output that was behind its source still is. With `None`, all times stay.
+    pub fn store(mut self, now_ns: Option<i64>, writer: &Writer, stop: Stop) -> Result<(Meta, Id)> {
         let time_of = |edit: &Edit| match edit {
             Edit::Leaf(leaf) => Some(leaf.meta.modified_ns),
             _ => None,
@@ -196,7 +222,8 @@ impl<'a> Draft<'a> {
                     }
                     (Edit::Leaf(Node { meta, body }), _) => {
                         let rank = times.partition_point(|time| *time < meta.modified_ns);
-                        let meta = Meta { modified_ns: now_ns + rank as i64, ..meta };
+                        let modified_ns = now_ns.map_or(meta.modified_ns, |now| now + rank as i64);
+                        let meta = Meta { modified_ns, ..meta };
                         (meta, kind_of(self.ours, body, writer, stop)?)
                     }
                     (Edit::Folder(number), above) => {
@@ -215,7 +242,7 @@ impl<'a> Draft<'a> {
                 };
                 entries.push(Entry { name, meta, kind });
             }
-            if has_new_names {
+            if let Some(now_ns) = now_ns.filter(|_| has_new_names) {
                 meta.modified_ns = now_ns;
             }
             stored.insert(self.folders.len(), (meta, writer.put_tree(&entries)?, content.image));

@@ -22,7 +22,8 @@ use sandbank_api::{Error, OnConflict, RawPath, Result};
 use sandbank_store::{Root, Writer};
 
 pub use changes::Sides;
-use draft::Draft;
+pub(crate) use changes::differences;
+pub(crate) use draft::Draft;
 use merger::Merger;
 
 use crate::{Noise, Scope, Stop};
@@ -34,6 +35,8 @@ pub struct MergeOptions<'a> {
     pub on_conflict: OnConflict,
     /// Where both sides made git commits, their refs go under `refs/sandbank/NAME`.
     pub name: Option<&'a str>,
+    /// The folder that is merged. What is above it makes nothing in it noise.
+    pub top: Option<&'a RawPath>,
 }
 
 /// All paths are absolute.
@@ -58,7 +61,7 @@ pub fn merge(
     writer: &Writer,
     stop: Stop,
 ) -> Result<Merged> {
-    let MergeOptions { scope, on_conflict, name } = options;
+    let MergeOptions { scope, on_conflict, name, top } = options;
     let mut merger = Merger {
         sides,
         on_conflict: *on_conflict,
@@ -66,7 +69,7 @@ pub fn merge(
         writer,
         stop,
         draft: Draft::new(sides.ours)?,
-        noise: Noise::new(&[sides.ours, sides.theirs]),
+        noise: Noise::new(&[sides.ours, sides.theirs]).within(*top),
         conflicts: BTreeSet::new(),
         kept: BTreeSet::new(),
     };
@@ -81,7 +84,7 @@ pub fn merge(
         return Err(Error::conflict(merger.conflicts.into_iter().collect()));
     }
     let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-    let (meta, tree) = merger.draft.store(now.as_nanos() as i64, writer, stop)?;
+    let (meta, tree) = merger.draft.store(Some(now.as_nanos() as i64), writer, stop)?;
     let [conflicts, kept] =
         [merger.conflicts, merger.kept].map(|it| it.into_iter().take(MAX_MERGE_PATHS).collect());
     Ok(Merged {

@@ -3,7 +3,7 @@
 mod git_config;
 mod kinds;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ffi::OsStr;
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
@@ -58,6 +58,7 @@ pub struct CredentialScreen {
 #[derive(Debug, Default)]
 struct Findings {
     withheld: BTreeMap<Vec<u8>, Withheld>,
+    suspects: HashSet<Vec<u8>>,
     /// Each path's blob, by the top of its repository.
     /// Git is asked only once a file there looks like a credential.
     tracked: HashMap<PathBuf, HashMap<PathBuf, Vec<u8>>>,
@@ -75,6 +76,11 @@ impl CredentialScreen {
     /// By their paths in the folder.
     pub fn withheld(&self) -> Vec<(RawPath, Withheld)> {
         self.findings().withheld.iter().map(|(path, what)| (path.clone().into(), *what)).collect()
+    }
+
+    /// Whether the file looked like a credential. Then more than its bytes decides if it comes in.
+    pub fn was_suspect(&self, path: &[u8]) -> bool {
+        self.findings().suspects.contains(path)
     }
 
     fn findings(&self) -> MutexGuard<'_, Findings> {
@@ -124,6 +130,7 @@ impl Screen for CredentialScreen {
         } else {
             return Ok(Screened::Keep);
         };
+        self.findings().suspects.insert(path.into());
         if self.include.excluded_part(path, false).is_some() || self.is_tracked(&whole) {
             return Ok(Screened::Keep);
         }

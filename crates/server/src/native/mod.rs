@@ -2,6 +2,7 @@
 
 mod accounts;
 mod commands;
+mod copies;
 mod extract;
 mod files;
 mod history;
@@ -47,6 +48,7 @@ fn routes() -> Routes {
         .merge(history::routes())
         .merge(merge::routes())
         .merge(snapshots::routes())
+        .merge(copies::routes())
         .merge(images::routes())
         .merge(server::routes())
         .merge(storage::routes())

@@ -8,16 +8,16 @@ mod git_settings;
 mod links;
 mod survey;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use sandbank_api::{RawPath, Result};
 
-use super::host::Origin;
-use super::state::{State, Step};
-use super::{Tally, parent};
+use super::plan::Merge;
+use super::state::{State, Step, set_aside};
+use super::tally::Tally;
 use git_folder::GitFolders;
 use git_settings::Trusted;
 
@@ -29,55 +29,30 @@ struct Placed<'a> {
     new: &'a State,
 }
 
-/// Gives the steps that need no review, and names the others. Each folder is before its content.
-pub fn hold_back(origin: &Origin, steps: Vec<Step>, tally: &mut Tally) -> Result<Vec<Step>> {
+/// Takes out the steps that need review, names them, and gives them.
+pub fn hold_back(merge: &Merge, steps: &mut Vec<Step>, tally: &mut Tally) -> Result<Vec<Step>> {
     if steps.is_empty() {
-        return Ok(steps);
+        return Ok(Vec::new());
     }
-    let mut reasons = reasons(origin, &steps)?;
-    let staying = hold_moved(&steps, &mut reasons);
-    let (mut free, mut closed) = (Vec::new(), HashSet::<Vec<u8>>::new());
-    for (step, reason) in steps.into_iter().zip(reasons) {
-        if closed.contains(parent(&step.path)) {
-            closed.insert(step.path.into_bytes());
-        } else if let Some(reason) = reason {
-            tally.hold(origin, &step.path, reason);
-            if !(step.old.state.is_folder() && step.new.state.is_folder()) {
-                closed.insert(step.path.into_bytes());
-            }
-        } else if step.new.state.is_folder() || !staying.contains(step.path.as_bytes()) {
-            free.push(step);
-        }
+    let mut hold = |step: &Step, reason: Option<&str>| {
+        Ok(reason.inspect(|reason| tally.hold(merge.origin, &step.path, reason)).is_some())
+    };
+    let reasons = reasons(merge, steps)?;
+    let mut held = set_aside(steps, |step| hold(step, reasons.get(&step.path).copied()))?;
+    // What may have moved to a place that is held must stay, or neither copy would be left.
+    let mut arrivals = HashMap::<_, Vec<_>>::new();
+    for step in &held {
+        arrivals.entry(mark(&step.path, &step.new)).or_default().push(&step.new);
     }
-    Ok(free)
-}
-
-/// Holds the removal of what may have moved to a place that is held, since neither copy would be
-/// left. Gives the folders above those, which must stay.
-fn hold_moved(steps: &[Step], reasons: &mut [Option<&'static str>]) -> HashSet<Vec<u8>> {
-    let (mut closed, mut arrivals) = (HashSet::<&[u8]>::new(), HashMap::<_, Vec<_>>::new());
-    for (step, reason) in steps.iter().zip(&*reasons) {
-        if reason.is_some() || closed.contains(parent(&step.path)) {
-            if !(step.old.state.is_folder() && step.new.state.is_folder()) {
-                closed.insert(step.path.as_bytes());
-            }
-            if let Some(mark) = mark(&step.path, &step.new.state) {
-                arrivals.entry(mark).or_default().push(&step.new.state);
-            }
-        }
-    }
-    let mut staying = HashSet::new();
-    for (step, reason) in steps.iter().zip(reasons) {
-        let arrived = mark(&step.path, &step.old.state).and_then(|mark| arrivals.get(mark));
-        if step.new.state == State::Absent
-            && arrived.is_some_and(|all| all.contains(&&step.old.state))
-        {
-            reason.get_or_insert("it moved to a place that is held back");
-            let above = as_path(&step.path).ancestors().skip(1);
-            staying.extend(above.map(|folder| folder.as_os_str().as_bytes().to_vec()));
-        }
-    }
-    staying
+    arrivals.remove(&None);
+    let moved = set_aside(steps, |step| {
+        let arrived = arrivals.get(&mark(&step.path, &step.old));
+        let has_moved =
+            step.new == State::Absent && arrived.is_some_and(|it| it.contains(&&step.old));
+        hold(step, has_moved.then_some("it moved to a place that is held back"))
+    })?;
+    held.extend(moved);
+    Ok(held)
 }
 
 /// What a move keeps: a link's target, or the name of a file whose folder moved.
@@ -89,14 +64,16 @@ fn mark<'a>(path: &'a RawPath, state: &'a State) -> Option<&'a OsStr> {
     }
 }
 
-fn reasons(origin: &Origin, steps: &[Step]) -> Result<Vec<Option<&'static str>>> {
+fn reasons(merge: &Merge, steps: &[Step]) -> Result<HashMap<RawPath, &'static str>> {
+    let origin = merge.origin;
     let placed = steps.iter().map(|step| {
         let path = origin.real_path(&step.path);
-        Placed { folded: fold(&path), path, old: &step.old.state, new: &step.new.state }
+        Placed { folded: fold(&path), path, old: &step.old, new: &step.new }
     });
     let placed: Vec<_> = placed.collect();
-    let top = origin.real_path(&origin.start());
-    let survey = survey::survey(&top, |folder| origin.was_kept_out(folder))?;
+    let top = origin.real_path(&origin.start);
+    let is_excluded = |inside: &Path| merge.sent.excluded.contains(&inside.into());
+    let survey = survey::survey(&top, |folder| folder.strip_prefix(&top).is_ok_and(is_excluded))?;
     let trusted = Trusted::read(&survey.repositories)?;
     let git_folders = GitFolders::new(&trusted, &placed);
     let outward = links::leading_out(&top, &survey.links, &placed);
@@ -107,7 +84,8 @@ fn reasons(origin: &Origin, steps: &[Step]) -> Result<Vec<Option<&'static str>>>
         (git_folders.objection(step).or_else(|| trusted.objection(step)))
             .or_else(|| outward.get(&index).copied())
     };
-    Ok(placed.iter().enumerate().map(reason).collect())
+    let reasons = placed.iter().enumerate().map(reason).zip(steps);
+    Ok(reasons.filter_map(|(reason, step)| Some((step.path.clone(), reason?))).collect())
 }
 
 fn as_path(path: &RawPath) -> &Path {
