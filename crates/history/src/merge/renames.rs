@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use sandbank_api::{OnConflict, RawPath, Result};
 
-use super::changes::{Change, are_alike, differences};
+use super::changes::{Change, are_alike, differences, is_folder};
 use super::merger::{Merger, merge_meta};
 use crate::diff::same_bytes;
 use crate::{Body, Difference, FileData, Node, Scope, View, check_stop};
@@ -50,8 +50,8 @@ impl Merger<'_> {
         if disputed.is_empty() {
             return Ok(());
         }
-        let by_us = self.renames(self.sides.ours, &Scope::default())?;
-        let by_them = self.renames(self.sides.theirs, scope)?;
+        let by_us = self.renames([self.sides.ours, self.sides.theirs], &Scope::default())?;
+        let by_them = self.renames([self.sides.theirs, self.sides.ours], scope)?;
         let numbers: HashMap<_, _> = changes.iter().map(|it| it.path.clone()).zip(0..).collect();
         for old in disputed {
             let [our_name, their_name] = [&by_us, &by_them].map(|it| it.get(&changes[old].path));
@@ -95,8 +95,23 @@ impl Merger<'_> {
         Ok(())
     }
 
-    /// The files that `side` moved, from the old name to the new.
-    fn renames(&mut self, side: &View, scope: &Scope) -> Result<HashMap<RawPath, RawPath>> {
+    /// Whether `side` has put a file where `path` needs a folder. An edit that followed a move to
+    /// there would be lost when that conflict is settled.
+    fn blocks(&self, side: &View, path: &RawPath) -> Result<bool> {
+        let mut above = RawPath::from("/");
+        for name in path.names() {
+            let node = side.lookup(&above)?;
+            if node.is_some() && !is_folder(&node) {
+                return Ok(!are_alike(side, &self.sides.base.lookup(&above)?, &node, self.stop)?);
+            }
+            above = above.join(name);
+        }
+        Ok(false)
+    }
+
+    /// The files that the first side moved to where the second can follow, by their old names.
+    fn renames(&mut self, sides: [&View; 2], scope: &Scope) -> Result<HashMap<RawPath, RawPath>> {
+        let [side, follower] = sides;
         let (mut removed, mut added) = (HashMap::new(), HashMap::new());
         for difference in differences(self.sides.base, side, scope, self.stop) {
             let Difference { path, old, new, .. } = difference?;
@@ -130,6 +145,7 @@ impl Merger<'_> {
                 if let Some(new) = closest(old, new_names)
                     && closest(new, old_names) == Some(old)
                     && self.noise.of(new, false)?.is_none()
+                    && !self.blocks(follower, new)?
                 {
                     renames.insert(old.clone(), new.clone());
                 }
