@@ -129,3 +129,8 @@ def test_the_manifest_is_approved_once_and_again_when_it_changes(desk):
     assert desk.inside("echo $MODE", "--no-manifest") == "one"
     assert "mode=two" in desk.on_terminal(*show, typed="yes\n")[1]
     assert sandboxes(desk)[0]["limits"]["cpus"] == 1
+
+    desk.write("src/project/sandbank.toml", "limits.cpus = 1\n")
+    assert desk.inside("echo ${MODE-unset}", "--manifest", "sandbank.toml") == "unset"
+    (desk.project / "sandbank.toml").unlink()
+    assert "sandbank.toml is gone" in desk.work("true", "--name", "new")[1]

@@ -82,6 +82,7 @@ def test_each_kind_of_toolchain_comes_without_its_credentials(desk):
     desk.put_on_path(".cargo/bin", ".rbenv/shims", f"{node}/bin", "sdk/go/bin", "go/bin", "")
     desk.put_on_path("miniforge3/envs/stats/bin", ".local/bin", "missing/bin")
     desk.env["API_TOKEN"] = TOKEN
+    (desk.home / "go/bin").chmod(0o700)
 
     out, said = desk.work(f"bash -lec '{'; '.join(programs)}'")
     assert out.split() == list(programs)

@@ -45,14 +45,17 @@ impl Jail {
         let path = mountable_path(&tool.path)?;
         let grant = Grant { host_path: path.clone(), path: path.clone(), read_only: true };
         let original = self.open_allowed(&grant, rules, OFlags::empty())?;
-        let mode = fstat(&original).typed()?.st_mode;
+        let stat = fstat(&original).typed()?;
+        let is_closed = has_subordinate_ids() && !is_public(&stat);
         let is_plain = !tool.cache && tool.hidden.is_empty();
-        let needed = match FileType::from_raw_mode(mode) {
-            FileType::Directory => 0o005,
-            FileType::RegularFile if is_plain => 0o004,
+        match FileType::from_raw_mode(stat.st_mode) {
+            FileType::Directory => {}
+            FileType::RegularFile if is_plain => {}
             _ => return Err(Error::new(ErrorCode::NotADirectory, "it is not a folder")),
-        };
-        if has_subordinate_ids() && !tool.cache && mode & needed != needed {
+        }
+        // The top of an overlay is the mask's, so the folder itself may be closed.
+        let is_plain = is_plain && !is_closed;
+        if is_closed && !tool.cache && !has_public_entry(original.as_fd()) {
             let message = format!(
                 "with subordinate ids, a tool must be open to all users; use chmod -R o+rX on it, \
                  or a data folder made with {SINGLE_ID_VARIABLE}=1"
@@ -94,6 +97,17 @@ impl ToolOverlays {
 
 fn has_subordinate_ids() -> bool {
     Privilege::current() == Privilege::SubordinateIds
+}
+
+fn is_public(stat: &Stat) -> bool {
+    let needed = if FileType::from_raw_mode(stat.st_mode).is_dir() { 0o005 } else { 0o004 };
+    stat.st_mode & needed == needed
+}
+
+fn has_public_entry(folder: BorrowedFd) -> bool {
+    let is_open =
+        |name: &Vec<u8>| statat(folder, &**name, AtFlags::empty()).is_ok_and(|it| is_public(&it));
+    names(folder).is_ok_and(|names| names.iter().any(is_open))
 }
 
 /// A detached overlay on `original`, whose other layers are in `folder`.
@@ -197,5 +211,5 @@ fn hand_over(top: BorrowedFd) -> io::Result<()> {
 
 /// npm and cargo keep their indexes in a top folder whose name says so.
 fn needs_copy(folder: &[u8], file: &Stat) -> bool {
-    file.st_mode & 0o004 == 0 || file.st_size <= SMALL_FILE_BYTES || folder.starts_with(b"index")
+    !is_public(file) || file.st_size <= SMALL_FILE_BYTES || folder.starts_with(b"index")
 }

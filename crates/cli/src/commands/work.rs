@@ -69,8 +69,10 @@ pub fn main(mut arguments: Arguments) -> Result<u8> {
     let ended = execution::run(&sandbox, &command);
     tell_refusals(&sandbox);
     let ended = ended?;
+    let root = RawPath::from(&*checkout.root);
     if let Some(ran) = &ended.command
-        && changes::tell(ran, &(*checkout.root).into())?.is_some_and(|it| !it.changes.is_empty())
+        && let Some(done) = changes::tell(ran, &root)?
+        && done.changes.iter().any(|change| change.path.is_within(&root))
     {
         let option = name.map(|name| format!(" --name {name}")).unwrap_or_default();
         note(format_args!(

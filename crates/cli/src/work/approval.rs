@@ -4,7 +4,7 @@ use std::fs::{self, DirBuilder};
 use std::io::{self, IsTerminal, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::DirBuilderExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use sandbank_api::{Context, Error, RawPath, Result, local};
 use sandbank_manifest::Manifest;
@@ -15,6 +15,18 @@ use crate::stdio::{STDERR, Stdin, note, printable};
 /// In the data folder: for each manifest's path, the digest of the text that was last approved.
 const APPROVALS: &str = "approved-manifests";
 
+fn record_of(file: &Path) -> Result<PathBuf> {
+    Ok(local::default_data_dir()?.join(APPROVALS).join(digest(file.as_os_str().as_bytes(), 32)))
+}
+
+/// An agent may have removed it, and its limits with it.
+pub fn warn_if_gone(file: &Path) {
+    if !file.exists() && record_of(file).is_ok_and(|record| record.exists()) {
+        let name = RawPath::from(file);
+        note(format_args!("warning: {name} is gone, so this sandbox has none of its settings"));
+    }
+}
+
 /// The text of `file`, once the user has agreed to exactly that.
 pub fn approved_text(file: &Path) -> Result<String> {
     let name = RawPath::from(file);
@@ -22,9 +34,7 @@ pub fn approved_text(file: &Path) -> Result<String> {
         return Err(Error::invalid(format!("{name} is not a regular file")));
     }
     let text = Manifest::text(file)?;
-    let folder = local::default_data_dir()?.join(APPROVALS);
-    let (record, wanted) =
-        (folder.join(digest(file.as_os_str().as_bytes(), 32)), digest(&text, 64));
+    let (record, wanted) = (record_of(file)?, digest(&text, 64));
     match fs::read_to_string(&record) {
         Ok(approved) if approved == wanted => return Ok(text),
         Ok(_) => note(format_args!("{name} has changed since you approved it:")),
@@ -42,7 +52,7 @@ pub fn approved_text(file: &Path) -> Result<String> {
     if !is_agreed("Approve it? [y/N] ")? {
         return Err(Error::invalid(format!("{name} is not approved; --no-manifest does without")));
     }
-    let made = DirBuilder::new().recursive(true).mode(0o700).create(&folder);
+    let made = DirBuilder::new().recursive(true).mode(0o700).create(record.with_file_name(""));
     made.and_then(|()| fs::write(&record, wanted)).during(record.display())?;
     Ok(text)
 }

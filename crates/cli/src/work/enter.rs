@@ -9,7 +9,7 @@ use sandbank_api::{
 use sandbank_client::{Client, Sandbox};
 use sandbank_manifest::Manifest;
 
-use super::approval::approved_text;
+use super::approval::{approved_text, warn_if_gone};
 use super::checkout::{Checkout, MANIFEST, digest, is_local};
 use super::home::Home;
 use super::options::{self, SNAPSHOT_KEY};
@@ -25,6 +25,8 @@ use crate::stdio::note;
 const CHECKOUT_KEY: &str = "work.checkout";
 /// A digest of the manifest whose settings it has.
 const MANIFEST_KEY: &str = "work.manifest";
+/// The names of that manifest's variables and secrets, to remove those that it drops.
+const VARIABLES_KEY: &str = "work.variables";
 /// A digest of its tools and its home. It is set last, so a start that was cut short is repeated.
 const HOME_KEY: &str = "work.home";
 /// Set if it was made with `--no-tools`.
@@ -92,6 +94,11 @@ pub fn enter(
     };
     metadata.extend(source.iter().map(|(_, text)| (MANIFEST_KEY.into(), digest(text, 12))));
     let manifest = source.map(|(file, text)| Manifest::parse(file, &text)).transpose()?;
+    if let Some(manifest) = &manifest {
+        let CreateSandbox { env, secrets, .. } = manifest.complete(CreateSandbox::default());
+        let names: Vec<_> = env.into_keys().chain(secrets.into_keys()).collect();
+        metadata.insert(VARIABLES_KEY.into(), names.join(","));
+    }
     let manifest = manifest.unwrap_or_default();
     let folders = folders_of(checkout, wishes.exclude, wishes.include);
     let entry = Entry { client, checkout, folders, metadata };
@@ -126,6 +133,7 @@ impl Entry<'_> {
     fn create(&self, name: &str, asked: &SandboxArguments, manifest: &Manifest) -> Result<Sandbox> {
         let (mut request, control) =
             (asked.clone().request_over(manifest, None)?, signals::control());
+        warn_if_gone(&self.checkout.root.join(MANIFEST));
         pull_if_missing(self.client, request.image.as_deref())?;
         let mut metadata = self.metadata.clone();
         metadata.extend(request.snapshot.clone().map(|name| (SNAPSHOT_KEY.into(), name)));
@@ -175,6 +183,7 @@ impl Entry<'_> {
         if let Some(wanted) = request.network.as_ref().filter(|wanted| **wanted != rules) {
             sandbox.set_network(wanted, &control)?;
         }
+        self.remove_dropped_variables(&sandbox, info)?;
         let mut metadata = info.metadata.clone();
         metadata.extend(self.metadata.clone());
         if info.state != SandboxState::Running {
@@ -184,6 +193,19 @@ impl Entry<'_> {
         self.settle(&sandbox, &request, &self.toolbox(&info.image, &metadata)?, metadata)?;
         copies::bring_in(&sandbox, &self.folders)?;
         Ok(sandbox)
+    }
+
+    fn remove_dropped_variables(&self, sandbox: &Sandbox, info: &SandboxInfo) -> Result<()> {
+        let names = info.metadata.get(VARIABLES_KEY).zip(self.metadata.get(VARIABLES_KEY));
+        let Some((old, new)) = names.filter(|(old, new)| old != new) else { return Ok(()) };
+        let mut update = UpdateSandbox::default();
+        for name in old.split_terminator(',').filter(|it| !new.split(',').any(|kept| kept == *it)) {
+            match info.secrets.contains_key(name) {
+                true => drop(update.secrets.insert(name.into(), None)),
+                false => drop(update.env.insert(name.into(), None)),
+            }
+        }
+        sandbox.update(&update, &signals::control()).map(drop)
     }
 
     fn toolbox(&self, image: &str, metadata: &BTreeMap<String, String>) -> Result<Toolbox> {
