@@ -87,6 +87,13 @@ def test_worktrees_and_submodules_work(desk):
     assert len(sandboxes(desk, cwd=tree)) == 1 and not sandboxes(desk)
     assert desk.sh("git log -1 --format=%s topic") == "vendor"
 
+    desk.cli("apply", cwd=tree / "lib")
+    assert (
+        (tree / "lib/a.txt").read_text() == (tree / "vendor/lib/a.txt").read_text() == "one\ntwo\n"
+    )
+    for folder in [tree, tree / "vendor"]:
+        assert desk.sh("git log -1 --format=%s sandbank/work", cwd=folder) == "second"
+
 
 def test_options_given_again_update_it_or_are_refused_by_name(desk):
     desk.work("true", "--memory", "256MiB", "--allow", "a.example.com")
@@ -124,6 +131,8 @@ def test_the_manifest_is_approved_once_and_again_when_it_changes(desk):
     assert desk.inside("echo $MODE") == "one"
     assert sandboxes(desk)[0]["limits"]["cpus"] == 0.5
 
+    desk.cli("apply")
+    assert b'env.MODE = "agent"' in desk.cli(*show, status=125).stderr
     desk.write("src/project/sandbank.toml", 'env.MODE = "two"\nlimits.cpus = 1\n')
     assert b"has changed" in desk.cli(*show, status=125).stderr
     assert desk.inside("echo $MODE", "--no-manifest") == "one"
