@@ -25,8 +25,9 @@ class Agent:
 
 
 @contextlib.asynccontextmanager
-async def agent_on(server, *options):
-    command = StdioServerParameters(command=str(PROGRAM), args=["mcp", *options], env=server.env)
+async def agent_on(server, *options, **variables):
+    env = server.env | variables
+    command = StdioServerParameters(command=str(PROGRAM), args=["mcp", *options], env=env)
     with open(server.log.with_name("mcp.log"), "a") as log:
         async with stdio_client(command, log) as streams, ClientSession(*streams) as session:
             await session.initialize()
@@ -63,6 +64,12 @@ async def test_an_agent_edits_runs_and_takes_it_all_back(server, box):
         await call("undo")
         assert "nothing" in await call("diff") and box.files.stat("app.py").mode == 0o755
         assert "no step" in await call("undo", True)
+
+
+async def test_a_secret_reaches_a_sandbox_that_exists(server, box):
+    async with agent_on(server, box.id, "--secret", "KEY@site.test", KEY="hush") as call:
+        assert "sandbank-secret-" in await call("run", command="echo $KEY")
+    assert box.info().secrets["KEY"].hosts == ["site.test"]
 
 
 async def test_forks_and_snapshots_reach_only_the_agents_own(server, box, tmp_path):

@@ -92,11 +92,11 @@ impl Workshop {
                     if found.state != SandboxState::Running {
                         sandbox.resume(control)?;
                     }
-                    if !found.track {
-                        let mut tracked = UpdateSandbox::default();
-                        tracked.track = Some(true);
-                        sandbox.update(&tracked, control)?;
-                    }
+                    let mut update = UpdateSandbox::default();
+                    update.track = Some(true);
+                    let secrets = request.secrets.clone().into_iter();
+                    update.secrets = secrets.map(|(name, it)| (name, Some(it))).collect();
+                    sandbox.update(&update, control)?;
                     return Place::new(sandbox, false, control);
                 }
             }
