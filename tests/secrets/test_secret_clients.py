@@ -59,6 +59,15 @@ def test_curl_also_through_sudo(box):
     assert sh(box, f"{HELLO} && sudo {HELLO} && sudo -i {HELLO}") == "hello" * 3
 
 
+def test_wget_keeps_the_systems_settings(server, site):
+    with server.create(secrets=site.secrets, env={"SYSTEM_WGETRC": "/tmp/wgetrc"}) as box:
+        box.files.write("/tmp/wgetrc", "user_agent = mine")
+        assert (
+            sh(box, f'wget -O- --header "Authorization: Bearer $API_KEY" {SITE}/hello') == "hello"
+        )
+        assert site.last_headers()["user-agent"] == "mine"
+
+
 def test_git(box, site, tmp_path):
     script = f"""
         git init -q . && echo cloned >file && git add file

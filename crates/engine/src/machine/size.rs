@@ -62,7 +62,7 @@ impl Machine {
     }
 
     /// Fills the lists of certificates, which lie beside the files that show its size. It blocks.
-    pub fn show_trust(&self, lists: [Vec<u8>; 3]) -> Result<()> {
+    pub fn show_trust(&self, lists: [Vec<u8>; 4]) -> Result<()> {
         Ok(self.shown.size.show_trust(lists)?)
     }
 

@@ -40,6 +40,8 @@ const BUNDLE_VARIABLES: [&str; 12] = [
 /// Each names a list that adds to a program's own.
 const EXTRA_VARIABLES: [&str; 2] = ["DENO_CERT", "NODE_EXTRA_CA_CERTS"];
 const JAVA_OPTIONS: &str = "JAVA_TOOL_OPTIONS";
+/// Built with GnuTLS, as on Debian, wget takes a list only from its settings.
+const WGET_SETTINGS: &str = "SYSTEM_WGETRC";
 /// The most that is read of one list.
 const MAX_BUNDLE_BYTES: u64 = 1 << 20;
 
@@ -65,21 +67,26 @@ impl Trust {
     ) -> Result<()> {
         let named =
             BUNDLE_VARIABLES.iter().chain(&EXTRA_VARIABLES).filter_map(|name| env.get(*name));
-        let paths = named.map(String::as_str).chain(SYSTEM_BUNDLES);
+        let wgetrc = env.get(WGET_SETTINGS).map_or("/etc/wgetrc", String::as_str);
+        let paths = named.map(String::as_str).chain(SYSTEM_BUNDLES).chain([wgetrc]);
         let found =
             paths.filter(|path| !path.starts_with(TRUST_FOLDER)).map(|path| find(files, path));
         let sources: Vec<_> = join_all(found).await.into_iter().flatten().collect();
         if self.is_for(machine) && self.sources == sources {
             return Ok(());
         }
-        let mut texts = Vec::new();
+        let (mut texts, mut own_wgetrc) = (Vec::new(), Vec::new());
         for (path, _) in &sources {
             // The sandbox's programs cannot read it either.
             let text = read(files, path).await.unwrap_or_default();
-            texts.push((EXTRA_VARIABLES.iter().any(|name| env.get(*name) == Some(path)), text));
+            if path == wgetrc {
+                own_wgetrc = text;
+            } else {
+                texts.push((EXTRA_VARIABLES.iter().any(|name| env.get(*name) == Some(path)), text));
+            }
         }
         let shown = Arc::clone(machine);
-        let written = blocking(move || shown.show_trust(lists(&authority, &texts)));
+        let written = blocking(move || shown.show_trust(lists(&authority, &texts, &own_wgetrc)));
         written.await.during("cannot write the sandbox's certificates")?;
         *self = Self { machine: Arc::downgrade(machine), sources };
         Ok(())
@@ -100,7 +107,7 @@ async fn read(files: &Files, path: &str) -> Result<Vec<u8>> {
 }
 
 /// The content of [`TRUST_FILES`]. Each text comes with whether it belongs in the extra list too.
-fn lists(authority: &Certificate, texts: &[(bool, Vec<u8>)]) -> [Vec<u8>; 3] {
+fn lists(authority: &Certificate, texts: &[(bool, Vec<u8>)], own_wgetrc: &[u8]) -> [Vec<u8>; 4] {
     let found: Vec<_> = texts.iter().map(|(is_extra, text)| (*is_extra, from_pem(text))).collect();
     let (mut all, mut extra) = (vec![authority], vec![authority]);
     // What never changes comes first, for a program that reads a list while it is rewritten.
@@ -108,14 +115,16 @@ fn lists(authority: &Certificate, texts: &[(bool, Vec<u8>)]) -> [Vec<u8>; 3] {
     extra.extend(found.iter().filter(|(is_extra, _)| *is_extra).flat_map(|(_, list)| list));
     let mut seen = HashSet::new();
     all.retain(|one| seen.insert(one.to_vec()));
-    [to_pem(&all), to_pem(&extra), to_jks(&all)]
+    let for_wget = format!("\nca_certificate = {TRUST_FOLDER}/{}\n", TRUST_FILES[0]);
+    [to_pem(&all), to_pem(&extra), to_jks(&all), [own_wgetrc, for_wget.as_bytes()].concat()]
 }
 
 /// Points a command's programs at the lists. A list that the command itself names stands.
 pub fn name_lists(env: &mut BTreeMap<String, String>, own: &BTreeMap<String, String>) {
-    let [bundle, extra, java] = TRUST_FILES.map(|name| format!("{TRUST_FOLDER}/{name}"));
+    let [bundle, extra, java, wgetrc] = TRUST_FILES.map(|name| format!("{TRUST_FOLDER}/{name}"));
     let bundles = BUNDLE_VARIABLES.iter().map(|name| (*name, &bundle));
     let all = bundles.chain(EXTRA_VARIABLES.iter().map(|name| (*name, &extra)));
+    let all = all.chain([(WGET_SETTINGS, &wgetrc)]);
     for (name, path) in all.filter(|(name, _)| !own.contains_key(*name)) {
         env.insert(name.into(), path.clone());
     }

@@ -24,7 +24,7 @@ pub const PROCESSES: &str = "sys/fs/cgroup/pids.max";
 /// For files of the server's that must be in no snapshot. They start empty, since only the guest can
 /// make a file here.
 pub const TRUST_FOLDER: &str = "/sys/sandbank";
-pub const TRUST_FILES: [&str; 3] = ["ca-bundle.pem", "ca-extra.pem", "ca-bundle.jks"];
+pub const TRUST_FILES: [&str; 4] = ["ca-bundle.pem", "ca-extra.pem", "ca-bundle.jks", "wgetrc"];
 
 /// Version 2's names for files of version 1 that read the same.
 const ALIASES: [(&str, &str); 3] = [

@@ -84,7 +84,7 @@ impl Size {
     }
 
     /// Fills each of [`TRUST_FILES`].
-    pub fn show_trust(&self, contents: [Vec<u8>; 3]) -> io::Result<()> {
+    pub fn show_trust(&self, contents: [Vec<u8>; 4]) -> io::Result<()> {
         let write = |(name, content)| self.write(&format!("{TRUST_FOLDER}/{name}")[1..], content);
         TRUST_FILES.into_iter().zip(&contents).try_for_each(write)
     }
