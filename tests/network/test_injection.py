@@ -96,6 +96,20 @@ def test_a_reply_that_is_cut_or_cannot_be_searched_fails(box, key, version):
     assert reply.startswith(f"HTTP/{version} 502") and VALUE not in reply
 
 
+def test_connections_beyond_the_limit_for_http2_speak_http1(box):
+    code = """
+def offer(*protocols):
+    context.set_alpn_protocols(protocols)
+    return context.wrap_socket(create_connection(("site.test", 8443)), server_hostname="site.test")
+kept = [offer("h2", "http/1.1") for _ in range(65)]
+assert [it.selected_alpn_protocol() for it in kept] == ["h2"] * 64 + ["http/1.1"]
+assert isinstance(outcome(lambda: offer("h2")), str)
+"""
+    python(box, CLIENT + code)
+    assert any("too many HTTP/2" in refusal.reason for refusal in box.network().refusals)
+    wait_until(lambda: curl(box, "--write-out", "%{http_version}", SITE) == "2")
+
+
 def test_large_bodies_arrive_whole(box, internet):
     content = os.urandom(4 << 20).hex()
     (internet.www / "large").write_text(content)

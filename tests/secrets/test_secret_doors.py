@@ -1,5 +1,6 @@
 """E2B's secrets and rules, Vercel's transforms and the Agents SDK provider, by the real SDKs."""
 
+import base64
 import json
 
 import pytest
@@ -105,6 +106,24 @@ def test_e2bs_rules_follow_their_secret(make_sbx, server, site, sent):
     assert sent(sbx).keys() & {"later", "first"} == {"later"}
     sbx.update_network({})
     assert "later" not in sent(sbx, "-k") and "rules" not in sbx.get_info().network
+
+
+def test_a_rules_values_are_hidden_unless_their_header_is_harmless(make_sbx, site):
+    login = base64.b64encode(b"me:hush-password").decode()
+    hidden = {"X-Team": "hush-team", "Cookie": "a=hush-cookie; b=1", "X-Via": "Bearer hush-token"}
+    plain = {"Accept": "application/json", "anthropic-version": "2023-06-01"}
+    headers = setting(**hidden, **plain, Authorization=f"Basic {login}")
+    sbx = make_sbx(network={"rules": {"site.test": headers, "other.test": setting(a="b")}})
+    parts = "hush-password hush-team hush-cookie hush-token"
+    get = f"curl -fsS -H 'x-parts: {parts}'"
+    echoed = sbx.commands.run(f"{get} {SITE}/echo").stdout
+    assert site.last_headers()["x-team"] == "hush-team"
+    assert "hush" not in echoed and login not in echoed
+    assert all(value in echoed for value in plain.values())
+    # This host was never sent them, so its replies are left alone.
+    assert parts in sbx.commands.run(f"{get} {OTHER}/echo").stdout
+    sbx.commands.run(f"curl -fsS -H 'x-stars: *********' {SITE}/echo")
+    assert site.last_headers()["x-stars"] == "*********"
 
 
 def test_a_randomized_placeholder_works_only_for_a_request_that_has_it(make_sbx, site, sent):

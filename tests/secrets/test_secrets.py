@@ -27,6 +27,22 @@ def test_the_value_reaches_its_own_host_alone(box, site):
     assert echoed["authorization"] == f"Bearer {about.placeholder}"
 
 
+def test_an_echo_is_found_however_json_or_a_url_escapes_it(server, site):
+    forms = [
+        r"hush+a/b\u0026c=",  # Go
+        r"hush+a/b\u0026c\u003d",  # Gson
+        r"hush\u002Ba/b\u0026c=",  # .NET
+        r"hush+a\/b&c=",  # PHP
+        "hush%2Ba%2Fb%26c%3D",
+        "hush%2ba%2fb%26c%3d",
+    ]
+    (site.www / "forms").write_text("\n".join(forms))
+    secrets = site.secrets | {"SIGNS": Secret("hush+a/b&c=", hosts=["site.test"])}
+    with server.create(secrets=secrets) as box:
+        placeholder = box.info().secrets["SIGNS"].placeholder
+        assert sh(box, f"curl -fsS {BEARER} {SITE}/forms").split() == [placeholder] * len(forms)
+
+
 def test_they_change_under_an_open_connection(box, site):
     script = """if True:
         import http.client, os, sys

@@ -29,6 +29,7 @@ pub struct State {
     pub names: Mutex<KnownNames>,
     pub resolved: Mutex<Resolved>,
     pub lookups: Arc<Semaphore>,
+    pub http2_connections: Arc<Semaphore>,
     refusals: Mutex<Refusals>,
     contacts: Mutex<Contacts>,
 }
@@ -47,6 +48,7 @@ impl Gateway {
             names: Mutex::default(),
             resolved: Mutex::default(),
             lookups: Arc::new(Semaphore::new(limits::LOOKUPS)),
+            http2_connections: Arc::new(Semaphore::new(limits::HTTP2_CONNECTIONS)),
             refusals: Mutex::default(),
             contacts: Mutex::default(),
         })))

@@ -24,7 +24,9 @@ pub const GREETING_BYTES: usize = 128 << 10;
 pub const GREETING_TIME: Duration = Duration::from_secs(5);
 pub const HEADERS: usize = 256;
 /// Requests under way on one HTTP/2 connection to a secret's host.
-pub const STREAMS: u32 = 256;
+pub const STREAMS: u32 = 128;
+/// Such connections, each of which can hold tens of MiB of unread replies. More speak HTTP/1.1.
+pub const HTTP2_CONNECTIONS: usize = 64;
 /// Former values of secrets, and forms of Basic credentials, that are still scrubbed.
 pub const PAST_VALUES: usize = 32;
 pub const REFUSALS: usize = 100;

@@ -32,7 +32,7 @@ impl HeaderRules {
     /// Puts exact names first, and then the longest wildcards. Rules for one host keep their order.
     pub fn new(mut rules: Vec<HeaderRule>, references: Vec<String>) -> Result<Self> {
         rules.sort_by_key(|rule| (rule.host.starts_with('*'), usize::MAX - rule.host.len()));
-        let injection = Injection { secrets: Vec::new(), rules };
+        let injection = Injection { rules, ..Default::default() };
         check_injection(&injection).map(|()| Self { rules: injection.rules, references })
     }
 }
@@ -71,7 +71,7 @@ fn clean(name: &str, SandboxSecret { value, hosts }: &SandboxSecret) -> Result<S
     }
     let hosts = hosts.iter().map(|host| host.trim().to_ascii_lowercase()).collect();
     let secret = SandboxSecret { value: clean_secret(value)?, hosts };
-    let alone = Injection { secrets: vec![for_the_gateway(name, &secret)], rules: Vec::new() };
+    let alone = Injection { secrets: vec![for_the_gateway(name, &secret)], ..Default::default() };
     check_injection(&alone).map(|()| secret)
 }
 

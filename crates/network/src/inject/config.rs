@@ -24,6 +24,8 @@ const ESCAPED_IN_URLS: &AsciiSet =
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Injection {
     pub secrets: Vec<HostSecret>,
+    /// The values that rules send. They are taken out of replies, but never put into a request.
+    pub hidden: Vec<HostSecret>,
     /// Only the first that fits a request applies.
     pub rules: Vec<HeaderRule>,
 }
@@ -32,7 +34,7 @@ pub struct Injection {
 pub struct HostSecret {
     pub placeholder: String,
     pub value: Secret,
-    /// Names, or `*.` and a name. With none, the value is only scrubbed, from every host's replies.
+    /// Names, or `*.` and a name.
     pub hosts: Vec<String>,
 }
 
@@ -89,9 +91,12 @@ pub struct RuleHeader {
 impl Injector {
     pub fn new(injection: &Injection, before: &Self) -> Result<Self> {
         let known = before.secrets.iter().chain(&before.retired);
-        let retired = known.filter(|old| !injection.secrets.contains(&old.given));
+        let given = || injection.secrets.iter().chain(&injection.hidden);
+        let retired = known.filter(|old| !given().any(|secret| *secret == old.given));
+        let sent = injection.secrets.iter().map(|secret| parse_secret(secret, true));
+        let hidden = injection.hidden.iter().map(|secret| parse_secret(secret, false));
         Ok(Self {
-            secrets: injection.secrets.iter().map(parse_secret).collect::<Result<_>>()?,
+            secrets: sent.chain(hidden).collect::<Result<_>>()?,
             rules: injection.rules.iter().map(parse_rule).collect::<Result<_>>()?,
             retired: retired.take(limits::PAST_VALUES).cloned().collect(),
             encoded: Arc::clone(&before.encoded),
@@ -117,7 +122,7 @@ impl Injector {
     /// guesses at them.
     pub fn reply_swaps(&self, host: &str) -> Swaps {
         let known = self.secrets.iter().chain(&self.retired);
-        let own = known.filter(|secret| secret.hosts.is_empty() || secret.is_for(host));
+        let own = known.filter(|secret| secret.is_for(host));
         let encoded = self.encoded.lock();
         let encoded = encoded.iter().filter(|(to, _)| to == host).map(|(_, swap)| swap);
         Swaps(own.flat_map(|secret| &secret.scrub).chain(encoded).cloned().collect())
@@ -143,14 +148,14 @@ impl ParsedSecret {
     }
 }
 
-fn parse_secret(secret: &HostSecret) -> Result<Arc<ParsedSecret>> {
+fn parse_secret(secret: &HostSecret, is_put: bool) -> Result<Arc<ParsedSecret>> {
     let (value, placeholder) = (secret.value.expose(), secret.placeholder.as_bytes());
     header_value(value, "a secret's value")?;
     header_value(&secret.placeholder, "a secret's placeholder")?;
     Ok(Arc::new(ParsedSecret {
         given: secret.clone(),
         hosts: secret.hosts.iter().map(|host| parse_host(host)).collect::<Result<_>>()?,
-        put: Swap::new(placeholder, value.as_bytes()),
+        put: Swap::new(placeholder, value.as_bytes()).filter(|_| is_put),
         scrub: forms(value)
             .iter()
             .filter_map(|form| Swap::new(form.as_ref(), placeholder))
@@ -164,10 +169,24 @@ fn forms(value: &str) -> Vec<String> {
     let json = &quoted[1..quoted.len() - 1];
     let url = utf8_percent_encode(value, ESCAPED_IN_URLS).to_string();
     let (json_slashes, url_slashes) = (json.replace('/', "\\/"), url.replace("%2F", "/"));
-    let mut forms = vec![value.to_owned(), json.to_owned(), json_slashes, url, url_slashes];
+    let url_lower = escape(
+        value,
+        |sign| !sign.is_ascii_alphanumeric() && !"-._~".contains(sign),
+        |code| format!("%{code:02x}"),
+    );
+    // Some writers of JSON also escape signs that matter in HTML: Go's, Gson and .NET's.
+    let go = escape(json, |sign| "<>&".contains(sign), |code| format!("\\u{code:04x}"));
+    let gson = escape(json, |sign| "<>&'=".contains(sign), |code| format!("\\u{code:04x}"));
+    let dotnet = escape(json, |sign| "<>&'+`".contains(sign), |code| format!("\\u{code:04X}"));
+    let mut forms = vec![value.to_owned(), json.to_owned(), json_slashes, go, gson, dotnet];
+    forms.extend([url, url_slashes, url_lower]);
     forms.sort();
     forms.dedup();
     forms
+}
+
+fn escape(text: &str, is_escaped: fn(char) -> bool, write: fn(u32) -> String) -> String {
+    text.chars().map(|it| if is_escaped(it) { write(it.into()) } else { it.into() }).collect()
 }
 
 fn parse_rule(rule: &HeaderRule) -> Result<Rule> {

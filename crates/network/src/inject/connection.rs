@@ -33,6 +33,8 @@ use crate::{limits, relay};
 const CONNECTION_WINDOW: u32 = 6 << 20;
 const STREAM_WINDOW: u32 = 2 << 20;
 const FRAME_BYTES: u32 = 64 << 10;
+/// Of one reply that waits to be sent to the sandbox.
+const UNSENT_BYTES: usize = 128 << 10;
 const HEADER_BYTES: u32 = 256 << 10;
 
 pub struct Session {
@@ -48,9 +50,17 @@ impl Session {
         self,
         inside: TcpStream,
         hello: Vec<u8>,
-        protocols: Vec<Vec<u8>>,
+        mut protocols: Vec<Vec<u8>>,
         outside: TcpStream,
     ) -> io::Result<()> {
+        let mut http2_turn = Arc::clone(&self.state.http2_connections).try_acquire_owned().ok();
+        if http2_turn.is_none() {
+            if protocols == [b"h2"] {
+                self.refuse("too many HTTP/2 connections to the hosts of secrets are open");
+                return Err(io::ErrorKind::PermissionDenied.into());
+            }
+            protocols.retain(|protocol| protocol != b"h2");
+        }
         // TLS itself shows whether a stream was cut.
         relay::end_cleanly(&outside)?;
         // The site goes first, so that the sandbox is offered only what the site speaks.
@@ -59,6 +69,7 @@ impl Session {
             self.refuse(&format!("the server's own TLS connection to it failed: {error}"));
         })?;
         let protocol = site.protocol();
+        http2_turn.take_if(|_| protocol.as_deref() != Some(b"h2"));
         let acceptor = self.acceptor(protocol.clone())?;
         relay::end_cleanly(&inside)?;
         let (reader, writer) = inside.into_split();
@@ -202,6 +213,7 @@ impl Session {
         let mut served = pin!(
             server::conn::http2::Builder::new(TokioExecutor::new())
                 .max_concurrent_streams(limits::STREAMS)
+                .max_send_buf_size(UNSENT_BYTES)
                 .max_header_list_size(HEADER_BYTES)
                 .auto_date_header(false)
                 .serve_connection(TokioIo::new(sandbox), service)
