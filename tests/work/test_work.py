@@ -95,6 +95,16 @@ def test_worktrees_and_submodules_work(desk):
         assert desk.sh("git log -1 --format=%s sandbank/work", cwd=folder) == "second"
 
 
+@pytest.mark.parametrize(("bare", "path"), [(".bare", "main"), ("bare.git", "bare.git/main")])
+def test_a_worktrees_new_commits_come_in(desk, bare, path):
+    tree = desk.home / "src" / path
+    desk.sh(f"git clone -q --bare . ../{bare}; git -C ../{bare} worktree add -q {tree} main")
+    assert desk.inside("git status --short; git log --format=%s", cwd=tree) == "first"
+    desk.sh(COMMIT, cwd=tree / "lib")
+    out = desk.inside("git status --short; git log --format=%s", cwd=tree)
+    assert out.split() == ["second", "first"]
+
+
 def test_options_given_again_update_it_or_are_refused_by_name(desk):
     desk.work("true", "--memory", "256MiB", "--allow", "a.example.com")
     for _ in range(2):

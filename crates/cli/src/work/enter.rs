@@ -123,9 +123,9 @@ fn folders_of(checkout: &Checkout, exclude: Vec<String>, include: Vec<String>) -
         let exclude = exclude.iter().map(ToString::to_string).collect();
         Folder { remote: (*local).into(), local, exclude, include: Vec::new() }
     });
-    [Folder { remote: (*root).into(), local: root, exclude, include }]
-        .into_iter()
-        .chain(git)
+    // Last, since it may lie in the other.
+    git.into_iter()
+        .chain([Folder { remote: (*root).into(), local: root, exclude, include }])
         .collect()
 }
 
@@ -149,7 +149,7 @@ impl Entry<'_> {
             warn(&manifest.fill(&sandbox, &control)?);
             note(format_args!(
                 "made the sandbox {name}, with a copy of {}",
-                self.folders[0].remote
+                RawPath::from(&*self.checkout.root)
             ));
             self.settle(&sandbox, &request, &tools, metadata)
         };

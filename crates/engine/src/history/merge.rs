@@ -56,7 +56,10 @@ impl Session {
     ) -> Result<RestoreReport> {
         self.owner.require_staying()?;
         let paths = Some(vec![top.clone()]);
-        let scope = Scope::new(paths.clone(), self.unmergeable(&other.info, &[])?);
+        // A linked folder inside this one is no part of what was sent for it.
+        let linked = self.record.links.iter().map(|link| link.path.clone());
+        let inner: Vec<_> = linked.filter(|path| *path != top && path.is_within(&top)).collect();
+        let scope = Scope::new(paths.clone(), self.unmergeable(&other.info, &inner)?);
         let options = MergeOptions {
             scope,
             on_conflict: OnConflict::Ours,

@@ -29,10 +29,23 @@ enum Part {
     History,
 }
 
-fn part(repository: &RawPath, path: &RawPath) -> Part {
-    match path.names().nth(repository.names().count()).unwrap_or_default() {
+/// A linked worktree keeps its `HEAD` and its index in `worktrees/NAME`. One that a side has added
+/// or removed comes or goes whole.
+fn part(repository: &RawPath, path: &RawPath, sides: Sides) -> Part {
+    let mut inside = path.names().skip(repository.names().count());
+    let mut name = inside.next().unwrap_or_default();
+    if let Some(worktree) = inside.next().filter(|_| name == b"worktrees") {
+        let head = repository.join("worktrees").join(worktree).join("HEAD");
+        let all = [sides.base, sides.ours, sides.theirs];
+        if all.iter().all(|view| matches!(view.lookup(&head), Ok(Some(_)))) {
+            name = inside.next().unwrap_or_default();
+        }
+    }
+    match name {
         b"" | b"config" | b"description" | b"hooks" | b"info" | b"lfs" | b"modules"
-        | b"shallow" | b"worktrees" => Part::Independent,
+        | b"shallow" | b"worktrees" | b"config.worktree" | b"gitdir" | b"locked" => {
+            Part::Independent
+        }
         b"index" | b"index.lock" | b"COMMIT_EDITMSG" | b"FETCH_HEAD" | b"ORIG_HEAD" | b"gc.log" => {
             Part::Scratch
         }
@@ -119,7 +132,7 @@ impl Merger<'_> {
         Ok(made)
     }
 
-    /// The innermost repository that holds `path`: `.git`, a submodule's in that, or `NAME.git`.
+    /// The innermost repository that holds `path`: `.git`, a submodule's in that, `NAME.git` or `.bare`.
     fn repository_of(
         &self,
         path: &RawPath,
@@ -128,7 +141,7 @@ impl Merger<'_> {
         let (mut folder, mut is_in_git, mut found) = (RawPath::from("/"), false, None);
         for name in path.names() {
             folder = folder.join(name);
-            is_in_git |= name.ends_with(b".git");
+            is_in_git |= name.ends_with(b".git") || name == b".bare";
             if is_in_git && !known.contains_key(&folder) {
                 let Sides { base, theirs, .. } = self.sides;
                 let is_one = is_repository(theirs, &folder)? || is_repository(base, &folder)?;
@@ -147,9 +160,9 @@ impl Merger<'_> {
         repository: &RawPath,
         mut changes: Vec<Change>,
     ) -> Result<(Vec<Change>, bool)> {
-        let Sides { base, ours, theirs } = self.sides;
-        let is_history =
-            |path: &RawPath| matches!(part(repository, path), Part::Objects | Part::History);
+        let sides @ Sides { base, ours, theirs } = self.sides;
+        let part_of = |path: &RawPath| part(repository, path, sides);
+        let is_history = |path: &RawPath| matches!(part_of(path), Part::Objects | Part::History);
         if !changes.iter().any(|change| is_history(&change.path)) {
             return Ok((changes, false));
         }
@@ -159,9 +172,8 @@ impl Merger<'_> {
         if our_first.transpose()?.is_none() {
             let index = repository.join("index");
             // Our index would not fit their commits, and we have staged nothing in it.
-            if changes.iter().any(|change| part(repository, &change.path) == Part::History) {
-                let scratch =
-                    changes.iter_mut().filter(|it| part(repository, &it.path) == Part::Scratch);
+            if changes.iter().any(|change| part_of(&change.path) == Part::History) {
+                let scratch = changes.iter_mut().filter(|it| part_of(&it.path) == Part::Scratch);
                 scratch.for_each(|change| change.base.clone_from(&change.ours));
             } else if !are_alike(ours, &base.lookup(&index)?, &ours.lookup(&index)?, self.stop)? {
                 // Our index stays, so the objects that it may name do too.
@@ -183,7 +195,7 @@ impl Merger<'_> {
         let mut chosen = over_ours.their_changes(&only(objects.clone()), self.stop)?;
         chosen.retain(|change| change.ours.is_none() && is_object(&objects, &change.path));
         for change in changes {
-            match part(repository, &change.path) {
+            match part_of(&change.path) {
                 Part::Independent => chosen.push(change),
                 Part::Objects => {}
                 _ if is_folder(&change.theirs)
