@@ -40,6 +40,7 @@ from sandbank._network import Network, NetworkInfo, PortInfo, Refusal
 from sandbank._readable_files import ReadableFiles
 from sandbank._sandbox import Sandbox
 from sandbank._secrets import Secret
+from sandbank._services import Service, ServiceInfo, ServiceState
 from sandbank._settings import Metrics
 from sandbank._storage_types import DiskUsage, ItemUsage, Kept, PruneReport
 from sandbank._store import Store
@@ -130,6 +131,9 @@ __all__ = [
     "SandboxState",
     "Secret",
     "SecretInfo",
+    "Service",
+    "ServiceInfo",
+    "ServiceState",
     "Skipped",
     "Snapshot",
     "Store",

@@ -288,6 +288,8 @@ class AsyncSandbox:
     start = _gives_command(Sandbox.start, undo=Command.kill)
     commands = awaited(Sandbox.commands)
     attach = _gives_command(Sandbox.attach)
+    services = awaited(Sandbox.services)
+    restart_service = awaited(Sandbox.restart_service)
     add_user = awaited(Sandbox.add_user)
     add_group = awaited(Sandbox.add_group)
     snapshot = awaited(Sandbox.snapshot)

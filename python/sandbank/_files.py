@@ -48,7 +48,7 @@ class OpenOptions(TransferOptions, total=False):
 
 
 class Files(FolderCalls):
-    """Relative paths start at /workspace. A call that fails changes nothing, or sets `partial`."""
+    """Relative paths start at its cwd. A call that fails changes nothing, or sets `partial`."""
 
     def __init__(self, sandbox: _native.Sandbox) -> None:
         super().__init__(sandbox.files)

@@ -8,6 +8,7 @@ from datetime import datetime
 from typing import Literal, TypeAlias
 
 from sandbank._network import Network
+from sandbank._services import Service, service
 from sandbank._types import (
     ChangeKind,
     CommandInfo,
@@ -51,6 +52,14 @@ class Snapshot:
     """When its retention ends."""
     network: Network | None = None
     """The rules that it was taken under, if they closed anything."""
+    env: dict[str, str] = field(default_factory=dict)
+    """This and the next four are what a sandbox that starts from it has."""
+    user: str | None = None
+    cwd: str | None = None
+    sudo: bool = True
+    services: dict[str, Service] = field(default_factory=dict)
+    withheld: list[str] = field(default_factory=list)
+    """The variables that it left out, because they look like credentials."""
 
     def __eq__(self, other: object) -> bool:
         return self.id == other.id if isinstance(other, Snapshot) else NotImplemented
@@ -66,6 +75,7 @@ AnySnapshot: TypeAlias = Snapshot | str
 
 
 def snapshot_info(reply: Reply) -> Snapshot:
+    settings = reply.get("settings", {})
     return Snapshot(
         id=reply["id"],
         name=reply["name"],
@@ -80,6 +90,12 @@ def snapshot_info(reply: Reply) -> Snapshot:
         stored_bytes=reply["stored_bytes"],
         expires=_time(reply["expires_at_ms"]) if reply.get("expires_at_ms") else None,
         network=Network(**reply["network"]) if reply.get("network") else None,
+        env=settings.get("env", {}),
+        user=settings.get("user"),
+        cwd=_path(settings["cwd"]) if "cwd" in settings else None,
+        sudo=settings.get("sudo", True),
+        services={name: service(one) for name, one in settings.get("services", {}).items()},
+        withheld=settings.get("withheld", []),
     )
 
 

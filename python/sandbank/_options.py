@@ -19,7 +19,7 @@ class AccessOptions(TypedDict, total=False):
     """What every file call takes."""
 
     user: str | None
-    """Whose access the kernel checks. The default is `user`."""
+    """Whose access the kernel checks. The default is the sandbox's user."""
     roots: Iterable[AnyPath] | None
     """If any root is named, the path must be under one once links are followed."""
     read_only_roots: Iterable[AnyPath] | None

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class ReadableFiles:
-    """Relative paths start at /workspace. A snapshot's files take no `user` and no roots."""
+    """Relative paths start at the sandbox's cwd. A snapshot's files take no `user` and no roots."""
 
     def __init__(self, files: _native.Files) -> None:
         self._files = files

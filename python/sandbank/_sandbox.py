@@ -7,7 +7,7 @@ import contextlib
 import os
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from sandbank import _commands, _native
 from sandbank._commands import DEFAULT_MAX_OUTPUT, Command, CommandLine, CommandOptions, OnText
@@ -38,6 +38,7 @@ from sandbank._network import (
 )
 from sandbank._options import encode_path, several
 from sandbank._secrets import Secret, secret_requests
+from sandbank._services import Service, ServiceInfo, service_infos, service_request
 from sandbank._settings import AnyOnTimeout, Metrics, Settings, sample, size, update_request
 from sandbank._storage_types import PruneReport, prune_report
 from sandbank._store import Comparable, Store, comparable
@@ -102,6 +103,11 @@ class Sandbox:
         network: Network | bool | None = None,
         env: Mapping[str, str] | None = None,
         secrets: Mapping[str, Secret] | None = None,
+        user: str | None = None,
+        cwd: AnyPath | None = None,
+        sudo: bool | None = None,
+        services: Mapping[str, Service | str | None] | Literal[False] | None = None,
+        entrypoint: bool = False,
         metadata: Mapping[str, str] | None = None,
         grants: Iterable[Grant] | None = None,
         timeout: float | None = None,
@@ -124,6 +130,10 @@ class Sandbox:
         It starts with the files of `snapshot`, if any. `image` defaults to that one's, or "host".
         It may be an OCI image, which is pulled if it is missing, or the name of a snapshot.
         Each of `secrets` is a variable that holds a placeholder, which works only for its hosts.
+        `user` and `cwd` are the defaults of its calls, in place of the image's or the snapshot's.
+        With `sudo=False` no process can become root, though calls can still name root.
+        It returns once `services` are ready. They add to the snapshot's: None leaves one of those
+        out, and `services=False` all. `entrypoint` runs the image's ENTRYPOINT and CMD as one.
         `memory` and `disk` are bytes, or text like "2 GiB". Absent limits are the server's.
         `nested` lets commands make user namespaces and mounts, as bubblewrap and Chromium do.
         `durable=False` makes writes quicker, and promises nothing after a crash of the machine.
@@ -142,6 +152,12 @@ class Sandbox:
             "snapshot": optional_reference(snapshot),
             "env": dict(env or {}),
             "secrets": secret_requests(secrets),
+            "user": user,
+            "cwd": None if cwd is None else encode_path(cwd),
+            "sudo": sudo,
+            "services": {name: service_request(one) for name, one in dict(services or {}).items()},
+            "entrypoint": entrypoint,
+            "no_services": services is False,
             "metadata": dict(metadata or {}),
             "grants": [
                 {
@@ -243,6 +259,14 @@ class Sandbox:
         """Finds a command that was started earlier, by any client."""
         return Command(self._sandbox, self._sandbox.command(id).info())
 
+    def services(self) -> dict[str, ServiceInfo]:
+        """Describes its services by name, each with its state and its recent output."""
+        return service_infos(self._sandbox.call("services", {}))
+
+    def restart_service(self, name: str) -> ServiceInfo:
+        """Kills a service, starts it again, and waits until it is ready."""
+        return service_infos(self._sandbox.call("start_services", {"restart": name}))[name]
+
     def add_user(self, name: str, *, groups: Iterable[str] = ()) -> int:
         """Makes a user and `groups`, where they are missing, and joins them. Gives the uid."""
         request = {"name": name, "groups": several("groups", groups)}
@@ -258,13 +282,21 @@ class Sandbox:
         exclude: Iterable[str] | None = (),
         *,
         retention: float | None = None,
+        keep_env: Iterable[str] = (),
     ) -> Snapshot:
         """Records all its changes to its image. The snapshot is durable, and outlives it.
 
         `exclude` has gitignore rules: `/a` starts at the root, `a/b` at /workspace, and a bare
         name matches anywhere. After `retention` seconds, if given, it is deleted.
+        With a `name` it keeps the sandbox's variables too, less those that look like credentials
+        and are not in `keep_env`.
         """
-        request = {"name": name, "exclude": several("exclude", exclude), "retention": retention}
+        request = {
+            "name": name,
+            "exclude": several("exclude", exclude),
+            "retention": retention,
+            "keep_env": several("keep_env", keep_env),
+        }
         return snapshot_info(self._sandbox.call("snapshot", request))
 
     def diff(

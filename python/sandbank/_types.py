@@ -255,6 +255,9 @@ class SandboxInfo:
     nested: bool = False
     durable: bool = True
     track: bool = False
+    user: str = "user"
+    cwd: str = "/workspace"
+    sudo: bool = True
     node: str | None = None
     """In a cluster: the node that has it."""
 
@@ -292,6 +295,9 @@ def sandbox_info(reply: Reply) -> SandboxInfo:
         durable=reply.get("durable", False),
         track=reply.get("track", False),
         nested=reply.get("nested", False),
+        user=reply["user"],
+        cwd=_path(reply["cwd"]),
+        sudo=reply["sudo"],
         node=reply.get("node"),
         name=reply["name"],
         on_timeout=OnTimeout(lifetime["on_timeout"]),
@@ -312,6 +318,8 @@ class CommandInfo:
     started: datetime
     exit_code: int | None
     """None while it runs."""
+    interrupted: bool = False
+    """It was killed because its sandbox or the server stopped."""
 
 
 def command_info(reply: Reply) -> CommandInfo:
@@ -325,6 +333,7 @@ def command_info(reply: Reply) -> CommandInfo:
         pty=reply["pty"],
         started=_time(reply["started_at_ms"]),
         exit_code=None if reply["exit"] is None else reply["exit"]["code"],
+        interrupted=(reply["exit"] or {}).get("interrupted", False),
     )
 
 

@@ -183,6 +183,12 @@ class MountFailed(SandbankError):
     code = "mount_failed"
 
 
+class ServiceFailed(SandbankError):
+    """A service ended, or ran out of time, before it was ready. The message has its output."""
+
+    code = "service_failed"
+
+
 class Timeout(SandbankError, TimeoutError):
     """Time ran out."""
 

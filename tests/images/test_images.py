@@ -46,7 +46,7 @@ def app():
         cat,
     )
     env = ["PATH=/opt/bin:/bin", "GREETING=hello=world", "HOME=/root"]
-    settings = {"User": "root", "WorkingDir": "/app", "Entrypoint": ["false"]}
+    settings = {"Entrypoint": ["false"]}
     return Image(busybox_layer(), files, Env=env, **settings)
 
 

@@ -25,6 +25,7 @@ from support.e2b import E2b
 from support.host import descendants
 from support.paths import TARGET
 from support.s3 import Prefix
+from support.services import WEB, fetch
 from support.stores.quirks import OneWriteASecond
 
 TICKING = "exec 3>/dev/shm/ticks; while echo >&3; do sleep 0.05; done"
@@ -423,3 +424,16 @@ def test_any_node_prunes_after_a_deleted_sandbox_and_spares_a_live_one(cluster):
     assert store.list(all=True) == before
     assert (store.df().node, store.df().sandboxes) == ("b", [])
     assert store.purge(live.id).snapshots_removed and listed(a) == {}
+
+
+def test_services_and_templates_move_between_nodes(cluster):
+    a = cluster.start("a")
+    box = a.create(services={"web": WEB}, env={"MODE": "kept"}, cwd="/tmp/site", sudo=False)
+    url, b = box.url(8000), cluster.start("b")
+    box.snapshot("site")
+    assert a.stop() == 0
+    wait_until(lambda: through(b, box).services()["web"].state == "ready")
+    assert fetch(b, url) == 200
+    with b.create("site") as made:
+        assert sh(made, "echo $MODE $PWD; sudo true || echo no") == "kept /tmp/site\nno\n"
+        assert made.services()["web"].state == "ready"

@@ -95,8 +95,8 @@ class Server:
         """A whole environment, in which a client finds this server."""
         return clean_environment(SANDBANK_URL=self.url, SANDBANK_API_KEY=self.key)
 
-    def create(self, **options):
-        return Sandbox.create(**self.access, **options)
+    def create(self, image=None, **options):
+        return Sandbox.create(image, **self.access, **options)
 
     def call(self, method, path, body=None, headers=None):
         """A plain request, with the key unless `headers` are given. `body` is bytes, or JSON."""

@@ -23,9 +23,9 @@ pub struct StartCommand {
     pub argv: Vec<RawPath>,
     /// Text for `bash -c`, or for `sh -c` in an image without bash.
     pub script: Option<RawPath>,
-    /// The default is `user`.
+    /// The default is the sandbox's.
     pub user: Option<String>,
-    /// The default is `/workspace`.
+    /// The default is the sandbox's.
     pub cwd: Option<RawPath>,
     /// Added to the sandbox's environment.
     pub env: BTreeMap<String, String>,
@@ -53,6 +53,9 @@ pub struct Exit {
     pub timed_out: bool,
     /// It ran into the sandbox's memory limit.
     pub out_of_memory: bool,
+    /// It was killed because its sandbox or the server stopped.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub interrupted: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]

@@ -43,6 +43,8 @@ pub enum ErrorCode {
     UnsafeArchive,
     Corrupt,
     MountFailed,
+    /// A service did not get ready. The message has its output.
+    ServiceFailed,
     Timeout,
     Cancelled,
     /// The reply was lost, and the server cannot say whether the call took effect.
@@ -80,7 +82,7 @@ impl ErrorCode {
             VersionConflict => 412,
             LimitExceeded => 413,
             SizeMismatch | ChecksumMismatch | UnsafeArchive | Corrupt | MountFailed
-            | Unsupported => 422,
+            | ServiceFailed | Unsupported => 422,
             Internal => 500,
             Unavailable => 503,
             NoSpace => 507,

@@ -37,9 +37,9 @@ macro_rules! file_request {
         #[into_params(parameter_in = Query)]
         #[non_exhaustive]
         pub struct $name {
-            /// Relative paths start at `/workspace`.
+            /// Relative paths start at the sandbox's `cwd`.
             pub path: $crate::RawPath,
-            /// Whose access the kernel checks: a name, a number or `UID:GID`. The default is `user`.
+            /// Whose access the kernel checks: a name, a number or `USER:GROUP`. The default is the sandbox's.
             #[serde(default, skip_serializing_if = "Option::is_none")]
             pub user: Option<String>,
             /// Pass permission checks as root does. What the call makes still belongs to the user.

@@ -47,6 +47,9 @@ pub struct SnapshotInfo {
     pub network: Option<NetworkRules>,
     #[serde(default, skip_serializing_if = "crate::Lineage::is_empty")]
     pub lineage: crate::Lineage,
+    /// What a sandbox that starts from it has, unless it is given others.
+    #[serde(default, skip_serializing_if = "crate::TemplateSettings::is_empty")]
+    pub settings: crate::TemplateSettings,
 }
 
 impl SnapshotInfo {
@@ -69,6 +72,12 @@ pub struct TakeSnapshot {
     /// Delete the snapshot after this many seconds. The default is never.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub retention: Option<f64>,
+    /// Variables to keep although they look like credentials, or although it has no name.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub keep_env: Vec<String>,
+    /// In place of all of the sandbox's. An automatic one takes them too.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub settings: Option<crate::TemplateSettings>,
     /// Make it an automatic one: unlisted, and removed in time. It then takes no other option.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub automatic: bool,

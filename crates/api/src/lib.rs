@@ -24,7 +24,9 @@ mod path;
 mod sandbox;
 mod screen;
 mod secret;
+mod service;
 mod storage;
+mod template;
 mod tenant;
 pub mod text;
 mod tool;
@@ -48,7 +50,9 @@ pub use path::*;
 pub use sandbox::*;
 pub use screen::*;
 pub use secret::*;
+pub use service::*;
 pub use storage::*;
+pub use template::*;
 pub use tenant::*;
 pub use tool::*;
 pub use volume::*;
@@ -57,10 +61,10 @@ pub use watch::*;
 /// The version of this release.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-/// Where relative paths and commands start.
+/// Where relative paths and commands start, unless the sandbox has another folder.
 pub const WORKSPACE: &str = "/workspace";
 
-/// Whom calls act as unless they name another user.
+/// Whom calls act as, unless they or their sandbox name another user.
 pub const DEFAULT_USER: &str = "user";
 
 /// The names of the headers that the native API adds to HTTP.

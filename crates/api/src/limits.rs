@@ -84,6 +84,15 @@ pub const MAX_ANCESTORS: usize = 256;
 pub const MAX_TOOLS: usize = 100;
 pub const MAX_HIDDEN_PATHS: usize = 1000;
 
+/// Services in one sandbox.
+pub const MAX_SERVICES: usize = 64;
+/// How long a service may take to get ready, unless it says otherwise.
+pub const READY_TIMEOUT: Duration = Duration::from_secs(60);
+/// How much of a service's output is kept.
+pub const SERVICE_OUTPUT_BYTES: usize = 64 << 10;
+/// A template's variables and services, as JSON.
+pub const MAX_TEMPLATE_BYTES: usize = 2 << 20;
+
 /// Tenants on a server, and their keys.
 pub const MAX_TENANTS: usize = 1000;
 pub const MAX_KEYS: usize = 2000;

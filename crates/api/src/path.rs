@@ -44,6 +44,14 @@ impl RawPath {
         Self([&self.0, slash, name.as_ref()].concat())
     }
 
+    /// If it is relative, and there is a `folder`, it starts there. Its spelling stays otherwise.
+    pub fn starting_at(self, folder: Option<&Self>) -> Self {
+        match folder {
+            Some(folder) if !self.is_empty() && !self.is_absolute() => folder.join(&self),
+            _ => self,
+        }
+    }
+
     /// The absolute spelling of a path in a sandbox. `..` stays: only the kernel can resolve it.
     pub fn absolute(&self) -> Self {
         let start = Self::from(if self.is_absolute() { "/" } else { crate::WORKSPACE });

@@ -52,6 +52,29 @@ pub struct CreateSandbox {
     /// By the name of the variable that holds each one's placeholder.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub secrets: BTreeMap<String, SandboxSecret>,
+    /// Whom commands and file calls act as by default. Without it: the image's `USER`, or `user`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub user: Option<String>,
+    /// Where commands and relative paths start. Without it: the image's `WORKDIR`, or `/workspace`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cwd: Option<RawPath>,
+    /// With false, no process can gain another user's rights. Calls can still name root. The
+    /// default is as the snapshot has it, or true.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sudo: Option<bool>,
+    /// Added to the snapshot's, by name. Null leaves one of those out.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    #[schema(value_type = BTreeMap<String, crate::Service>)]
+    pub services: BTreeMap<String, Option<crate::Service>>,
+    /// Run the image's `ENTRYPOINT` and `CMD`, as the service `entrypoint`.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub entrypoint: bool,
+    /// Leave out all of the snapshot's services.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub no_services: bool,
+    /// Start no service until a call says so, since the files that they need are still to come.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub defer_services: bool,
     /// The caller's own notes, shown in listings.
     pub metadata: BTreeMap<String, String>,
     pub grants: Vec<Grant>,
@@ -192,6 +215,15 @@ pub struct SandboxInfo {
     pub name: Option<String>,
     pub state: SandboxState,
     pub image: String,
+    /// Whom calls act as unless they name another user.
+    #[serde(default = "default_user")]
+    pub user: String,
+    /// Where commands and relative paths start.
+    #[serde(default = "workspace")]
+    pub cwd: RawPath,
+    /// Its processes may gain another user's rights.
+    #[serde(default = "crate::yes")]
+    pub sudo: bool,
     pub metadata: BTreeMap<String, String>,
     pub grants: Vec<Grant>,
     /// As they were last set.
@@ -226,6 +258,14 @@ pub struct SandboxInfo {
     pub node: Option<String>,
     /// What its user should know, such as that its snapshot was taken on a different image.
     pub warnings: Vec<String>,
+}
+
+fn default_user() -> String {
+    crate::DEFAULT_USER.into()
+}
+
+fn workspace() -> RawPath {
+    crate::WORKSPACE.into()
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]

@@ -1,5 +1,7 @@
 //! Arguments that several commands share, and how their values are spelt.
 
+mod services;
+
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -8,7 +10,7 @@ use std::path::{self, Path, PathBuf};
 use clap::Args;
 use sandbank_api::{
     Compression, Context, CreateSandbox, Error, Grant, Limits, Mount, NetworkRules, RawPath,
-    Result, SandboxSecret, VolumeMount, WORKSPACE, is_variable_name, parse_size,
+    Result, SandboxSecret, VolumeMount, is_variable_name, parse_size,
 };
 use sandbank_manifest::{Manifest, parse_mount_argument};
 
@@ -40,6 +42,12 @@ pub struct SandboxArguments {
     /// The limit on disk space, like 10GiB
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     disk: Option<u64>,
+    /// Let no process become root or another user; --user root still works
+    #[arg(long)]
+    no_sudo: bool,
+    /// Allow that, although the template or the manifest does not
+    #[arg(long, conflicts_with = "no_sudo")]
+    sudo: bool,
     /// Let commands make user namespaces and mounts, as bubblewrap and Chromium do
     #[arg(long)]
     nested: bool,
@@ -70,6 +78,8 @@ pub struct SandboxArguments {
     /// Let no connection out to this; it wins over --allow
     #[arg(long, value_name = "ENTRY")]
     deny: Vec<String>,
+    #[command(flatten)]
+    services: services::ServiceArguments,
 }
 
 impl SandboxArguments {
@@ -95,8 +105,10 @@ impl SandboxArguments {
         request.volumes = self.volume;
         request.secrets = secrets(&self.secret)?;
         (request.nested, request.durable) = (self.nested, self.durable);
+        request.sudo = (self.sudo || self.no_sudo).then_some(self.sudo);
         let mut request = manifest.complete(request);
         request.network = request.network.take().or(rules);
+        self.services.apply(&mut request)?;
         // Rule by rule, or a --deny would drop the manifest's allow list and so open more.
         if self.network {
             (request.network, request.replace_network) = (Some(NetworkRules::default()), true);
@@ -112,6 +124,24 @@ impl SandboxArguments {
             request.network.get_or_insert_default().deny.extend(self.deny);
         }
         Ok(request)
+    }
+}
+
+/// For commands that have no `--user` and `--cwd` of their own.
+#[derive(Args)]
+pub struct DefaultArguments {
+    /// Whom commands and file calls act as by default [default: the image's USER, or user]
+    #[arg(short, long, value_name = "NAME")]
+    user: Option<String>,
+    /// Where commands and relative paths start [default: the image's WORKDIR, or /workspace]
+    #[arg(long, value_name = "PATH")]
+    cwd: Option<OsString>,
+}
+
+impl DefaultArguments {
+    pub fn apply(self, request: &mut CreateSandbox) {
+        request.user = self.user.or(request.user.take());
+        request.cwd = self.cwd.as_deref().map(raw).or(request.cwd.take());
     }
 }
 
@@ -247,7 +277,7 @@ impl Location {
             Some(colon @ 1..) if bytes[colon] == b':' => {
                 let path = Some(&bytes[colon + 1..]).filter(|path| !path.is_empty());
                 let id = String::from_utf8_lossy(&bytes[..colon]).into_owned();
-                Self::Remote { id, path: path.unwrap_or(WORKSPACE.as_bytes()).into() }
+                Self::Remote { id, path: path.unwrap_or(b".").into() }
             }
             _ if bytes == b"-" => Self::Stream,
             _ => Self::Local(text.into()),
@@ -255,12 +285,12 @@ impl Location {
     }
 }
 
-/// Reads `ID:PATH`, or `ID` for its workspace.
+/// Reads `ID:PATH`, or `ID` for its folder.
 pub fn remote_path(text: &OsStr) -> Result<(String, RawPath)> {
     match Location::parse(text) {
         Location::Remote { id, path } => Ok((id, path)),
         Location::Local(id) if !id.as_os_str().as_bytes().contains(&b'/') => {
-            Ok((id.to_string_lossy().into_owned(), WORKSPACE.into()))
+            Ok((id.to_string_lossy().into_owned(), ".".into()))
         }
         _ => Err(Error::invalid(format!(
             "{} names no sandbox; write ID:PATH, with an id from `sandbank ls`",
@@ -282,7 +312,7 @@ mod tests {
         let parse = |text: &str| Location::parse(text.as_ref());
         let remote = |path: &str| Location::Remote { id: "box".into(), path: path.into() };
         assert_eq!(parse("box:a:b/c"), remote("a:b/c"));
-        assert_eq!(parse("box:"), remote("/workspace"));
+        assert_eq!(parse("box:"), remote("."));
         assert_eq!(parse("./box:a"), Location::Local("./box:a".into()));
         assert_eq!(parse("-"), Location::Stream);
     }

@@ -23,7 +23,7 @@ const NOT_FOUND: u8 = 127;
 #[derive(Args)]
 #[command(next_help_heading = "Command")]
 pub struct CommandArguments {
-    /// Whom to run as [default: user]
+    /// Whom to run as [default: the sandbox's user]
     #[arg(short, long, value_name = "NAME")]
     user: Option<String>,
     /// The folder to start in

@@ -76,6 +76,8 @@ enum Action {
     Rm(rm::Arguments),
     /// Run a command in a sandbox
     Exec(exec::Arguments),
+    /// Show a sandbox's services and their output, or restart one
+    Services(commands::services::Arguments),
     /// Open a shell in a sandbox
     Shell(shell::Arguments),
     /// Copy a file or a folder into or out of a sandbox, or out of a snapshot
@@ -181,6 +183,7 @@ fn main() -> ExitCode {
         Action::Tenant(action) => tenant::main(action),
         Action::Rm(arguments) => rm::main(arguments),
         Action::Exec(arguments) => exec::main(arguments),
+        Action::Services(arguments) => commands::services::main(arguments),
         Action::Shell(arguments) => shell::main(arguments),
         Action::Cp(arguments) => cp::main(arguments),
         Action::Watch(arguments) => watch::main(arguments),

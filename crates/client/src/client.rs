@@ -88,6 +88,8 @@ impl Client {
         check_finite("cpus", request.limits.cpus)?;
         check_finite("retention", request.lifetime.retention)?;
         request.mounts.iter().try_for_each(check_mount)?;
+        let mut services = request.services.values().flatten();
+        services.try_for_each(|service| check_finite("ready_timeout", service.ready_timeout))?;
         self.make_sandbox(Request::post(SANDBOXES.into(), request)?, control)
     }
 

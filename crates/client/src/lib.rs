@@ -33,6 +33,7 @@ mod operation;
 mod private_server;
 mod retry;
 mod sandbox;
+mod services;
 mod storage;
 mod tenants;
 mod volumes;

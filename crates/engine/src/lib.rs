@@ -9,12 +9,14 @@
 //! 1. `record`, `settings`, `room` and `state`: what is stored, and where.
 //! 2. `machine`: one guest and its processes.
 //! 3. `services`: what the server has one of.
-//! 4. `files`, `commands`, `history`, `mounts`, `network`, `secrets` and `metrics`: the features of one sandbox.
+//! 4. `files`, `commands`, `daemons`, `history`, `mounts`, `network`, `secrets` and `metrics`: the
+//!    features of one sandbox.
 //!    They borrow its machine through `lender`. `volumes` and `spares` run machines of their own.
 //! 5. `sandbox`: the owner of a record, a phase and a machine.
 //! 6. `registry`, and `engine`.
 
 mod commands;
+mod daemons;
 mod engine;
 mod files;
 mod history;
@@ -49,9 +51,11 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 pub use commands::{Command, Commands, Ending, Output, OutputItem, OutputReader};
+pub use daemons::Daemons;
 pub use engine::{DoorOptions, Engine, SetUp, Usage};
 pub use files::{Commit, FileContent, Files, Listener, TarMember, TarMembers};
 pub use history::History;
+pub use lender::Defaults;
 pub use metrics::Capacity;
 pub use mounts::Mounts;
 pub use operations::{Operation, Operations};

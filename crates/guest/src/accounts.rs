@@ -99,10 +99,11 @@ impl Accounts {
         }
     }
 
-    /// The account with this name, or else with this number. `UID:GID` need not be in the files.
+    /// The account with this name, or else with this number. The numbers of `USER:GROUP` need
+    /// not be in the files.
     pub fn find(&self, name: &str) -> Result<Account> {
-        if let Some((uid, gid)) = name.split_once(':') {
-            return unlisted(name, uid, gid);
+        if let Some((user, group)) = name.split_once(':') {
+            return self.find_with_group(name, user, group);
         }
         let by_number = || self.users.iter().find(|user| name.parse() == Ok(user.uid));
         let found = self.users.iter().find(|user| user.name == name).or_else(by_number);
@@ -115,6 +116,19 @@ impl Accounts {
         let others = self.groups.iter().filter(|group| group.members.contains(&account.name));
         account.groups = others.map(|group| group.gid).chain([account.gid]).collect();
         Ok(account)
+    }
+
+    /// As in Docker, it has that group alone.
+    fn find_with_group(&self, name: &str, user: &str, group: &str) -> Result<Account> {
+        let number = |text: &str| text.parse::<u32>().is_ok();
+        let gid = if number(group) { group.into() } else { self.find_group(group)?.to_string() };
+        let listed = self.find(user);
+        let uid = if number(user) { user.into() } else { listed.clone()?.uid.to_string() };
+        let bare = unlisted(name, &uid, &gid)?;
+        Ok(match listed {
+            Ok(Account { home, shell, .. }) => Account { home, shell, ..bare },
+            Err(_) => bare,
+        })
     }
 
     /// The id of the user with this name, or else this number.

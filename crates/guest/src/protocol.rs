@@ -166,6 +166,8 @@ pub struct Spawn {
     pub env: BTreeMap<String, String>,
     /// The image's `PATH`, on which the default one is built.
     pub image_path: Option<String>,
+    /// Setuid bits and file capabilities do nothing, for it and all that it starts.
+    pub no_new_privileges: bool,
     pub stdin: bool,
     pub pty: Option<TerminalSize>,
     pub placement: Placement,

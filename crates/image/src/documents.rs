@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use sandbank_api::{Error, ErrorCode, Result};
+use sandbank_api::{Error, ErrorCode, RawPath, Result, TemplateSettings};
 use sandbank_archive::stream::too_large;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -61,6 +61,8 @@ pub struct Manifest {
 pub struct Config {
     pub id: Digest,
     pub env: BTreeMap<String, String>,
+    /// All but the variables.
+    pub settings: TemplateSettings,
     /// The digest of each layer once it is uncompressed.
     pub diff_ids: Vec<Digest>,
 }
@@ -185,10 +187,14 @@ impl Config {
             config: Option<Settings>,
             rootfs: Layers,
         }
-        #[derive(Deserialize)]
+        #[derive(Default, Deserialize)]
+        #[serde(rename_all = "PascalCase")]
         struct Settings {
-            #[serde(rename = "Env")]
             env: Option<Vec<String>>,
+            user: Option<String>,
+            working_dir: Option<String>,
+            entrypoint: Option<Vec<String>>,
+            cmd: Option<Vec<String>>,
         }
         #[derive(Deserialize)]
         struct Layers {
@@ -209,11 +215,21 @@ impl Config {
                 "the image has {layers} layers, but its config lists {listed}"
             )));
         }
-        let variables = config.and_then(|settings| settings.env).unwrap_or_default();
+        let Settings { env, user, working_dir, entrypoint, cmd } = config.unwrap_or_default();
+        let cwd = working_dir.map(|folder| RawPath::from("/").join(folder).absolute());
+        let settings = TemplateSettings {
+            user: user.filter(|user| !user.is_empty()),
+            // Builders write `/` where the Dockerfile names no folder.
+            cwd: cwd.filter(|cwd| cwd.names().next().is_some() && cwd.check().is_ok()),
+            entrypoint,
+            cmd,
+            ..TemplateSettings::default()
+        };
+        let variables = env.unwrap_or_default();
         let env = (variables.iter().filter(|variable| !variable.contains('\0')))
             .filter_map(|variable| variable.split_once('='))
             .filter(|(name, _)| !name.is_empty() && !ACCOUNT_VARIABLES.contains(name))
             .map(|(name, value)| (name.into(), value.into()));
-        Ok(Self { id: Digest::of(bytes), env: env.collect(), diff_ids })
+        Ok(Self { id: Digest::of(bytes), env: env.collect(), settings, diff_ids })
     }
 }

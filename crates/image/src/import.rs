@@ -21,7 +21,7 @@ use crate::limits::{
     MAX_PATH_BYTES,
 };
 use crate::name::Name;
-use crate::stage::{Scratch, stage};
+use crate::stage::{Scratch, add_settings, stage};
 use crate::tree::{clean, write_content};
 use crate::{Images, Stop, corrupt, quoted};
 
@@ -74,7 +74,10 @@ impl Images {
         for Listed { config, layers, names } in images {
             let open = |index: usize| spool.open_layer(&layers[index].0, &layers[index].1, stop);
             let arrival = match self.find(&config.id.to_string()) {
-                Some(image) => Arrival::Present(image),
+                Some(image) => {
+                    add_settings(&self.folder, &image, &config)?;
+                    Arrival::Present(image)
+                }
                 None => {
                     Arrival::Staged(stage(&self.folder, self.owners, &config, None, open, stop)?)
                 }

@@ -14,8 +14,9 @@ mod stage;
 mod tree;
 
 use std::collections::BTreeMap;
+use std::sync::OnceLock;
 
-use sandbank_api::{Error, ErrorCode};
+use sandbank_api::{Error, ErrorCode, TemplateSettings};
 
 pub use catalog::Images;
 pub use registry::{Registries, Registry};
@@ -39,13 +40,26 @@ pub struct Image {
     pub layer: String,
     /// Its id; then, if it was pulled, a space and the name by digest that pulls it again.
     pub fingerprint: String,
-    pub env: BTreeMap<String, String>,
+    env: BTreeMap<String, String>,
+    settings: OnceLock<TemplateSettings>,
     platform: String,
     size: u64,
     added_at_ms: u64,
 }
 
 impl Image {
+    /// What its config says of variables, user, folder and command.
+    pub fn settings(&self) -> TemplateSettings {
+        TemplateSettings {
+            env: self.env.clone(),
+            ..self.settings.get().cloned().unwrap_or_default()
+        }
+    }
+
+    fn has_settings(&self) -> bool {
+        self.settings.get().is_some()
+    }
+
     /// Whether `fingerprint` is this image's, wherever each of the two came from.
     pub fn matches(&self, fingerprint: &str) -> bool {
         self.id() == split_fingerprint(fingerprint).0

@@ -14,7 +14,7 @@ use crate::digest::Digest;
 use crate::documents::{Config, Descriptor, Manifest};
 use crate::name::{Name, Version};
 use crate::registry::{Repository, STOP_INTERVAL};
-use crate::stage::{Scratch, stage};
+use crate::stage::{Scratch, add_settings, stage};
 use crate::{Image, Images, Stop, quoted, split_fingerprint};
 
 const PARALLEL_DOWNLOADS: usize = 4;
@@ -94,11 +94,18 @@ impl Images {
     ) -> Result<Arc<Image>> {
         let id = &manifest.config.digest;
         let _turn = Turn::wait(self, id, stop)?;
+        let config = || {
+            let config = manifest.config.checked(from.config(id, stop)?)?;
+            Config::parse(&config, manifest.layers.len())
+        };
         let arrival = match self.find(&id.to_string()) {
-            Some(image) => Arrival::Present(image),
+            Some(image) if image.has_settings() => Arrival::Present(image),
+            Some(image) => {
+                add_settings(&self.folder, &image, &config()?)?;
+                Arrival::Present(image)
+            }
             None => {
-                let config = manifest.config.checked(from.config(id, stop)?)?;
-                let config = Config::parse(&config, manifest.layers.len())?;
+                let config = config()?;
                 let version = Version::Digest(manifest.digest.clone());
                 let source = Name { version, ..name.clone() };
                 let layers = &manifest.layers;

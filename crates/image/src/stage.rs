@@ -6,8 +6,9 @@ use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
-use sandbank_api::{Context, Error, Result, now_ms, random_hex};
+use sandbank_api::{Context, Error, Result, TemplateSettings, now_ms, random_hex};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -33,6 +34,8 @@ struct Stored<T> {
 struct Record {
     fingerprint: String,
     env: BTreeMap<String, String>,
+    /// The first release kept none.
+    settings: Option<TemplateSettings>,
     platform: String,
     size: u64,
     added_at_ms: u64,
@@ -57,9 +60,26 @@ pub fn write_record(path: &Path, content: impl Serialize) -> Result<()> {
 }
 
 pub fn read_image(folder: &Path) -> Result<Image> {
-    let Record { fingerprint, env, platform, size, added_at_ms } =
+    let Record { fingerprint, env, settings, platform, size, added_at_ms } =
         read_record(&folder.join(RECORD_FILE))?;
-    Ok(Image { layer: layer_name(&fingerprint), fingerprint, env, platform, size, added_at_ms })
+    let (layer, settings) =
+        (layer_name(&fingerprint), settings.map_or(OnceLock::new(), Into::into));
+    Ok(Image { layer, fingerprint, env, settings, platform, size, added_at_ms })
+}
+
+/// Gives its settings to an image that was stored without them.
+pub fn add_settings(parent: &Path, image: &Image, config: &Config) -> Result<()> {
+    if image.has_settings() {
+        return Ok(());
+    }
+    let (path, draft) = (parent.join(&image.layer).join(RECORD_FILE), Scratch::name_in(parent));
+    write_record(
+        &draft.0,
+        Record { settings: Some(config.settings.clone()), ..read_record(&path)? },
+    )?;
+    fs::rename(&draft.0, path)?;
+    image.settings.get_or_init(|| config.settings.clone());
+    Ok(())
 }
 
 pub fn layer_name(fingerprint: &str) -> String {
@@ -114,6 +134,7 @@ pub fn stage(
     let record = Record {
         fingerprint: source.map_or(id.to_string(), |source| format!("{id} {source}")),
         env: config.env.clone(),
+        settings: Some(config.settings.clone()),
         platform: own_platform(),
         size: tree.finish(stop)?,
         added_at_ms: now_ms(),

@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use sandbank_api::{
-    ChangeMode, Context, CreateSandbox, DEFAULT_USER, Error, ErrorCode, MakeFolder, RawPath,
-    Result, StartCommand, WriteFile,
+    ChangeMode, ChangeOwner, Context, CreateSandbox, ErrorCode, MakeFolder, RawPath, Result,
+    StartServices, WriteFile,
 };
-use sandbank_client::{Client, Control, Output, Sandbox, Stdin, UploadOptions};
+use sandbank_client::{Client, Control, Sandbox, UploadOptions};
 
 use crate::manifest::{Content, Entry};
 use crate::{CredentialScreen, Manifest};
@@ -31,13 +31,17 @@ impl Manifest {
         self.entries.iter().map(|entry| entry.path.absolute())
     }
 
-    /// Gives a warning for each entry that left something out.
+    /// Then starts the services, which may need the files. Gives a warning for each entry that left
+    /// something out.
     pub fn fill(&self, sandbox: &Sandbox, control: &Control) -> Result<Vec<String>> {
         let mut warnings = Vec::new();
         for entry in &self.entries {
             let step = format!("the manifest's {} at {}", entry.place, entry.path);
             let mut warn = |warning| warnings.push(format!("{step}: {warning}"));
             entry.put(sandbox, &mut warn, control).map_err(|error| error.during(&step))?;
+        }
+        if !self.entries.is_empty() {
+            sandbox.start_services(&StartServices::default(), control)?;
         }
         Ok(warnings)
     }
@@ -99,7 +103,7 @@ impl Entry {
         request.user = self.user.clone();
         match sandbox.make_dir(&request, control) {
             Err(error) if error.code == ErrorCode::PermissionDenied && self.user.is_none() => {
-                give_to_user(sandbox, &self.path.absolute(), control)?
+                give_to_user(sandbox, &self.path, control)?
             }
             made => made.map(drop)?,
         }
@@ -118,26 +122,22 @@ impl Entry {
     }
 }
 
-/// Makes the absolute `folder` as root, if it is missing, and hands it to the default user.
+/// Makes `folder` with root's rights, if it is missing, and hands it to the default user.
 pub fn give_to_user(sandbox: &Sandbox, folder: &RawPath, control: &Control) -> Result<()> {
     let mut request = MakeFolder::new(folder.clone());
     request.user = Some("root".into());
     sandbox.make_dir(&request, control)?;
-    let mut chown = StartCommand::default();
-    chown.user = request.user;
-    chown.argv =
-        vec!["chown".into(), format!("{DEFAULT_USER}:{DEFAULT_USER}").into(), folder.clone()];
-    let mut complaint = Vec::new();
-    let mut collect = |output| {
-        if let Output::Stderr(bytes) = output {
-            complaint.extend(bytes);
+    let user = sandbox.info(control)?.user;
+    let mut chown = ChangeOwner::new(folder.clone());
+    // A user's own group has the user's name or number, where it has one.
+    let (owner, group) = user.split_once(':').unwrap_or((&user, &user));
+    (chown.user, chown.owner, chown.group) = (request.user, Some(owner.into()), Some(group.into()));
+    let given = match sandbox.chown(&chown, control) {
+        Err(error) if error.code == ErrorCode::InvalidArgument => {
+            chown.group = None;
+            sandbox.chown(&chown, control)
         }
-        Ok(())
+        given => given,
     };
-    if sandbox.run(&chown, Stdin::None, &mut collect, control)?.code == 0 {
-        return Ok(());
-    }
-    let message =
-        format!("cannot give {folder} to {DEFAULT_USER}: {}", String::from_utf8_lossy(&complaint));
-    Err(Error::new(ErrorCode::PermissionDenied, message))
+    given.map(drop).during(format_args!("cannot give {folder} to {user}"))
 }

@@ -10,6 +10,7 @@ mod git;
 mod manifest;
 mod mount;
 mod mount_url;
+mod service;
 #[cfg(test)]
 mod tests;
 mod yaml;

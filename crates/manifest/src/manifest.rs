@@ -12,6 +12,7 @@ use crate::fields::{Field, Table, plain_key, read_text};
 use crate::git::Repository;
 use crate::mount;
 use crate::mount_url::add_url;
+use crate::service::services;
 use crate::yaml::from_yaml;
 
 const VERSION: u64 = 1;
@@ -20,6 +21,11 @@ const KEYS: &[&str] = &[
     "image",
     "env",
     "secrets",
+    "user",
+    "cwd",
+    "sudo",
+    "services",
+    "entrypoint",
     "limits",
     "nested",
     "durable",
@@ -117,6 +123,11 @@ impl Manifest {
         {
             settings.secrets.insert(name.clone(), secret(name, field)?);
         }
+        settings.user = top.optional("user", Field::text)?.map(|user| user.trim().into());
+        settings.cwd = top.optional("cwd", Field::path)?;
+        settings.sudo = top.optional("sudo", Field::flag)?;
+        settings.services = top.optional("services", services)?.unwrap_or_default();
+        settings.entrypoint = top.optional("entrypoint", Field::flag)?.unwrap_or_default();
         settings.limits = top.optional("limits", limits)?.unwrap_or_default();
         settings.nested = top.optional("nested", Field::flag)?.unwrap_or_default();
         settings.durable = top.optional("durable", Field::flag)?;
@@ -135,6 +146,13 @@ impl Manifest {
         let CreateSandbox { image, mut env, limits, network, mut grants, mut mounts, .. } =
             self.settings.clone();
         request.image = request.image.or(image);
+        request.user = request.user.or(self.settings.user.clone());
+        request.cwd = request.cwd.or(self.settings.cwd.clone());
+        request.sudo = request.sudo.or(self.settings.sudo);
+        request.services =
+            self.settings.services.clone().into_iter().chain(request.services).collect();
+        request.entrypoint |= self.settings.entrypoint;
+        request.defer_services |= !self.entries.is_empty();
         request.network = request.network.or(network);
         request.nested |= self.settings.nested;
         request.durable = request.durable.or(self.settings.durable);

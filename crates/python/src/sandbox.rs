@@ -108,6 +108,8 @@ impl Sandbox {
             "flush" => Reply::of(sandbox.flush(&request.parse()?, control)),
             "unmount" => Reply::of(sandbox.unmount(&request.parse()?, control)),
             "set_volumes" => Reply::of(sandbox.set_volumes(&request.parse()?, control)),
+            "services" => Reply::of(sandbox.services(control)),
+            "start_services" => Reply::of(sandbox.start_services(&request.parse()?, control)),
             "network" => Reply::of(sandbox.network(control)),
             "set_network" => Reply::of(sandbox.set_network(&request.parse()?, control)),
             "remove" => Reply::of(sandbox.remove(&request.parse()?, control)),

@@ -126,6 +126,8 @@ class SandbankSandboxSession(FileCalls, PtyCalls, SavingCalls):
         state.sandbox_id, state.workspace_root_ready, state.unsaved = self.sandbox.id, False, False
         self._made_sandbox, self._used_since_saving = True, False
         self._made_from = None if saved is None else saved.id
+        if options.image is not None and "user" not in options.model_fields_set:
+            state.options = options.model_copy(update={"user": (await self.sandbox.info()).user})
 
     async def _reattach(self, info: SandboxInfo) -> None:
         if set(info.grants) != set(self._grants()):
@@ -173,7 +175,8 @@ class SandbankSandboxSession(FileCalls, PtyCalls, SavingCalls):
 
     async def _prepare_backend_workspace(self) -> None:
         files, user, access = self.sandbox.files, self.state.options.user, self._own_access()
-        uid = await self.sandbox.add_user(user)
+        user = user.partition(":")[0]
+        uid = int(user) if user.isdecimal() else await self.sandbox.add_user(user)
         await self.provision_manifest_accounts()
         root = await files.make_dir(self._root, **access)
         is_fresh = self._made_sandbox and self._made_from is None

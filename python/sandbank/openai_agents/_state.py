@@ -25,7 +25,8 @@ class SandbankSandboxClientOptions(BaseSandboxClientOptions):
     timeout: float | None = None
     metadata: dict[str, str] = Field(default_factory=dict)
     user: str = "user"
-    """Who owns the manifest's files, and acts where a call names no user."""
+    """Who owns the manifest's files, and acts where a call names no user. Unless it is given,
+    the image's USER takes its place."""
     exposed_ports: tuple[int, ...] = ()
 
 

@@ -54,7 +54,7 @@ pub struct Arguments {
     /// Return only once the copy in the sandbox would outlive a power cut
     #[arg(long)]
     sync: bool,
-    /// Whom to act as in the sandbox [default: user]
+    /// Whom to act as in the sandbox [default: the sandbox's user]
     #[arg(short, long, value_name = "NAME")]
     user: Option<String>,
     /// Give up after this long without progress, like 90s or 10m [default: 60s]

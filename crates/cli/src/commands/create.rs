@@ -5,7 +5,7 @@ use sandbank_client::{Control, Sandbox};
 
 use super::image::pull_if_missing;
 use super::update::LifetimeArguments;
-use crate::arguments::{SandboxArguments, environment, parse_seconds};
+use crate::arguments::{DefaultArguments, SandboxArguments, environment, parse_seconds};
 use crate::copies::CopyArguments;
 use crate::signals;
 use crate::stdio::{note, print_json, print_line, printable};
@@ -35,6 +35,8 @@ pub struct Arguments {
     #[command(flatten)]
     lifetime: LifetimeArguments,
     #[command(flatten)]
+    defaults: DefaultArguments,
+    #[command(flatten)]
     sandbox: SandboxArguments,
 }
 
@@ -49,6 +51,7 @@ pub fn main(arguments: Arguments) -> Result<u8> {
     (request.name, request.timeout) = (arguments.name, arguments.timeout);
     request.track = arguments.track.or(request.track).or(Some(true));
     arguments.lifetime.apply(&mut request.lifetime);
+    arguments.defaults.apply(&mut request);
     request.env.extend(environment(&arguments.env)?);
     request.metadata = arguments.metadata.into_iter().collect();
     let copies = arguments.copies.read(&request, &manifest, true)?;

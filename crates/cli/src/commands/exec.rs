@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 
 use clap::ArgGroup;
-use sandbank_api::{CommandInfo, Result, WORKSPACE};
+use sandbank_api::{CommandInfo, Result};
 
 use crate::execution::{self, CommandArguments};
 use crate::stdio::{print_json, print_line, print_table, printable, timestamp};
@@ -66,7 +66,7 @@ pub fn main(mut arguments: Arguments) -> Result<u8> {
         request.track = arguments.track;
         let ended = execution::run(&sandbox, &request)?;
         if let Some(command) = ended.command.filter(|_| request.track) {
-            changes::tell(&command, &WORKSPACE.into())?;
+            changes::tell(&command, &sandbox.info(&control)?.cwd)?;
         }
         return Ok(ended.status);
     }

@@ -48,9 +48,17 @@ pub fn main(Arguments { path, depth, user, json }: Arguments) -> Result<u8> {
         }
         result => result?,
     };
-    let folder = path.absolute().join("");
+    let folder = listed_folder(&files);
     let rows = || files.iter().map(|file| file_row(file, &folder)).collect::<Vec<_>>();
     if json { print_json(&files) } else { print_table(&rows()) }.map(|()| 0)
+}
+
+/// The absolute path that a listing is of, with a slash at its end. The first entry is right in it.
+pub fn listed_folder(entries: &[FileInfo]) -> RawPath {
+    let above = |first: &FileInfo| {
+        first.path.as_bytes().strip_suffix(first.name.as_bytes()).map(RawPath::from)
+    };
+    entries.first().and_then(above).unwrap_or_default()
 }
 
 fn sandbox_row(sandbox: &SandboxInfo) -> [String; 7] {

@@ -14,13 +14,13 @@ use sandbank_api::{Context, Error, RawPath, Result, VERSION};
 use sandbank_client::{CancelToken, Control};
 use tokio::sync::RwLock;
 
-use crate::arguments::{SandboxArguments, environment};
+use crate::arguments::{DefaultArguments, SandboxArguments, environment};
 use crate::copies::CopyArguments;
 use crate::signals;
 use crate::tools::{self, Plan, Workshop};
 
-const INSTRUCTIONS: &str = "These tools work in a Linux sandbox. Relative paths start at \
-    /workspace. Every run, write and edit can be taken back with undo, except in a mounted bucket, \
+const INSTRUCTIONS: &str = "These tools work in a Linux sandbox. Relative paths start at its \
+    working folder, usually /workspace. Every run, write and edit can be taken back with undo, except in a mounted bucket, \
     volume or grant. Fork gives a copy in which to try something. Output is bounded, and says so where it was cut.";
 const SIGNAL_CHECK: Duration = Duration::from_millis(100);
 
@@ -29,7 +29,7 @@ pub struct Arguments {
     /// The sandbox to work in. One of this name is made if there is none [default: a new one]
     #[arg(value_name = "ID_OR_NAME")]
     name: Option<String>,
-    /// Put this folder's contents in a new sandbox's /workspace
+    /// Put this folder's contents in a new sandbox's /workspace, and work there
     #[arg(long, value_name = "LOCAL")]
     copy: Option<PathBuf>,
     /// Copy the credentials that this .gitignore line matches, which are else left out
@@ -41,6 +41,8 @@ pub struct Arguments {
     /// At the end, delete the sandbox and the forks that were made
     #[arg(long)]
     rm: bool,
+    #[command(flatten)]
+    defaults: DefaultArguments,
     #[command(flatten)]
     sandbox: SandboxArguments,
 }
@@ -99,13 +101,19 @@ impl ServerHandler for Server {
     }
 }
 
-pub fn main(Arguments { name, copy, include, env, rm, sandbox }: Arguments) -> Result<u8> {
+pub fn main(
+    Arguments { name, copy, include, env, rm, defaults, sandbox }: Arguments,
+) -> Result<u8> {
     let (mut request, manifest) = sandbox.request()?;
     request.name = name;
     request.track.get_or_insert(true);
+    defaults.apply(&mut request);
     request.env.extend(environment(&env)?);
     if let Some(folder) = &copy {
         std::fs::read_dir(folder).during(format_args!("--copy {}", RawPath::from(&**folder)))?;
+        if request.image.is_some() || request.snapshot.is_some() {
+            request.cwd.get_or_insert(sandbank_api::WORKSPACE.into());
+        }
     }
     let copies = CopyArguments::of_folder(copy, include).read(&request, &manifest, true)?;
     let workshop = Arc::new(Workshop::new(crate::client()?, Plan { request, manifest, copies }));

@@ -28,6 +28,7 @@ pub mod rm;
 pub mod run;
 #[cfg(target_os = "linux")]
 pub mod serve;
+pub mod services;
 pub mod shell;
 pub mod snapshot;
 pub mod state;

@@ -60,11 +60,16 @@ pub fn main(arguments: Arguments) -> Result<u8> {
     command.track = !arguments.no_track;
     let client = crate::client()?;
     pull_if_missing(&client, request.image.as_deref())?;
+    let is_stock = request.image.is_none() && request.snapshot.is_none() && request.cwd.is_none();
     let work = |sandbox: &Sandbox| {
         warn(sandbox.warnings());
         let targets = copies.finish(sandbox, &signals::control())?;
         let placed = copies.0.iter().zip(&targets);
-        let root = placed.clone().next().map_or(WORKSPACE.into(), |(first, at)| first.folder(at));
+        let root = match placed.clone().next() {
+            Some((first, at)) => first.folder(at),
+            None if is_stock => WORKSPACE.into(),
+            None => sandbox.info(&signals::control())?.cwd,
+        };
         if !targets.is_empty() {
             let relative = command.cwd.take_if(|cwd| !cwd.is_absolute());
             command.cwd.get_or_insert(root.join(relative.unwrap_or_default()).absolute());

@@ -3,7 +3,7 @@
 use sandbank_api::{ListSnapshots, Result, SnapshotInfo, TakeSnapshot, TransferReport};
 
 use crate::progress::tell_skipped;
-use crate::stdio::{print_json, print_line, print_table, printable, size, timestamp};
+use crate::stdio::{note, print_json, print_line, print_table, printable, size, timestamp};
 use crate::{failure, signals};
 
 #[derive(clap::Args)]
@@ -20,6 +20,9 @@ pub struct Arguments {
     /// Leave out what this .gitignore line matches; a leading / is the sandbox's root
     #[arg(long, value_name = "PATTERN")]
     exclude: Vec<String>,
+    /// Keep this variable in it, although it looks like a credential
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["from", "list", "rm"])]
+    keep_env: Vec<String>,
     /// Give --name to a new snapshot with this one's files
     #[arg(long, value_name = "SNAPSHOT", requires = "name")]
     #[arg(conflicts_with_all = ["id", "exclude", "list", "rm"])]
@@ -39,7 +42,8 @@ pub struct Arguments {
     json: bool,
 }
 
-pub fn main(Arguments { id, name, exclude, from, list, all, rm, json }: Arguments) -> Result<u8> {
+pub fn main(arguments: Arguments) -> Result<u8> {
+    let Arguments { id, name, exclude, keep_env, from, list, all, rm, json } = arguments;
     let (client, control) = (crate::client()?, signals::control());
     if let (Some(from), Some(name)) = (&from, &name) {
         return tell(&client.snapshot(from).name(name, &control)?, json);
@@ -55,7 +59,7 @@ pub fn main(Arguments { id, name, exclude, from, list, all, rm, json }: Argument
         }
         Some(id) => {
             let mut request = TakeSnapshot::default();
-            (request.name, request.exclude) = (name, exclude);
+            (request.name, request.exclude, request.keep_env) = (name, exclude, keep_env);
             tell(&client.sandbox(&id).snapshot(&request, &control)?, json)
         }
         None => failure::for_each(&rm, |snapshot| client.snapshot(snapshot).delete(&control)),
@@ -68,6 +72,10 @@ pub fn tell(snapshot: &SnapshotInfo, json: bool) -> Result<u8> {
         return print_json(snapshot).map(|()| 0);
     }
     print_line(printable(&snapshot.id))?;
+    if !snapshot.settings.withheld.is_empty() {
+        let names = printable(&snapshot.settings.withheld.join(", "));
+        note(format_args!("left out as credentials: {names}; --keep-env NAME keeps one"));
+    }
     let (skipped, skipped_count) = (snapshot.skipped.clone(), snapshot.skipped_count);
     tell_skipped(&TransferReport { skipped, skipped_count, ..TransferReport::default() });
     Ok(0)

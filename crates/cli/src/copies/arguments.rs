@@ -99,10 +99,11 @@ impl Copies {
     pub fn start(
         &self,
         client: &Client,
-        request: CreateSandbox,
+        mut request: CreateSandbox,
         control: &Control,
         create: impl Fn(CreateSandbox) -> Result<Sandbox>,
     ) -> Result<Sandbox> {
+        request.defer_services |= self.has_uploads();
         let folders = self.0.iter().filter(|copy| copy.is_in_start).map(|it| it.source.clone());
         let folders: Vec<_> = folders.collect();
         let start = |it: &Control| super::start(client, request, (&folders, false), it, create);
@@ -111,13 +112,22 @@ impl Copies {
         Ok(sandbox)
     }
 
-    /// Uploads the others. Gives the absolute path of each copy.
+    fn has_uploads(&self) -> bool {
+        self.0.iter().any(|copy| !copy.is_in_start)
+    }
+
+    /// Uploads the others, and starts the services that waited for them. Gives the absolute path of
+    /// each copy.
     pub fn finish(&self, sandbox: &Sandbox, control: &Control) -> Result<Vec<RawPath>> {
         let finish = |copy: &Copy| match copy.is_in_start {
             true => Ok(copy.source.remote.absolute()),
             false => copy.upload(sandbox, control),
         };
-        self.0.iter().map(finish).collect()
+        let targets = self.0.iter().map(finish).collect::<Result<_>>()?;
+        if self.has_uploads() {
+            sandbox.start_services(&Default::default(), control)?;
+        }
+        Ok(targets)
     }
 
     /// Makes a sandbox with the manifest's files and the copies. After a failure, none is left.

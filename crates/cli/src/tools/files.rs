@@ -141,7 +141,7 @@ impl Edit {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct List {
-    /// The default is /workspace.
+    /// The default is the working folder.
     path: Option<String>,
     /// How many levels of folders to list. The default is 1.
     depth: Option<u32>,
@@ -155,8 +155,8 @@ impl Action for List {
     fn act(self, bench: &Bench, control: &Control) -> Result<String> {
         let mut request = ListFolder::new(self.path.as_deref().unwrap_or("."));
         request.depth = self.depth;
-        let (top, mut text) = (request.path.absolute().join(""), String::new());
         let entries = bench.sandbox.list_first(&request, MAX_ENTRIES + 1, control)?;
+        let (top, mut text) = (crate::commands::ls::listed_folder(&entries), String::new());
         for (index, entry) in entries.iter().enumerate() {
             if index == MAX_ENTRIES || text.len() >= MAX_BYTES {
                 return Ok(format!("{text}[cut: there are more than {index} entries]"));

@@ -20,7 +20,7 @@ const MAX_MATCHES: u64 = 200;
 pub struct Run {
     /// A bash script.
     command: String,
-    /// The folder to start in. The default is /workspace.
+    /// The folder to start in. The default is the working folder.
     cwd: Option<String>,
     /// Seconds after which it is killed, with its children. The default is 120.
     timeout: Option<f64>,
@@ -88,7 +88,7 @@ fn changed_by(bench: &Bench, command: &str, control: &Control) -> Result<String>
 pub struct Search {
     /// An extended regular expression, as for grep -E.
     pattern: String,
-    /// A file or a folder. The default is /workspace.
+    /// A file or a folder. The default is the working folder.
     path: Option<String>,
     /// Only files whose names match this, such as *.py.
     glob: Option<String>,

@@ -142,6 +142,9 @@ impl Entry<'_> {
         request.tools = tools.mounts.clone();
         // Setting it up is no step that anyone should undo.
         request.track = Some(false);
+        // Its home and its tools are that user's, whoever the image names.
+        request.user.get_or_insert(sandbank_api::DEFAULT_USER.into());
+        request.defer_services = true;
         let sandbox = copies::create_linked(self.client, request.clone(), &self.folders)?;
         let set_up = || {
             // Or the server's default would delete it, with the work in it.
@@ -151,7 +154,8 @@ impl Entry<'_> {
                 "made the sandbox {name}, with a copy of {}",
                 RawPath::from(&*self.checkout.root)
             ));
-            self.settle(&sandbox, &request, &tools, metadata)
+            self.settle(&sandbox, &request, &tools, metadata)?;
+            sandbox.start_services(&Default::default(), &control).map(drop)
         };
         match set_up() {
             Ok(()) => Ok(sandbox),

@@ -29,6 +29,16 @@ pub fn check<'a>(
                 == (&wanted.volume, wanted.path.absolute(), wanted.read_only, wanted.frozen)
         })
     };
+    let running = match wanted.services.is_empty() && !wanted.entrypoint {
+        true => Vec::new(),
+        false => sandbox.services(&signals::control())?,
+    };
+    let runs = |name: &str, command: Option<&String>| {
+        running.iter().any(|it| it.name == name && command.is_none_or(|text| *text == it.command))
+    };
+    let has_services = wanted.services.iter().all(|(name, service)| {
+        runs(name, service.as_ref().and_then(|service| service.command.as_ref()))
+    });
     let started_from = info.metadata.get(SNAPSHOT_KEY);
     let differences = [
         ("--image", wanted.image.as_ref().is_some_and(|image| *image != info.image)),
@@ -36,6 +46,10 @@ pub fn check<'a>(
         ("--disk", wanted.limits.disk.is_some_and(|disk| Some(disk) != info.limits.disk)),
         ("--nested", wanted.nested && !info.nested),
         ("--durable", wanted.durable.is_some_and(|durable| durable != info.durable)),
+        ("user", wanted.user.as_ref().is_some_and(|user| *user != info.user)),
+        ("sudo", wanted.sudo.is_some_and(|sudo| sudo != info.sudo)),
+        ("--service", !has_services),
+        ("--entrypoint", wanted.entrypoint && !runs("entrypoint", None)),
         ("--grant", wanted.grants.iter().any(|grant| !info.grants.contains(grant))),
         ("--volume", !wanted.volumes.iter().all(has_volume)),
         ("--mount", wanted.mounts.iter().any(is_other_mount)),

@@ -29,7 +29,8 @@ pub struct Command {
     pub(super) was_killed: AtomicBool,
     pub(super) output_closed_at: OnceLock<Instant>,
     pub(super) log: OutputLog,
-    pub(super) group: Processes,
+    /// One from before a restart has none.
+    pub(super) group: Option<Processes>,
     input: Mutex<Option<Arc<Pipe>>>,
     /// Keeps two senders' bytes from mixing, and holds whether their last line is unfinished.
     input_turn: tokio::sync::Mutex<bool>,
@@ -39,7 +40,7 @@ pub struct Command {
 impl Command {
     pub(super) fn new(
         info: CommandInfo,
-        group: Processes,
+        group: Option<Processes>,
         input: Option<Pipe>,
         log: OutputLog,
     ) -> Arc<Self> {
@@ -89,16 +90,30 @@ impl Command {
         self.output_closed_at.get().copied()
     }
 
-    pub(super) async fn signal(self: &Arc<Self>, number: Option<i32>) -> Result<CommandInfo> {
+    pub(crate) async fn signal(self: &Arc<Self>, number: Option<i32>) -> Result<CommandInfo> {
         let signal = number.map_or(Ok(Signal::KILL), super::signal_of)?;
         let command = Arc::clone(self);
         if signal != Signal::KILL {
-            let _ = tokio::task::spawn_blocking(move || command.group.signal(signal)).await;
+            let _ = tokio::task::spawn_blocking(move || {
+                command.group.iter().for_each(|it| it.signal(signal))
+            })
+            .await;
             return Ok(self.info());
         }
         self.was_killed.store(true, Ordering::Release);
-        blocking(move || command.group.kill()).await?;
+        blocking(move || command.kill_all()).await?;
         Ok(self.wait().await)
+    }
+
+    /// It blocks.
+    pub(super) fn kill_all(&self) -> Result<()> {
+        self.group.iter().try_for_each(Processes::kill)
+    }
+
+    /// Whether it, or any of its children, still runs.
+    pub(crate) async fn has_processes(self: &Arc<Self>) -> bool {
+        let command = Arc::clone(self);
+        blocking(move || Ok(command.group.iter().any(Processes::has_processes))).await == Ok(true)
     }
 
     /// Whether its standard input is open. The first write that finds no reader closes it.

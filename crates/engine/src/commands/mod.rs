@@ -4,6 +4,7 @@ mod command;
 mod output;
 mod pipe;
 mod program;
+mod recall;
 mod supervise;
 mod transcript;
 
@@ -23,7 +24,7 @@ use sandbank_guest::protocol::{Request, Spawn, Spawned};
 use tokio::sync::oneshot;
 
 use crate::history::History;
-use crate::lender::{Lifecycle, OwnerRef};
+use crate::lender::{Defaults, Lifecycle, OwnerRef};
 use crate::machine::{MachineSlot, PreparedGroup};
 use crate::room::Room;
 use crate::secrets::Secrets;
@@ -49,6 +50,16 @@ pub struct Ending {
     pub awaits_children: bool,
     /// Its timeout kills only its first process.
     pub spares_children: bool,
+}
+
+/// Whom a command is started for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Purpose {
+    Caller,
+    /// The engine's own work on a caller's behalf: no step, and in no list.
+    Unlisted,
+    /// As that, with no caller. It resumes no sandbox, and takes no news that is meant for one.
+    Service,
 }
 
 /// The commands of one sandbox.
@@ -125,19 +136,55 @@ impl Commands {
         ending: Ending,
         cancel: &Cancel,
     ) -> Result<(Arc<Command>, OutputReader)> {
+        self.start_for(Purpose::Caller, request, ending, cancel).await
+    }
+
+    /// Starts a process that is not tracked, logged, listed or counted as running.
+    pub async fn start_unlisted(
+        self: &Arc<Self>,
+        request: StartCommand,
+        cancel: &Cancel,
+    ) -> Result<(Arc<Command>, OutputReader)> {
+        self.start_for(Purpose::Unlisted, request, Ending::default(), cancel).await
+    }
+
+    pub(crate) async fn start_for_service(
+        self: &Arc<Self>,
+        request: StartCommand,
+        ending: Ending,
+        cancel: &Cancel,
+    ) -> Result<(Arc<Command>, OutputReader)> {
+        self.start_for(Purpose::Service, request, ending, cancel).await
+    }
+
+    async fn start_for(
+        self: &Arc<Self>,
+        purpose: Purpose,
+        request: StartCommand,
+        ending: Ending,
+        cancel: &Cancel,
+    ) -> Result<(Arc<Command>, OutputReader)> {
         let (program, long_script) = program_of(&request)?;
         let timeout = check_timeout(request.timeout)?;
         check_environment(&request.env)?;
-        let cwd = request.cwd.unwrap_or_else(|| WORKSPACE.into());
+        let Defaults { user, cwd } = self.owner.get()?.defaults();
+        let asked = request.cwd.map(|asked| asked.starting_at(cwd.as_ref()));
+        let cwd = asked.or(cwd).unwrap_or_else(|| WORKSPACE.into());
         cwd.check()?;
         if self.running() >= MAX_RUNNING {
             let message = format!("the sandbox already runs {MAX_RUNNING} commands");
             return Err(Error::new(ErrorCode::LimitExceeded, message));
         }
         let owner = self.owner.get()?;
-        Arc::clone(&owner).ensure_running().await?;
+        if purpose != Purpose::Service {
+            Arc::clone(&owner).ensure_running().await?;
+        }
         let record = owner.current_record();
-        let machine = self.owner.machine().await?;
+        let no_new_privileges = !record.has_sudo();
+        let machine = match purpose {
+            Purpose::Service => self.slot.current().ok_or_else(Error::cancelled)?,
+            _ => self.owner.machine().await?,
+        };
         let env =
             unless_cancelled(cancel, self.secrets.prepare(&machine, &record, request.env)).await?;
         let image_path = record.image_path;
@@ -147,7 +194,7 @@ impl Commands {
             pid: 0,
             argv: request.argv.into_iter().map(abridged).collect(),
             script: request.script.map(abridged),
-            user: request.user.unwrap_or_else(|| DEFAULT_USER.into()),
+            user: request.user.or(user).unwrap_or_else(|| DEFAULT_USER.into()),
             cwd: cwd.absolute(),
             pty: request.pty.is_some(),
             started_at_ms: 0,
@@ -155,14 +202,29 @@ impl Commands {
             tracking: None,
             gap: None,
         };
-        let step = self.history.begin_command(&mut info, request.track, cancel).await?;
+        let step = match purpose {
+            Purpose::Caller => {
+                Some(self.history.begin_command(&mut info, request.track, cancel).await?)
+            }
+            _ => None,
+        };
 
         let pass = machine.pass_gate(cancel).await?;
         owner.require_running()?;
         let (user, cwd) = (info.user.clone(), info.cwd.clone());
         let (stdin, pty) = (request.stdin, request.pty);
-        let spawn =
-            Spawn { program, long_script, user, cwd, env, image_path, stdin, pty, placement };
+        let spawn = Spawn {
+            program,
+            long_script,
+            user,
+            cwd,
+            env,
+            image_path,
+            no_new_privileges,
+            stdin,
+            pty,
+            placement,
+        };
         let (on_exit, exited) = oneshot::channel();
         let borrowed: Vec<_> = descriptors.iter().map(AsFd::as_fd).collect();
         machine.freshen_size();
@@ -180,7 +242,7 @@ impl Commands {
         };
         drop(pass);
         info.pid = pid;
-        step.show_command(&info);
+        step.iter().for_each(|step| step.show_command(&info));
 
         let transcript = request.keep_output.then(|| {
             Transcript::new(
@@ -189,9 +251,11 @@ impl Commands {
                 self.known.lock().disk_use.clone(),
             )
         });
-        let command = Command::new(info, group, pipes.input, OutputLog::new(transcript));
+        let command = Command::new(info, Some(group), pipes.input, OutputLog::new(transcript));
         let reader = command.output(0)?;
-        self.known.lock().by_id.insert(command.id.clone(), Arc::clone(&command));
+        if step.is_some() {
+            self.known.lock().by_id.insert(command.id.clone(), Arc::clone(&command));
+        }
         let deadline = timeout.map(|timeout| machine.clock() + timeout);
         let supervision = Supervision {
             commands: Arc::clone(self),
@@ -201,7 +265,7 @@ impl Commands {
             deadline,
             ending,
             memory_kills,
-            step: Some(step),
+            step,
         };
         tokio::spawn(supervision.run(pipes.outputs));
         Ok((command, reader))
@@ -209,7 +273,15 @@ impl Commands {
 
     /// Signals a command and all its children. `SIGKILL`, the default, waits until they are gone.
     pub async fn signal(&self, id: &str, number: Option<i32>) -> Result<CommandInfo> {
-        let command = self.get(id)?;
+        self.signal_unlisted(&self.get(id)?, number).await
+    }
+
+    /// As [`Self::signal`], for any command that was started here.
+    pub async fn signal_unlisted(
+        &self,
+        command: &Arc<Command>,
+        number: Option<i32>,
+    ) -> Result<CommandInfo> {
         // With no cgroup these are also what holds the sandbox still, so they wait for a snapshot.
         let job_control = [Signal::CONT, Signal::STOP, Signal::TSTP, Signal::TTIN, Signal::TTOU];
         let _pass = match job_control.iter().any(|signal| number == Some(signal.as_raw())) {
@@ -238,7 +310,7 @@ impl Commands {
             let message = format!(
                 "there is no command {id:?}; a sandbox remembers those that run and the last \
                  {MAX_FINISHED_COMMANDS} that ended ({MAX_FINISHED_KEPT_COMMANDS} with kept output), \
-                 until the server restarts"
+                 and after a restart of the server only those that were interrupted"
             );
             Error::new(ErrorCode::NotFound, message)
         })

@@ -17,7 +17,7 @@ use super::pipe::Pipe;
 use super::{Commands, Ending};
 use crate::blocking;
 use crate::history::OpenStep;
-use crate::machine::Machine;
+use crate::machine::{Machine, Processes};
 
 /// How long after a command's exit its children may still add to its output. Waiting for them all
 /// would hang on `server &`; not waiting would lose the end of `command > >(tee log)`.
@@ -37,6 +37,7 @@ pub struct Supervision {
     pub ending: Ending,
     /// The sandbox's count when the command started.
     pub memory_kills: u64,
+    /// An unlisted command has none.
     pub step: Option<OpenStep>,
 }
 
@@ -52,7 +53,7 @@ impl Supervision {
             let is_brief = tokio::time::timeout(BRIEF, command.ended.cancelled()).await.is_ok();
             (!is_brief).then(write_down)
         };
-        let (ending, deadline) = (self.ending, self.deadline);
+        let (ending, deadline, is_listed) = (self.ending, self.deadline, self.step.is_some());
         let pumps = join_all(outputs.iter().map(|(output, pipe)| {
             pump(&command, *output, pipe, end_of_grace(&command, ending, machine.until(deadline)))
         }));
@@ -60,7 +61,9 @@ impl Supervision {
             tokio::join!(self.await_exit(), note_start, machine.ending.run_until_cancelled(pumps));
         command.output_closed_at.get_or_init(std::time::Instant::now);
         command.log.close(pumped.map_or_else(|| Err(interruption(&machine)), |_| ended));
-        commands.note_finished(Arc::clone(&command));
+        if is_listed {
+            commands.note_finished(Arc::clone(&command));
+        }
         if let Some(started_in_log) = started_in_log {
             let _ = started_in_log.await;
         }
@@ -76,7 +79,7 @@ impl Supervision {
         // Children that live on would die of SIGPIPE if nothing read their output.
         join_all(outputs.iter().map(|(_, pipe)| async { while !pipe.read().await.is_empty() {} }))
             .await;
-        tokio::task::spawn_blocking(move || command.group.release());
+        tokio::task::spawn_blocking(move || command.group.iter().for_each(Processes::release));
     }
 
     async fn await_exit(&mut self) -> Result<Exit> {
@@ -95,7 +98,7 @@ impl Supervision {
                         let (pid, signal) = (command.info().pid, Signal::KILL.as_raw());
                         self.machine.link.call(Request::Signal { pid, signal }).await
                     }
-                    false => blocking(move || command.group.kill()).await,
+                    false => blocking(move || command.kill_all()).await,
                 };
                 if let Err(error) = killed {
                     tracing::warn!(command = self.command.id, %error, "cannot end a command");
@@ -111,13 +114,14 @@ impl Supervision {
         };
         // A shell passes its child's kill on as a code. Others, such as `make`, only fail.
         let was_killed = code == 128 + killed;
-        let is_suspect = was_killed || (code != 0 && self.commands.running() <= 1);
+        let is_suspect = was_killed
+            || (code != 0 && self.commands.running() <= usize::from(self.step.is_some()));
         let is_unexplained = !timed_out && !self.command.was_killed.load(Ordering::Acquire);
         let out_of_memory = is_suspect && is_unexplained && {
             let (machine, before) = (Arc::clone(&self.machine), self.memory_kills);
             blocking(move || Ok(machine.ran_out_of_memory(before, was_killed))).await == Ok(true)
         };
-        let exit = Exit { code, signal, timed_out, out_of_memory };
+        let exit = Exit { code, signal, timed_out, out_of_memory, interrupted: status.is_err() };
         let mut info = CommandInfo { exit: Some(exit), ..self.command.info() };
         if let Some(step) = self.step.take() {
             step.end_command(&mut info).await;

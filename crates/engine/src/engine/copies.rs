@@ -16,6 +16,7 @@ use super::Engine;
 use crate::outlet::{Inlet, on_own_thread};
 use crate::record::{Link, Record};
 use crate::services::{HOST_IMAGE, OpenImage, Services};
+use crate::settings::settings_to_keep;
 use crate::tenant::Viewer;
 use crate::{Cancel, Source};
 
@@ -121,6 +122,7 @@ impl<'a> Trees<'a> {
             tenant: tenant.clone(),
             network: network.rules.clone().filter(|rules| rules.closes_anything()),
             lineage: self.record.lineage(),
+            settings: settings_to_keep(self.record, &Default::default()),
             ..SnapshotInfo::default()
         };
         let root = make(&writer)?;

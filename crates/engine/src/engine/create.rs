@@ -1,12 +1,11 @@
 //! New sandboxes: from the image, from a snapshot, or as a fork of another.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures_util::future::{BoxFuture, try_join_all};
 use sandbank_api::{
     Context, CreateSandbox, Error, ErrorCode, ForkSandbox, Limits, Mount, Result, SandboxInfo,
-    SandboxState, now_ms, random_hex,
+    SandboxState, TemplateSettings, now_ms, random_hex,
 };
 use sandbank_history::Stop;
 use sandbank_jail::MAX_GRANTS;
@@ -14,13 +13,16 @@ use sandbank_store::Snapshot;
 
 use super::Engine;
 use crate::Cancel;
+use crate::machine::has_single_id;
 use crate::mounts::cannot_mount;
 use crate::record::{
     Clock, HeaderRules, Notes, Record, StoredMount, StoredNetwork, StoredSecrets, check_lifetime,
 };
-use crate::sandbox::{Parts, Phase, RootState, Sandbox};
+use crate::sandbox::{Asked, Parts, Phase, RootState, Sandbox};
 use crate::services::{BaseImage, HOST_IMAGE, Services};
-use crate::settings::{check_environment, check_limits, check_sandbox_name, check_timeout};
+use crate::settings::{
+    check_environment, check_limits, check_sandbox_name, check_timeout, settle_settings,
+};
 use crate::spares::Spare;
 use crate::tenant::{Owner, Viewer};
 use crate::volumes::Volumes;
@@ -37,6 +39,14 @@ pub struct DoorOptions {
     /// Without them, a fork has those of its original.
     pub header_rules: Option<HeaderRules>,
     pub set_up: Option<SetUp>,
+}
+
+/// What a fork takes from its original beyond what a request can say.
+struct Original {
+    /// A snapshot that is likely to be close to the one that the fork starts from.
+    relative: Option<Snapshot>,
+    /// In place of those of the snapshot and the image.
+    settings: TemplateSettings,
 }
 
 fn new_id() -> String {
@@ -96,9 +106,10 @@ impl Engine {
         } else {
             parent.log_time_of(snapshot.clone()).await?
         };
-        let record = original.record().clone();
+        let mut record = original.record().clone();
         let mut like = CreateSandbox::default();
         (like.name, like.snapshot, like.timeout) = (request.name, Some(snapshot), request.timeout);
+        record.settings.env.retain(|name, _| name == "PATH" || record.env.contains_key(name));
         (like.env, like.grants, like.limits) = (record.env, record.grants, record.limits);
         like.mounts = record.mounts.into_iter().map(|stored| stored.mount).collect();
         like.tools = record.tools;
@@ -121,22 +132,31 @@ impl Engine {
             })
         }));
         options.header_rules.get_or_insert(record.secrets.header_rules);
-        self.create_near(like, options, record.base.as_ref().map(Snapshot::from), cancel).await
+        let relative = record.base.as_ref().map(Snapshot::from);
+        let original = Original { relative, settings: record.settings };
+        self.create_near(like, options, Some(original), cancel).await
     }
 
     async fn create_near(
         &self,
         mut request: CreateSandbox,
         DoorOptions { id, notes, header_rules, set_up }: DoorOptions,
-        relative: Option<Snapshot>,
+        original: Option<Original>,
         cancel: &Cancel,
     ) -> Result<SandboxInfo> {
         let timeout = check_timeout(request.timeout)?.or(self.settings().default_timeout);
         self.services.room.settled().await;
         let mounts = std::mem::take(&mut request.mounts);
         let copies = std::mem::take(&mut request.copies);
-        let (mut record, base_image) = self.new_record(request, cancel).await?;
-        (record.notes, record.is_half_made) = (notes, set_up.is_some());
+        let asked = Asked { user: request.user.is_some(), cwd: request.cwd.is_some() };
+        let (defers_services, is_fork) = (request.defer_services, original.is_some());
+        let (relative, settings) = original.map(|it| (it.relative, it.settings)).unzip();
+        let relative = relative.flatten();
+        let (mut record, base_image) = self.new_record(request, settings, cancel).await?;
+        let TemplateSettings { user, cwd, services, .. } = &record.settings;
+        let has_set_up =
+            set_up.is_some() || user.is_some() || cwd.is_some() || !services.is_empty();
+        (record.notes, record.is_half_made) = (notes, has_set_up);
         record.secrets.header_rules = header_rules.unwrap_or_default();
         record.mounts = self.check_mounts(mounts, &record, cancel).await?;
         let relative = self.start_with(copies, &mut record, cancel).await?.or(relative);
@@ -160,8 +180,14 @@ impl Engine {
         };
         let made = async {
             sandbox.start_new(spare, cancel).await?;
+            if !is_fork {
+                sandbox.prepare_defaults(asked, cancel).await?;
+            }
             if let Some(set_up) = set_up {
                 set_up(Arc::clone(&sandbox), cancel.clone()).await?;
+            }
+            if has_set_up {
+                sandbox.start_first_services(defers_services, is_fork, cancel).await?;
                 sandbox.mark_whole().await?;
             }
             // Counted from here, since a start from a large snapshot takes a while.
@@ -185,12 +211,13 @@ impl Engine {
     async fn new_record(
         &self,
         request: CreateSandbox,
+        inherited: Option<TemplateSettings>,
         cancel: &Cancel,
     ) -> Result<(Record, BaseImage)> {
         let (volumes, owner, cancel) =
             (Arc::clone(&self.volumes), self.viewer.owner(), cancel.clone());
         self.with_services(move |services| {
-            new_record(services, &volumes, owner, request, &|| cancel.is_cancelled())
+            new_record(services, &volumes, owner, request, inherited, &|| cancel.is_cancelled())
         })
         .await
     }
@@ -198,7 +225,7 @@ impl Engine {
     pub(super) async fn start_spare(&self, durable: bool, cancel: &Cancel) -> Result<Spare> {
         let mut request = CreateSandbox::default();
         request.durable = Some(durable);
-        let (record, _) = self.new_record(request, cancel).await?;
+        let (record, _) = self.new_record(request, None, cancel).await?;
         Spare::start(&self.services, record, cancel).await
     }
 
@@ -227,7 +254,8 @@ fn new_record(
     services: &Services,
     volumes: &Volumes,
     tenant: Owner,
-    request: CreateSandbox,
+    mut request: CreateSandbox,
+    inherited: Option<TemplateSettings>,
     stop: Stop,
 ) -> Result<(Record, BaseImage)> {
     if request.grants.len() > MAX_GRANTS {
@@ -243,14 +271,14 @@ fn new_record(
     let secrets = request.secrets.iter().map(|(name, secret)| (name, Some(secret)));
     let secrets = StoredSecrets::default().changed(secrets, &request.env)?;
     check_limits(&request.limits)?;
-    let mut network = StoredNetwork::new(request.network)?;
+    let mut network = StoredNetwork::new(request.network.take())?;
     if !request.grants.is_empty() {
         services.require_host_access(&tenant, "grants")?;
     }
     services.check_tools(&tenant, &request.tools)?;
     let viewer = Viewer::Of(tenant.clone());
     let granted = request.grants.iter().map(|grant| grant.path.absolute()).collect();
-    let volumes = volumes.settle(&viewer, request.volumes, granted)?;
+    let volumes = volumes.settle(&viewer, std::mem::take(&mut request.volumes), granted)?;
     let limits = services.limits_for(&tenant, request.limits, services.default_limits())?;
     let (base_image, base) = services.starting_point(
         &viewer,
@@ -261,12 +289,11 @@ fn new_record(
     if let Some(Snapshot { info, .. }) = base.as_ref().filter(|_| !request.replace_network) {
         network.inherit(info.network.clone()).during(&info.id)?;
     }
-    let image = base.as_ref().map(|base| base.info.image.clone()).or(request.image);
-    let (mut env, mut image_path, mut warnings) = (BTreeMap::new(), None, Vec::new());
+    let image = base.as_ref().map(|base| base.info.image.clone()).or(request.image.take());
+    let (mut of_image, mut warnings) = (TemplateSettings::default(), Vec::new());
     if let BaseImage::Oci(image) = &base_image {
-        check_environment(&image.env).during("the image")?;
-        env.clone_from(&image.env);
-        image_path = env.remove("PATH");
+        of_image = image.settings();
+        check_environment(&of_image.env).during("the image")?;
     } else if let Some(Snapshot { info, .. }) = &base
         && info.image_fingerprint
             != services.history.image(&services.jail, &base_image)?.fingerprint
@@ -277,6 +304,14 @@ fn new_record(
             info.id
         ));
     }
+    let inherited = match inherited {
+        // The first release kept no settings, so its sandboxes have only the image's variables.
+        Some(own) => own.over(TemplateSettings { env: of_image.env, ..Default::default() }),
+        None => base.as_ref().map(|it| it.info.settings.clone()).unwrap_or_default().over(of_image),
+    };
+    let settings = settle_settings(inherited, &request, !has_single_id())?;
+    let mut env = settings.env.clone();
+    let image_path = env.remove("PATH");
     env.extend(request.env);
     let mut record = Record {
         id: new_id(),
@@ -295,6 +330,7 @@ fn new_record(
         warnings,
         env,
         image_path,
+        settings,
         metadata: request.metadata,
         grants: request.grants,
         tools: request.tools,

@@ -75,7 +75,8 @@ impl Engine {
         sandbank_jail::claim_data_folder(data_dir)
     }
 
-    /// Sandboxes from an earlier run come back without processes, and start when first used.
+    /// Sandboxes from an earlier run come back without processes. Those with services start at
+    /// once, and the others when first used.
     pub async fn open(settings: Settings) -> Result<Arc<Self>> {
         check_limits(&settings.default_limits).during("the config's defaults")?;
         settings.buckets.check().during("the config's buckets")?;
@@ -142,6 +143,7 @@ impl Engine {
         sandbox.slot.gate.is_touched.store(sandbox.has_files(), Ordering::Release);
         if !is_deleted {
             sandbox.open_mounts();
+            sandbox.recall_commands();
         }
         Ok(sandbox)
     }
@@ -239,9 +241,9 @@ impl Engine {
     pub async fn is_idle(&self) -> bool {
         let (usage, all) = (self.usage(), self.registry.all());
         let is_quiet = move || {
-            Ok(!all
-                .iter()
-                .any(|sandbox| sandbox.slot.has_processes() || sandbox.mounts.is_uploading()))
+            Ok(!all.iter().any(|one| {
+                one.slot.has_processes() || one.daemons.is_restarting() || one.mounts.is_uploading()
+            }))
         };
         usage.commands + usage.uploads + usage.operations == 0
             && blocking(is_quiet).await == Ok(true)

@@ -8,9 +8,9 @@ use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use sandbank_api::limits::MAX_TENANT_SNAPSHOT_CALLS;
 use sandbank_api::{
-    Change, Compare, Error, ErrorCode, ExportSnapshot, FileInfo, ImportSnapshot, ListFolder,
-    ListSnapshots, NameSnapshot, RawPath, ReadFile, Result, SnapshotInfo, StatFile, TakeSnapshot,
-    is_sandbox_id, now_ms,
+    Change, Compare, Error, ErrorCode, ExportSnapshot, FileInfo, FileRequest, ImportSnapshot,
+    ListFolder, ListSnapshots, NameSnapshot, RawPath, ReadFile, Result, SnapshotInfo, StatFile,
+    TakeSnapshot, is_sandbox_id, now_ms,
 };
 use sandbank_history::browse::Opened;
 use sandbank_history::{Exclusions, Scope, Stop, View, archive, browse, changes, write_patch_in};
@@ -58,11 +58,23 @@ impl SnapshotAccess {
         self.view_with_image(id_or_name).map(|(snapshot, view, _)| (snapshot, view))
     }
 
-    /// Both sides of a comparison whose `to` is set, and what neither may be asked about.
-    fn sides(&self, request: &Compare) -> Result<(View, View, Exclusions)> {
+    /// The files that `request` is about. A relative path then starts at the snapshot's folder.
+    fn view_for(&self, id_or_name: &str, request: &mut impl FileRequest) -> Result<View> {
+        let (snapshot, view) = self.view(id_or_name)?;
+        let cwd = snapshot.info.settings.cwd.as_ref();
+        *request.path_mut() = request.path().clone().starting_at(cwd);
+        Ok(view)
+    }
+
+    /// Both sides of a comparison whose `to` is set, and what neither may be asked about. Its
+    /// relative paths then start where the newer side's do.
+    fn sides(&self, request: &mut Compare) -> Result<(View, View, Exclusions)> {
         let (from, old, base_image) = self.view_with_image(&request.from)?;
         let to = self.find(request.to.as_deref().unwrap_or_default())?;
         base_image.require_carries(&to.info)?;
+        for path in request.paths.iter_mut().chain(&mut request.root) {
+            *path = path.clone().starting_at(to.info.settings.cwd.as_ref());
+        }
         let exclusions = Exclusions::new(&[&from.info.exclude, &to.info.exclude], Vec::new())?;
         let new = old.with_root(Some(to.root));
         Ok((old, new, exclusions))
@@ -181,10 +193,10 @@ impl Engine {
     }
 
     /// The changes, in batches. The request's sides must come from [`Self::sides_of`].
-    pub async fn diff(&self, request: Compare) -> Result<Outflow<Vec<Change>>> {
+    pub async fn diff(&self, mut request: Compare) -> Result<Outflow<Vec<Change>>> {
         let access = self.access()?;
         outflow(access.stopping.clone(), move |outlet| {
-            let (old, new, exclusions) = access.sides(&request)?;
+            let (old, new, exclusions) = access.sides(&mut request)?;
             let paths = match (&request.root, chosen_paths(&request)?) {
                 (Some(_), Some(_)) => return Err(Error::invalid("give either root or paths")),
                 (Some(root), None) => Some(browse::real_paths([&old, &new], root)?),
@@ -208,12 +220,13 @@ impl Engine {
     }
 
     /// As [`Self::diff`], as a patch.
-    pub async fn patch(&self, request: Compare) -> Result<Outflow<Bytes>> {
+    pub async fn patch(&self, mut request: Compare) -> Result<Outflow<Bytes>> {
         let access = self.access()?;
         outflow(access.stopping.clone(), move |outlet| {
-            let (old, new, exclusions) = access.sides(&request)?;
+            let (old, new, exclusions) = access.sides(&mut request)?;
             let scope = Scope::new(chosen_paths(&request)?, exclusions);
-            let root = request.root.map(|root| root.absolute());
+            let cwd = access.find(request.to.as_deref().unwrap_or_default())?.info.settings.cwd;
+            let root = request.root.map(|root| root.absolute()).or(cwd);
             outlet.bytes(|into| {
                 let stop = || outlet.is_stopped();
                 write_patch_in(scope, (&old, &new), root.as_ref(), request.brief, into, &stop)
@@ -222,18 +235,27 @@ impl Engine {
         .await
     }
 
-    pub async fn stat_in_snapshot(&self, snapshot: String, request: StatFile) -> Result<FileInfo> {
-        self.with_snapshots(move |access| browse::stat(&access.view(&snapshot)?.1, &request)).await
+    pub async fn stat_in_snapshot(
+        &self,
+        snapshot: String,
+        mut request: StatFile,
+    ) -> Result<FileInfo> {
+        self.with_snapshots(move |access| {
+            browse::stat(&access.view_for(&snapshot, &mut request)?, &request)
+        })
+        .await
     }
 
     pub async fn list_in_snapshot(
         &self,
         snapshot: String,
-        request: ListFolder,
+        mut request: ListFolder,
     ) -> Result<Outflow<Vec<FileInfo>>> {
         let access = self.access()?;
         outflow(access.stopping.clone(), move |outlet| {
-            outlet.batches(|emit| browse::list(&access.view(&snapshot)?.1, &request, emit))
+            outlet.batches(|emit| {
+                browse::list(&access.view_for(&snapshot, &mut request)?, &request, emit)
+            })
         })
         .await
     }
@@ -241,10 +263,10 @@ impl Engine {
     pub async fn read_in_snapshot(
         &self,
         snapshot: String,
-        request: ReadFile,
+        mut request: ReadFile,
     ) -> Result<FileContent> {
         let opened = self.with_snapshots(move |access| {
-            let mut opened = browse::open(&access.view(&snapshot)?.1, &request)?;
+            let mut opened = browse::open(&access.view_for(&snapshot, &mut request)?, &request)?;
             // Most files are small, and not worth a thread.
             let mut whole = Vec::new();
             if opened.range.limit() <= PIECE_BYTES as u64 {
@@ -271,12 +293,14 @@ impl Engine {
     pub async fn export_snapshot(
         &self,
         snapshot: String,
-        request: ExportSnapshot,
+        mut request: ExportSnapshot,
         operation: Operation,
     ) -> Result<Outflow<Bytes>> {
         let access = self.access()?;
         outflow(operation.cancel.clone(), move |outlet| {
             let report = access.view(&snapshot).and_then(|(snapshot, view)| {
+                request.path =
+                    request.path.map(|path| path.starting_at(snapshot.info.settings.cwd.as_ref()));
                 outlet.bytes(|into| {
                     archive::export(&snapshot, &view, &request, into, &|| outlet.is_stopped())
                 })

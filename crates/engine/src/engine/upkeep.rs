@@ -81,6 +81,7 @@ async fn follow_timeouts(engine: Weak<Engine>) {
         for sandbox in engine.registry.settled() {
             sandbox.files.uploads.expire(expiry);
             sandbox.end_idle_machine().await;
+            sandbox.keep_services();
             if sandbox.has_expired() {
                 tracing::info!(sandbox = sandbox.id, "a sandbox has reached its timeout");
                 engine.discard(sandbox);

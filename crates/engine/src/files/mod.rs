@@ -23,7 +23,7 @@ use sandbank_guest::protocol::Request;
 use serde::de::DeserializeOwned;
 
 use crate::history::{History, OpenStep};
-use crate::lender::{Lender, OwnerRef};
+use crate::lender::{Defaults, Lender, OwnerRef};
 use crate::machine::{GuestStream, MachineSlot};
 use crate::services::Services;
 use crate::{Cancel, Outflow};
@@ -68,21 +68,20 @@ impl Files {
         is_volume_id(&self.id)
     }
 
-    /// A volume has no workspace, so relative paths start at its top.
-    fn anchor(&self, path: &mut RawPath) {
-        if self.is_volume() && !path.is_empty() && !path.is_absolute() {
-            *path = RawPath::from("/").join(&*path);
-        }
+    fn defaults(&self) -> Defaults {
+        self.owner.get().map(|owner| owner.defaults()).unwrap_or_default()
     }
 
+    /// Fills in the owner's user and folder.
     fn anchored<R: FileRequest>(&self, mut request: R) -> R {
-        if self.is_volume() {
-            self.anchor(request.path_mut());
-            let mut access = request.access();
-            let Access { roots, read_only_roots, .. } = &mut access;
-            roots.iter_mut().chain(read_only_roots).for_each(|root| self.anchor(root));
-            request.set_access(access);
-        }
+        let Defaults { user, cwd } = self.defaults();
+        let anchor = |path: &mut RawPath| *path = std::mem::take(path).starting_at(cwd.as_ref());
+        anchor(request.path_mut());
+        let mut access = request.access();
+        let Access { roots, read_only_roots, .. } = &mut access;
+        roots.iter_mut().chain(read_only_roots).for_each(anchor);
+        access.user = access.user.or(user);
+        request.set_access(access);
         request
     }
 
@@ -113,7 +112,7 @@ impl Files {
     }
 
     pub async fn rename(&self, mut request: RenameFile, cancel: &Cancel) -> Result<FileInfo> {
-        self.anchor(&mut request.target);
+        request.target = request.target.starting_at(self.defaults().cwd.as_ref());
         self.change(FileCall::Rename, Request::Rename(self.anchored(request)), cancel).await
     }
 

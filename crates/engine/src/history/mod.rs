@@ -13,7 +13,8 @@ mod undo;
 use std::sync::Arc;
 
 use sandbank_api::{
-    ErrorCode, MergeFrom, RawPath, RestoreReport, RestoreSnapshot, Result, TakeSnapshot, UndoStep,
+    Context, ErrorCode, MergeFrom, RawPath, RestoreReport, RestoreSnapshot, Result, TakeSnapshot,
+    UndoStep,
 };
 use sandbank_store::Snapshot;
 
@@ -113,7 +114,19 @@ impl History {
             let again = |session: &mut Session| session.restore_on_full_disk(request);
             restored = self.in_session(cancel, again).await;
         }
-        restored.map_err(|error| error.during("cannot restore"))
+        self.with_services_back(restored.during("cannot restore")?).await
+    }
+
+    /// A caller's path, as a snapshot has it.
+    fn resolve(&self, path: &RawPath) -> Result<RawPath> {
+        plain_path(&path.clone().starting_at(self.owner.get()?.defaults().cwd.as_ref()))
+    }
+
+    async fn with_services_back(&self, report: RestoreReport) -> Result<RestoreReport> {
+        if !report.stopped.is_empty() {
+            self.owner.get()?.recover_services().await;
+        }
+        Ok(report)
     }
 
     pub async fn undo(
@@ -123,7 +136,7 @@ impl History {
     ) -> Result<RestoreReport> {
         self.prepare_change(&mut request.paths).await?;
         let undone = self.in_session(cancel, |session| session.undo(request)).await;
-        undone.map_err(|error| error.during("cannot undo"))
+        self.with_services_back(undone.during("cannot undo")?).await
     }
 
     /// `request.other` is a snapshot. With `is_of_sandbox`, it was just taken for this call.
@@ -135,7 +148,7 @@ impl History {
     ) -> Result<RestoreReport> {
         self.prepare_change(&mut request.paths).await?;
         let merge = move |session: &mut Session| session.merge(request, is_of_sandbox);
-        self.in_session(cancel, merge).await.map_err(|error| error.during("cannot merge"))
+        self.with_services_back(self.in_session(cancel, merge).await.during("cannot merge")?).await
     }
 
     pub(crate) async fn bring_in(
@@ -150,7 +163,7 @@ impl History {
 
     async fn prepare_change(&self, paths: &mut Option<Vec<RawPath>>) -> Result<()> {
         for path in paths.iter_mut().flatten() {
-            *path = plain_path(path)?;
+            *path = self.resolve(path)?;
         }
         self.owner.get()?.tell_of_rollback().await
     }

@@ -7,7 +7,6 @@ use sandbank_history::{Exclusions, Scope};
 use sandbank_store::Snapshot;
 
 use super::History;
-use super::session::plain_path;
 use super::tip::list_changes;
 use crate::log::{ChangeList, cut};
 use crate::record::{Span, Step};
@@ -17,7 +16,7 @@ use crate::{blocking, joined};
 impl History {
     /// Oldest first. In a tracked sandbox, the newest page adds up to the files as they are now.
     pub async fn read_log(self: &Arc<Self>, request: ReadLog) -> Result<Vec<LogEntry>> {
-        let path = request.path.as_ref().map(plain_path).transpose()?;
+        let path = request.path.as_ref().map(|path| self.resolve(path)).transpose()?;
         if request.older_than.is_none() && self.is_tracked() && self.may_be_behind().await? {
             let history = Arc::clone(self);
             // On a task of its own, so that a caller who goes away cannot leave a mount half done.

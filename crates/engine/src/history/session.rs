@@ -23,6 +23,7 @@ use crate::machine::Stillness;
 use crate::record::{Record, lineage};
 use crate::room::Bound;
 use crate::services::OpenImage;
+use crate::settings::settings_to_keep;
 use crate::tenant::Viewer;
 
 /// An automatic snapshot serves again while nothing changes, but not so long that it might expire.
@@ -138,6 +139,7 @@ impl Session {
             tenant: self.record.tenant.clone(),
             network: self.record.network.rules.clone().filter(|rules| rules.closes_anything()),
             lineage,
+            settings: settings_to_keep(&self.record, &TakeSnapshot::default()),
             ..SnapshotInfo::default()
         }
     }
@@ -218,6 +220,7 @@ impl Session {
     ) -> Result<Snapshot> {
         let Captured { root, report, lesson, .. } = captured;
         let plain = self.describe(self.record.lineage());
+        let settings = settings_to_keep(&self.record, &request);
         let info = SnapshotInfo {
             name: request.name,
             automatic: !matches!(occasion, Occasion::Asked | Occasion::Rescue),
@@ -225,6 +228,7 @@ impl Session {
             skipped: report.skipped,
             skipped_count: report.skipped_count,
             metadata: request.metadata,
+            settings,
             expires_at_ms: (request.retention)
                 .map(|seconds| plain.created_at_ms + (seconds * 1000.0).round() as u64),
             ..plain
@@ -235,6 +239,7 @@ impl Session {
                 && last.root == root
                 && last.info.network == info.network
                 && last.info.lineage == info.lineage
+                && last.info.settings == info.settings
                 && last.info.skipped == info.skipped)
                 && info.created_at_ms.abs_diff(last.info.created_at_ms)
                     < REUSE_WITHIN.as_millis() as u64

@@ -57,6 +57,9 @@ pub struct Record {
     /// The image's `PATH`. It is kept out of `env`, where a `PATH` is taken as it stands.
     #[serde(default)]
     pub image_path: Option<String>,
+    /// Its user, folder and services. The variables here are only those that it inherited.
+    #[serde(default, skip_serializing_if = "sandbank_api::TemplateSettings::is_empty")]
+    pub settings: sandbank_api::TemplateSettings,
     pub metadata: BTreeMap<String, String>,
     pub grants: Vec<Grant>,
     #[serde(default)]
@@ -127,6 +130,10 @@ impl Record {
         let buckets = self.mounts.iter().map(|stored| stored.mount.path.clone());
         let grants = self.grants.iter().map(|grant| grant.path.absolute());
         grants.chain(buckets).chain(self.volumes.paths()).collect()
+    }
+
+    pub fn has_sudo(&self) -> bool {
+        self.settings.sudo != Some(false)
     }
 
     pub fn has_filled_the_disk(&self) -> bool {

@@ -10,14 +10,18 @@ use sandbank_store::Snapshot;
 use super::Sandbox;
 use super::phase::Phase;
 use crate::history::Occasion;
-use crate::lender::{Lender, Lifecycle, RecordChange};
+use crate::lender::{Defaults, Lender, Lifecycle, RecordChange};
 use crate::machine::Machine;
 use crate::record::Record;
 use crate::services::check_name;
-use crate::settings::check_timeout;
+use crate::settings::{check_settings, check_timeout};
 use crate::{Cancel, blocking, joined};
 
 impl Lender for Sandbox {
+    fn defaults(&self) -> Defaults {
+        Self::defaults(self)
+    }
+
     fn lend(self: Arc<Self>) -> BoxFuture<'static, Result<Arc<Machine>>> {
         Box::pin(async move { self.machine().await })
     }
@@ -45,7 +49,15 @@ impl Lifecycle for Sandbox {
     }
 
     fn ensure_running(self: Arc<Self>) -> BoxFuture<'static, Result<()>> {
-        Box::pin(async move { self.wake().await })
+        Box::pin(async move {
+            self.wake().await?;
+            self.await_first_start().await;
+            Ok(())
+        })
+    }
+
+    fn recover_services(&self) -> BoxFuture<'_, ()> {
+        Box::pin(self.while_running(self.daemons.recover()))
     }
 
     fn require_running(&self) -> Result<()> {
@@ -66,7 +78,9 @@ impl Sandbox {
     pub async fn snapshot(&self, request: TakeSnapshot, cancel: &Cancel) -> Result<SnapshotInfo> {
         check_name(request.name.as_deref())?;
         check_timeout(request.retention).during("retention")?;
+        request.settings.iter().try_for_each(check_settings)?;
         let is_plain = request.name.is_none()
+            && request.keep_env.is_empty()
             && request.retention.is_none()
             && (request.exclude.is_empty() && request.metadata.is_empty());
         let occasion = match (request.automatic, is_plain) {
@@ -97,6 +111,14 @@ impl Sandbox {
             .await?
             .info
             .id)
+    }
+
+    /// For a sandbox that the last server left. It blocks.
+    pub(crate) fn recall_commands(&self) {
+        let created_at_ms = self.record.lock().created_at_ms;
+        if let Err(error) = self.commands.recall(&self.services.state, &self.id, created_at_ms) {
+            tracing::warn!(sandbox = self.id, %error, "cannot look up its interrupted commands");
+        }
     }
 
     /// Finishes a restore that the last server was killed in, or else tells the sandbox's user.

@@ -4,6 +4,8 @@
 //! only the last, and a file call on a running machine none but a pass of the gate.
 
 mod cluster;
+mod daemons;
+mod defaults;
 mod end;
 mod features;
 mod mounts;
@@ -22,13 +24,14 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
-use sandbank_api::{Error, ErrorCode, Result, SandboxInfo};
+use sandbank_api::{DEFAULT_USER, Error, ErrorCode, Result, SandboxInfo, WORKSPACE};
 use sandbank_history::Stack;
 use sandbank_jail::RootFs;
 use sandbank_store::Snapshot;
 use tokio::sync::watch;
 
 use crate::commands::Commands;
+use crate::daemons::Daemons;
 use crate::files::Files;
 use crate::history::History;
 use crate::lender::{Lender, Lifecycle, OwnerRef};
@@ -46,6 +49,7 @@ use crate::tenant::Owner;
 use crate::volumes::Volumes;
 use crate::{Cancel, blocking};
 use cluster::Saving;
+pub use defaults::Asked;
 pub use phase::Phase;
 pub use state::{HookTable, Hooks, Turn};
 
@@ -55,6 +59,7 @@ pub struct Sandbox {
     pub tenant: Owner,
     pub files: Arc<Files>,
     pub commands: Arc<Commands>,
+    pub daemons: Daemons,
     pub history: Arc<History>,
     pub mounts: Arc<Mounts>,
     pub(crate) monitor: Monitor,
@@ -120,22 +125,20 @@ impl Sandbox {
             Mounts::new(Arc::clone(&slot)),
         );
         Ok(Arc::new_cyclic(|this: &Weak<Self>| {
-            let lender = OwnerRef::<dyn Lender>::new(Weak::<Self>::clone(this), gone(&id));
+            let lender = || OwnerRef::<dyn Lender>::new(Weak::<Self>::clone(this), gone(&id));
             let owner = || OwnerRef::<dyn Lifecycle>::new(Weak::<Self>::clone(this), gone(&id));
             let history = History::new(owner(), Arc::clone(services), Arc::clone(&slot), log);
-            let files = Files::new(&id, lender, Arc::clone(services), Some(Arc::clone(&history)));
-            let secrets = Secrets::new(owner(), services, &network, &files);
+            let files = Files::new(&id, lender(), Arc::clone(services), Some(Arc::clone(&history)));
+            let own_files = Files::new(&id, lender().quiet(), Arc::clone(services), None);
+            let secrets = Secrets::new(owner(), services, &network, &own_files);
+            let (machine, own) = (Arc::clone(&slot), Arc::clone(&secrets));
+            let commands = Commands::new(owner(), services, machine, Arc::clone(&history), own);
             Self {
                 name: record.name.clone(),
                 tenant: record.tenant.clone(),
                 files,
-                commands: Commands::new(
-                    owner(),
-                    services,
-                    Arc::clone(&slot),
-                    Arc::clone(&history),
-                    Arc::clone(&secrets),
-                ),
+                daemons: Daemons::new(&record.settings.services, Arc::clone(&commands)),
+                commands,
                 monitor: Monitor::new(
                     data_dir,
                     &record.folder(),
@@ -182,6 +185,9 @@ impl Sandbox {
             state_since_ms: record.state_since_ms(),
             lifetime: record.clock.lifetime,
             image: record.image.clone(),
+            user: record.settings.user.clone().unwrap_or_else(|| DEFAULT_USER.into()),
+            cwd: record.settings.cwd.clone().unwrap_or_else(|| WORKSPACE.into()),
+            sudo: record.has_sudo(),
             metadata: record.metadata.clone(),
             grants: record.grants.clone(),
             volumes: record.volumes.shown(),

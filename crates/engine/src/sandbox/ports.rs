@@ -49,6 +49,14 @@ impl Sandbox {
 
     pub async fn connect_port(self: &Arc<Self>, port: u16) -> Result<TcpStream> {
         self.wake().await?;
-        self.machine().await?.connect_port(port).await
+        let machine = self.machine().await?;
+        match machine.connect_port(port).await {
+            // A service may be about to listen there.
+            Err(_) if !self.record().settings.services.is_empty() => {
+                self.await_services_briefly().await;
+                machine.connect_port(port).await
+            }
+            connected => connected,
+        }
     }
 }

@@ -135,6 +135,9 @@ impl Sandbox {
         if applies(before) {
             self.flush_after(wanted, cancel).await?;
         }
+        if before == SandboxState::Stopped {
+            cancel.run_until_cancelled(self.await_services()).await;
+        }
         Ok(before)
     }
 

@@ -1,7 +1,9 @@
 //! How an engine is set up, and which requests make sense.
 
 mod buckets;
+mod credentials;
 mod profile;
+mod template;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -16,6 +18,7 @@ use sandbank_network::HostSettings;
 
 pub use buckets::{BucketSettings, refresh_of};
 pub use profile::Profile;
+pub use template::{check_settings, settings_to_keep, settle_settings};
 
 const MIN_MEMORY_BYTES: u64 = 8 * 1024 * 1024;
 /// The kernel's smallest quota is a millisecond in each tenth of a second.

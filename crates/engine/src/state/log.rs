@@ -101,6 +101,19 @@ impl State {
         Ok(found.into_iter().map(read).collect())
     }
 
+    /// The latest commands since that time that did not end by themselves, newest first.
+    pub fn interrupted_steps(&self, id: &str, since_ms: u64, count: usize) -> Result<Vec<Step>> {
+        // Quotes in a user's text are escaped, so only keys can match.
+        let query = r#"SELECT CAST(entry AS BLOB), changes FROM log JOIN steps ON step = number
+            WHERE sandbox = ?1 AND at >= ?2
+            AND (instr(entry, '"exit":null') OR instr(entry, '"interrupted":true'))
+            ORDER BY at DESC LIMIT ?3"#;
+        let found: Vec<(Vec<u8>, Vec<u8>)> = self.with(|connection| {
+            rows(connection, query, (id, time(since_ms), count as i64), |row| row.try_into())
+        })?;
+        Ok(found.iter().filter_map(|(entry, changes)| decode(entry, changes).ok()).collect())
+    }
+
     pub fn time_of_step(&self, id: &str, step: &str) -> Result<Option<u64>> {
         let query = "SELECT at FROM log WHERE sandbox = ?1 AND key = ?2";
         let found = self.with(|connection| {

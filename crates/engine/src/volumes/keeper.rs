@@ -12,7 +12,7 @@ use sandbank_api::{Error, Result};
 use super::missing;
 use super::volume::Volume;
 use crate::files::Files;
-use crate::lender::{Lender, OwnerRef};
+use crate::lender::{Defaults, Lender, OwnerRef};
 use crate::machine::{Machine, MachineSlot};
 use crate::services::Services;
 use crate::{blocking, joined};
@@ -101,6 +101,11 @@ impl Keeper {
 }
 
 impl Lender for Keeper {
+    /// A volume has no workspace, so relative paths start at its top.
+    fn defaults(&self) -> Defaults {
+        Defaults { user: None, cwd: Some("/".into()) }
+    }
+
     fn lend(self: Arc<Self>) -> BoxFuture<'static, Result<Arc<Machine>>> {
         Box::pin(async move {
             match self.slot.current() {

@@ -212,6 +212,9 @@ impl<'a> Child<'a> {
             }
         }
         self.become_user()?;
+        if self.request.no_new_privileges {
+            thread::set_no_new_privs(true)?;
+        }
         let mut none = MaybeUninit::uninit();
         // SAFETY: `sigemptyset` initialises the set, and the default action needs no handler.
         unsafe {

@@ -8,11 +8,12 @@ use crate::protocol::Spawn;
 const SEARCH_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 pub fn of<'a>(request: &'a Spawn, account: &Account) -> BTreeMap<&'a str, String> {
+    let name = account.name.split(':').next().unwrap_or_default();
     let mut env = BTreeMap::from([
         ("PATH", default_path(request, account)),
         ("HOME", account.home.clone()),
-        ("USER", account.name.clone()),
-        ("LOGNAME", account.name.clone()),
+        ("USER", name.into()),
+        ("LOGNAME", name.into()),
         ("SHELL", account.shell.clone()),
         ("LANG", "C.UTF-8".into()),
     ]);

@@ -44,9 +44,9 @@ pub fn export(
         first_names: HashMap::new(),
         top: top.real,
     };
-    let SnapshotInfo { name, image, image_fingerprint, exclude, network, .. } =
+    let SnapshotInfo { name, image, image_fingerprint, exclude, network, settings, .. } =
         snapshot.info.clone();
-    let description = Description { name, image, image_fingerprint, exclude, network };
+    let description = Description { name, image, image_fingerprint, exclude, network, settings };
     let note = Note { snapshot: exporter.is_whole.then_some(description), ..Note::default() };
     let folder = as_folder(&top.node)?;
     let mut walk =

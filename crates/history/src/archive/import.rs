@@ -44,13 +44,15 @@ pub fn import(
     let (tree, links) = draft.store(&writer, top, stop)?;
     let (meta, tree) = match exported {
         Some((description, meta)) => {
-            let Description { name, image, image_fingerprint, exclude, network } = description;
+            let Description { name, image, image_fingerprint, exclude, network, settings } =
+                description;
             info = SnapshotInfo {
                 name: info.name.or(name),
                 image,
                 image_fingerprint,
                 exclude,
                 network,
+                settings,
                 ..info
             };
             (meta, tree)

@@ -3,7 +3,7 @@
 //! A note is the pax `comment` of a folder's member. So it takes no name that a user's file could
 //! have, and other tars pass over it without a word.
 
-use sandbank_api::{Error, ErrorCode, NetworkRules, RawPath, Result};
+use sandbank_api::{Error, ErrorCode, NetworkRules, RawPath, Result, TemplateSettings};
 use sandbank_archive::stream::corrupt;
 use sandbank_store::Under;
 use serde::{Deserialize, Serialize};
@@ -32,6 +32,8 @@ pub struct Description {
     pub exclude: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub network: Option<NetworkRules>,
+    #[serde(default, skip_serializing_if = "TemplateSettings::is_empty")]
+    pub settings: TemplateSettings,
 }
 
 /// The folder of the image that shows through a folder.

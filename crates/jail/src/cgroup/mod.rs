@@ -218,6 +218,10 @@ impl CommandCgroup {
         members::kill(&self.folder)
     }
 
+    pub fn has_processes(&self) -> bool {
+        !members::below(&self.folder).is_empty()
+    }
+
     /// Removes the cgroup if no process is in it.
     pub fn release(&self) {
         members::remove_if_empty(&self.folder);

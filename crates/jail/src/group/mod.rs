@@ -121,6 +121,13 @@ impl CommandGroup {
         }
     }
 
+    pub fn has_processes(&self) -> bool {
+        match self {
+            Self::Cgroup(cgroup) => cgroup.has_processes(),
+            Self::Roll(roll) => roll.has_processes(),
+        }
+    }
+
     /// Frees what it holds, if no process is left in it.
     pub fn release(&self) {
         match self {

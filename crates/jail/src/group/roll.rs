@@ -194,6 +194,10 @@ impl CommandRoll {
         }
     }
 
+    pub(super) fn has_processes(&self) -> bool {
+        self.for_each(|_| {}).is_ok_and(|tally| tally.members > 0)
+    }
+
     pub(super) fn release(&self) {
         if self.for_each(|_| {}).is_ok_and(|tally| tally.members == 0 && tally.ended.is_empty()) {
             *self.mark.lock() = Mark::Released;

@@ -60,7 +60,11 @@ async fn start_command(
     Document(request): Document<StartCommand>,
 ) -> Reply<CommandInfo> {
     tracked
-        .run(|cancel| async move { Ok(sandbox.commands.start(request, &cancel).await?.0.info()) })
+        .run(|cancel| async move {
+            let info = sandbox.commands.start(request, &cancel).await?.0.info();
+            sandbox.commands.write_down().await;
+            Ok(info)
+        })
         .await
 }
 

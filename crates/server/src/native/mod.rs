@@ -16,6 +16,7 @@ mod reply;
 mod sandboxes;
 mod screen;
 mod server;
+mod services;
 mod snapshots;
 mod storage;
 mod tenants;
@@ -41,6 +42,7 @@ fn routes() -> Routes {
     let in_sandbox = file_calls(Node::OfSandbox)
         .merge(mounts::routes())
         .merge(network::routes())
+        .merge(services::routes())
         .merge(commands::routes());
     let in_sandbox = in_sandbox.merge(accounts::routes()).merge(screen::routes());
     let routes = sandboxes::routes()

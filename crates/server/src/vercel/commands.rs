@@ -124,7 +124,7 @@ pub async fn start(
     let mut request = StartCommand::default();
     let argv = [asked.command].into_iter().chain(asked.args.into_iter().flatten());
     request.argv = argv.map(Into::into).collect();
-    request.cwd = Some(resolve(asked.cwd.as_deref(), ""));
+    request.cwd = Some(resolve(&session.sandbox, asked.cwd.as_deref(), ""));
     request.env = asked.env.unwrap_or_default();
     request.user = (asked.sudo == Some(true)).then(|| ROOT.into());
     request.timeout = asked.timeout.map(seconds);

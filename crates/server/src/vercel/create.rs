@@ -111,6 +111,12 @@ async fn start(
             request.env.retain(|name, _| !inherited.config.env_names.contains(name));
             request.env.extend(env);
         }
+        // A source needs an empty folder, which an image's own seldom is.
+        if matches!(source, Some(Source::Git(_) | Source::Tarball { .. }))
+            && request.image.is_some()
+        {
+            request.cwd = Some(super::WORKING_FOLDER.into());
+        }
         if let Some(tags) = settings.tags {
             request.metadata = tags;
         }

@@ -6,8 +6,8 @@ use axum::Json;
 use axum::extract::Request;
 use axum::response::Response;
 use sandbank_api::{
-    ChangeMode, Context, DEFAULT_USER, Error, ErrorCode, MakeFolder, RawPath, ReadFile, Result,
-    StartCommand, StatFile, WriteFile,
+    ChangeMode, Context, Error, ErrorCode, MakeFolder, RawPath, ReadFile, Result, StartCommand,
+    StatFile, WriteFile,
 };
 use sandbank_engine::{Cancel, Sandbox, Source, TarMember, TarMembers};
 use serde::Deserialize;
@@ -33,10 +33,15 @@ pub struct Place {
     recursive: bool,
 }
 
+/// The image's own, or else Vercel's usual one.
+pub fn working_folder(sandbox: &Sandbox) -> RawPath {
+    sandbox.defaults().cwd.unwrap_or_else(|| WORKING_FOLDER.into())
+}
+
 /// `path` from `cwd`, which is itself taken from the working folder.
-pub fn resolve(cwd: Option<&str>, path: &str) -> RawPath {
+pub fn resolve(sandbox: &Sandbox, cwd: Option<&str>, path: &str) -> RawPath {
     let steps = [cwd.unwrap_or_default(), path].into_iter().filter(|step| !step.is_empty());
-    steps.fold(WORKING_FOLDER.into(), |from: RawPath, step| match step.starts_with('/') {
+    steps.fold(working_folder(sandbox), |from: RawPath, step| match step.starts_with('/') {
         true => step.into(),
         false => from.join(step),
     })
@@ -46,7 +51,7 @@ pub async fn read(
     Running(session): Running,
     Document(place): Document<Place>,
 ) -> Outcome<Response> {
-    let request = ReadFile::new(resolve(place.cwd.as_deref(), &place.path));
+    let request = ReadFile::new(resolve(&session.sandbox, place.cwd.as_deref(), &place.path));
     Ok(native::file(session.sandbox.files.read(request).await?).map_err(|failure| failure.0)?)
 }
 
@@ -55,7 +60,7 @@ pub async fn make_folder(
     Running(session): Running,
     Document(place): Document<Place>,
 ) -> Reply {
-    let mut request = MakeFolder::new(resolve(place.cwd.as_deref(), &place.path));
+    let mut request = MakeFolder::new(resolve(&session.sandbox, place.cwd.as_deref(), &place.path));
     (request.parents, request.exist_ok) = (Some(place.recursive), Some(place.recursive));
     door.change(|_, cancel| async move {
         let made = session.sandbox.files.make_folder(request, &cancel).await;
@@ -67,7 +72,7 @@ pub async fn make_folder(
 
 pub async fn write(door: Door, Running(session): Running, request: Request) -> Reply {
     let top = request.headers().get("x-cwd").map(|cwd| String::from_utf8_lossy(cwd.as_bytes()));
-    let top = resolve(top.as_deref(), "");
+    let top = resolve(&session.sandbox, top.as_deref(), "");
     let archive = body::chunks(request, &door.engine);
     door.change(|_, cancel| async move {
         Ok(write_members(&session.sandbox, &top, archive, &cancel).await?)
@@ -110,7 +115,7 @@ async fn write_members(
 async fn other_owner(sandbox: &Arc<Sandbox>, path: &RawPath) -> Option<String> {
     let found = sandbox.files.stat(StatFile::new(path.clone())).await.ok()?;
     let has_account = found.owner != found.uid.to_string();
-    let is_given_away = found.uid != 0 && found.owner != DEFAULT_USER && has_account;
+    let is_given_away = found.uid != 0 && found.owner != sandbox.info().user && has_account;
     (is_given_away && found.symlink_target.is_none()).then_some(found.owner)
 }
 
@@ -122,7 +127,9 @@ pub async fn make_working_folder(sandbox: &Arc<Sandbox>, cancel: &Cancel) -> Res
         match make().await {
             Err(error) if error.code == ErrorCode::PermissionDenied => {}
             // The image has it, or it was made on the way to a drive.
-            Ok(folder) if folder.uid == 0 => return give_to_user(sandbox, cancel).await,
+            Ok(folder) if folder.uid == 0 && sandbox.info().user != ROOT => {
+                return give_to_user(sandbox, cancel).await;
+            }
             made => return made.map(drop),
         }
         let mut parent = MakeFolder::new("/vercel");
@@ -141,7 +148,8 @@ pub async fn make_working_folder(sandbox: &Arc<Sandbox>, cancel: &Cancel) -> Res
 
 async fn give_to_user(sandbox: &Arc<Sandbox>, cancel: &Cancel) -> Result<()> {
     let mut request = StartCommand::default();
-    request.script = Some(format!("chown {DEFAULT_USER}: {WORKING_FOLDER}").into());
+    let owner = sandbox.files.account(&sandbox.info().user).await?;
+    request.script = Some(format!("chown {}:{} {WORKING_FOLDER}", owner.uid, owner.gid).into());
     request.user = Some(ROOT.into());
     let (command, _) = sandbox.commands.start(request, cancel).await?;
     match command.wait().await.exit {

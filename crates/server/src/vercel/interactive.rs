@@ -151,7 +151,7 @@ fn start_request(session: &Session, first: Message) -> Result<StartCommand> {
         let (name, value) = variable.split_once('=').unwrap_or((variable, ""));
         request.env.insert(name.into(), value.into());
     }
-    request.cwd = Some(resolve(cwd.as_deref(), ""));
+    request.cwd = Some(resolve(&session.sandbox, cwd.as_deref(), ""));
     request.pty = Some(TerminalSize { columns: cols, rows });
     Ok(request)
 }

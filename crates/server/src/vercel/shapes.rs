@@ -5,8 +5,8 @@ use sandbank_api::{Limits, Result, Run, SandboxState};
 use sandbank_engine::Sandbox;
 use serde_json::{Value, json};
 
-use super::WORKING_FOLDER;
 use super::door::{Door, name_of};
+use super::files::working_folder;
 use super::note::{Setup, Vercel};
 use super::sessions::{latest_run, session_id};
 use super::settings::MEBIBYTE;
@@ -39,7 +39,7 @@ impl Door {
             "currentSessionId": session_id(sandbox, latest_run(sandbox)),
             "currentSnapshotId": note.current_snapshot(),
             "status": self.status(sandbox, &note, info.state),
-            "cwd": WORKING_FOLDER,
+            "cwd": working_folder(sandbox),
             "image": info.image,
             "persistent": config.persistent,
             "timeout": config.timeout_ms,
@@ -67,7 +67,7 @@ impl Door {
             "sourceSandboxName": name_of(sandbox),
             "projectId": note.project,
             "status": self.status(sandbox, &note, state),
-            "cwd": WORKING_FOLDER,
+            "cwd": working_folder(sandbox),
             "timeout": note.session_timeout_ms,
             "vcpus": vcpus,
             "memory": memory,

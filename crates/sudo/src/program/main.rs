@@ -72,6 +72,10 @@ fn authorize(accounts: &Accounts) -> Result<(), &'static str> {
         return Err("there is no root to become: this is not a sandbox, or its server has a \
             single id; see sandbank doctor");
     }
+    let status = kernel::read(c"/proc/self/status");
+    if kernel::uid() != 0 && String::from_utf8_lossy(&status).contains("NoNewPrivs:\t1") {
+        return Err("no process here may gain rights, as in a sandbox that was made without sudo");
+    }
     let is_member = |gid| kernel::groups().contains(&gid);
     if [0, USER_ID].contains(&kernel::uid()) || accounts.find_group(b"sudo").is_some_and(is_member)
     {

@@ -1,4 +1,4 @@
-//! The user that a call names, whose home gives its paths their meaning.
+//! The user that a call names, and what its paths mean.
 
 use std::sync::Arc;
 
@@ -26,7 +26,11 @@ pub(super) use request;
 
 impl Caller {
     pub async fn find(sandbox: Arc<Sandbox>, user: Option<&str>) -> Result<Self> {
-        let user = user.filter(|user| !user.is_empty()).unwrap_or(DEFAULT_USER);
+        let Some(user) = user.filter(|user| !user.is_empty()) else {
+            let user = sandbox.defaults().user.unwrap_or_else(|| DEFAULT_USER.into());
+            let account = sandbox.files.account(&user).await?;
+            return Ok(Self { sandbox, account });
+        };
         match sandbox.files.account(user).await {
             Ok(account) if account.name == user => Ok(Self { sandbox, account }),
             Err(error) if error.code != ErrorCode::InvalidArgument => Err(error.into()),
@@ -35,7 +39,9 @@ impl Caller {
     }
 
     pub fn path(&self, given: &str) -> Result<String> {
-        let path = expand(given, &self.account.home).ok_or_else(|| {
+        let (home, cwd) = (&self.account.home, self.sandbox.defaults().cwd.map(text));
+        let start = cwd.as_ref().filter(|_| !given.starts_with('~')).unwrap_or(home);
+        let path = expand(given, start).ok_or_else(|| {
             Code::InvalidArgument.with(format!(
                 "failed to expand path '{given}' for user '{}': cannot expand user-specific home dir",
                 self.account.name

@@ -1,0 +1,47 @@
+//! Commands that an earlier server was running when it ended.
+
+use std::sync::Arc;
+
+use rustix::process::Signal;
+use sandbank_api::limits::MAX_FINISHED_COMMANDS;
+use sandbank_api::{Exit, LogEvent, Result};
+
+use super::output::OutputLog;
+use super::{Command, Commands};
+use crate::state::State;
+
+impl Commands {
+    /// Stores the log now, so that even a server that is killed next has its commands in it.
+    pub async fn write_down(&self) {
+        let log = Arc::clone(&self.history.log);
+        let _ = tokio::task::spawn_blocking(move || log.save()).await;
+    }
+
+    /// Lists them as ended, here and in the log. Their output is gone. It blocks.
+    pub(crate) fn recall(&self, state: &State, sandbox: &str, created_at_ms: u64) -> Result<()> {
+        let signal = Signal::KILL.as_raw();
+        let killed = Exit {
+            code: 128 + signal,
+            signal: Some(signal),
+            timed_out: false,
+            out_of_memory: false,
+            interrupted: true,
+        };
+        let mut unended = Vec::new();
+        // A fork's log begins with its parent's commands.
+        let found = state.interrupted_steps(sandbox, created_at_ms, MAX_FINISHED_COMMANDS)?;
+        for mut step in found.into_iter().rev() {
+            let LogEvent::Command { command: info } = &mut step.entry.event else { continue };
+            let was_running = info.exit.is_none();
+            let exit = *info.exit.get_or_insert(killed);
+            let command = Command::new((**info).clone(), None, None, OutputLog::new(None));
+            command.note_exit((**info).clone());
+            command.log.close(Ok(exit));
+            self.known.lock().by_id.insert(command.id.clone(), Arc::clone(&command));
+            self.note_finished(command);
+            step.entry.running = false;
+            unended.extend(was_running.then_some(step));
+        }
+        if unended.is_empty() { Ok(()) } else { state.save_steps(sandbox, unended, None) }
+    }
+}

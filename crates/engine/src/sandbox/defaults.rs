@@ -1,0 +1,106 @@
+//! The user and the folder that a sandbox's calls have unless they name others.
+
+use sandbank_api::{
+    ChangeOwner, Context, Error, ErrorCode, MakeFolder, Result, StatFile, TemplateSettings,
+    WORKSPACE,
+};
+use sandbank_guest::{Account, USER_ID};
+
+use super::Sandbox;
+use crate::Cancel;
+use crate::lender::Defaults;
+
+/// Which of them a create gave itself. A fault in an inherited one must not keep the files out of reach.
+#[derive(Clone, Copy)]
+pub struct Asked {
+    pub user: bool,
+    pub cwd: bool,
+}
+
+impl Sandbox {
+    pub fn defaults(&self) -> Defaults {
+        let record = self.record.lock();
+        Defaults { user: record.settings.user.clone(), cwd: record.settings.cwd.clone() }
+    }
+
+    /// All that is in force, from its image, its snapshot and its create.
+    pub fn settings(&self) -> TemplateSettings {
+        let record = self.record.lock();
+        let path = record.image_path.clone().map(|path| ("PATH".to_owned(), path));
+        let env = path.into_iter().chain(record.env.clone()).collect();
+        TemplateSettings { env, ..record.settings.clone() }
+    }
+
+    /// Part of a create: sees that the user exists and has a folder to start in.
+    pub(crate) async fn prepare_defaults(&self, asked: Asked, cancel: &Cancel) -> Result<()> {
+        let Defaults { user, cwd } = self.defaults();
+        let account = match user {
+            Some(user) => self.settle_user(user, asked.user).await?,
+            None => None,
+        };
+        let prepared = match (cwd, account) {
+            (Some(cwd), _) => {
+                let mut request = MakeFolder::new(cwd);
+                request.privileged = true;
+                self.files.make_folder(request, cancel).await.map(drop)
+            }
+            (None, Some(account)) if ![0, USER_ID].contains(&account.uid) => {
+                self.hand_over_workspace(&account, cancel).await
+            }
+            (None, _) => Ok(()),
+        };
+        match prepared {
+            Err(error) if !asked.cwd && !cancel.is_cancelled() => self.warn(error.message).await,
+            prepared => prepared.during("cwd"),
+        }
+    }
+
+    /// `None` if calls are to act as `user` after all.
+    async fn settle_user(&self, named: String, is_asked: bool) -> Result<Option<Account>> {
+        let mut user = named.clone();
+        let mut found = self.files.account(&user).await;
+        // As in Docker, a number needs no account, and then has root's group.
+        if found.is_err() && user.parse::<u32>().is_ok() {
+            user += ":0";
+            found = self.files.account(&user).await;
+        }
+        if found.as_ref().is_ok_and(|account| account.uid == 0) && !self.record().has_sudo() {
+            found = Err(Error::invalid("without sudo, the default user cannot be root"));
+        }
+        match found {
+            Ok(account) if user == named => Ok(Some(account)),
+            Ok(account) => {
+                self.update(|record| record.settings.user = Some(user)).await?;
+                Ok(Some(account))
+            }
+            Err(error)
+                if !is_asked
+                    && matches!(
+                        error.code,
+                        ErrorCode::InvalidArgument | ErrorCode::Unsupported
+                    ) =>
+            {
+                self.update(|record| record.settings.user = None).await?;
+                self.warn(format!("calls act as user, not as the image's {named:?}: {error}"))
+                    .await?;
+                Ok(None)
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    async fn hand_over_workspace(&self, account: &Account, cancel: &Cancel) -> Result<()> {
+        if self.files.stat(StatFile::new(WORKSPACE)).await?.uid != USER_ID {
+            return Ok(());
+        }
+        let mut request = ChangeOwner::new(WORKSPACE);
+        (request.owner, request.group) =
+            (Some(account.uid.to_string()), Some(account.gid.to_string()));
+        request.privileged = true;
+        self.files.change_owner(request, cancel).await.map(drop)
+    }
+
+    async fn warn(&self, warning: String) -> Result<()> {
+        self.update(|record| record.warnings.push(warning)).await
+    }
+}
