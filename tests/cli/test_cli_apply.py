@@ -202,6 +202,80 @@ def test_ignored_paths_come_only_when_named(checkout):
     assert checkout.work("ls out") == "in\ntracked\nx\n"
 
 
+@pytest.mark.parametrize("named", [[], ["out/untracked"]])
+def test_an_ignored_file_that_both_sides_edited_is_merged(checkout, named):
+    name = named[0] if named else "out/tracked"
+    checkout.host("mkdir out; seq 20 | tee out/tracked out/untracked; git add -f out/tracked")
+    checkout.work(f"sed -i 1s/.*/box/ {name}")
+    checkout.host(f"sed -i '$s/.*/host/' {name}")
+    checkout.work("true")
+    checkout.apply(*named)
+    assert checkout.ends(name) == ("box", "host")
+    checkout.work(f"sed -i 1s/.*/again/ {name}")
+    checkout.host(f"sed -i 1s/.*/mine/ {name}")
+    assert "conflict" in checkout.apply(*named, status=1)
+
+
+def test_diff_takes_paths_and_tells_of_commits_alone(checkout):
+    checkout.work("echo box | tee a src/b")
+    assert checkout.waiting("src") == checkout.waiting("./src/") == ["src/b"]
+    assert "1 file changed" in checkout.cli.text("diff", "--stat", "a")
+    assert b"--stat" in checkout.cli("diff", "--stat", *checkout.sandboxes(), status=1).stderr
+    checkout.apply()
+    checkout.work("git commit -qam box")
+    done = checkout.cli("diff")
+    assert done.stdout == b"" and b"has commits" in done.stderr
+
+
+def test_re_entering_names_a_new_credential_once(checkout):
+    checkout.work("true")
+    checkout.host("echo KEY=1 > .env")
+    checkout.work("test ! -e .env")
+    assert "left out .env" in checkout.told
+    checkout.work("true")
+    assert checkout.told == ""
+
+
+WHERE = "git branch --show-current; git log -1 --format=%s; git status -s"
+
+
+@pytest.mark.parametrize(
+    ("agent", "user"),
+    [
+        ("git add a", "git add a"),
+        ("git commit -qam box", "git reset -q sandbank/work"),
+        ("git commit -qam box", "git add a"),
+    ],
+)
+def test_the_sandbox_follows_the_host_once_its_work_is_committed_there(checkout, agent, user):
+    checkout.work(f"echo box >> a; {agent}")
+    checkout.apply()
+    checkout.host(f"{user}; echo host >> src/b; git commit -qam host")
+    assert checkout.work(WHERE) == "main\nhost\n" and "both sides" not in checkout.told
+    checkout.work("echo more >> a")
+    checkout.host("git switch -qc topic; touch new; git add new; git commit -qm new")
+    assert checkout.work(WHERE) == "topic\nnew\n M a\n"
+    checkout.host("git switch -q --detach main")
+    assert checkout.work(WHERE) == "host\n M a\n"
+    assert checkout.waiting() == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("agent", "applies", "stays"),
+    [
+        ("git commit -q --allow-empty -m box", False, "main\nbox\n"),
+        ("echo box >> a; git commit -qam box", True, "main\nbox\n"),
+        ("git switch -qc own", False, "own\none\n"),
+    ],
+)
+def test_the_sandbox_keeps_its_own_commits_and_branch(checkout, agent, applies, stays):
+    checkout.work(agent)
+    if applies:
+        checkout.apply()
+    checkout.host("echo host >> src/b; git commit -qm host src/b")
+    assert checkout.work(WHERE) == stays + " M src/b\n" and "stays on" in checkout.told
+
+
 def test_commits_arrive_as_branches_and_nothing_else_in_git_changes(checkout):
     checkout.work("""git checkout -qb side; git commit -q --allow-empty -m side
         git checkout -q main
@@ -315,7 +389,8 @@ def test_the_base_outlives_retention_and_a_prune_and_a_purge_leaves_nothing(star
         store.prune()
         checkout.apply("--undo")
         assert checkout.waiting() == ["a", "src/c", "src/d"]
-        checkout.cli("rm", "--purge", *checkout.sandboxes())
+        purged = checkout.cli("rm", "--purge", *checkout.sandboxes())
+        assert b"kept" not in purged.stdout + purged.stderr
         assert store.list(all=True) == [] and not os.listdir(server.data_dir / "layers")
 
 

@@ -105,6 +105,19 @@ def test_a_worktrees_new_commits_come_in(desk, bare, path):
     assert out.split() == ["second", "first"]
 
 
+def test_a_worktrees_index_follows_the_hosts_commits(desk):
+    desk.sh("git worktree add -q ../tree -b topic")
+    tree = desk.home / "src/tree"
+    desk.work("touch lib/a.txt; git status", cwd=tree)
+    desk.sh("echo host >> lib/a.txt; git commit -qam host", cwd=tree)
+    out, told = desk.work("git log -1 --format=%s; git status -s", cwd=tree)
+    assert out == "host" and "conflict" not in told
+    desk.work("git commit -q --allow-empty -m box", cwd=tree)
+    desk.sh("git switch -qc other; git commit -q --allow-empty -m mine", cwd=tree)
+    out, told = desk.work("git status -sb", cwd=tree)
+    assert out == "## topic" and "conflict" not in told
+
+
 def test_options_given_again_update_it_or_are_refused_by_name(desk):
     desk.work("true", "--memory", "256MiB", "--allow", "a.example.com")
     for _ in range(2):

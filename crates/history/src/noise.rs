@@ -47,9 +47,9 @@ impl<'a> Noise<'a> {
         Self { views: views.to_vec(), top: None, folders: HashMap::new() }
     }
 
-    /// For paths in `top`, looks no higher than that.
+    /// For paths in `top`, looks no higher than that. All in a `.git` stays noise.
     pub fn within(self, top: Option<&'a RawPath>) -> Self {
-        Self { top, ..self }
+        Self { top: top.filter(|it| !it.as_bytes().ends_with(b"/.git")), ..self }
     }
 
     /// Whether a `.gitignore` ignores the path, whatever its name.

@@ -60,20 +60,26 @@ pub fn main(arguments: Arguments) -> Result<u8> {
 pub struct WaitingArguments {
     /// Only these files and folders, even if they are ignored
     #[arg(value_name = "PATH", last = true, conflicts_with = "from")]
-    paths: Vec<PathBuf>,
+    pub paths: Vec<PathBuf>,
     /// The checkout's sandbox of this name, as given to `sandbank work`
-    #[arg(long, conflicts_with = "from")]
+    #[arg(long)]
     name: Option<String>,
     /// Count the changed lines of each file
-    #[arg(long, conflicts_with_all = ["from", "json", "patch"])]
+    #[arg(long, conflicts_with_all = ["json", "patch"])]
     stat: bool,
     /// When to colour it [default: auto]
-    #[arg(long, value_name = "WHEN", conflicts_with = "from")]
+    #[arg(long, value_name = "WHEN")]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "always")]
     color: Option<Colour>,
     /// Use no pager
-    #[arg(long, conflicts_with = "from")]
+    #[arg(long)]
     no_pager: bool,
+}
+
+impl WaitingArguments {
+    pub fn has_options(&self) -> bool {
+        self.name.is_some() || self.stat || self.color.is_some() || self.no_pager
+    }
 }
 
 pub fn show_waiting(arguments: WaitingArguments, json: bool) -> Result<u8> {

@@ -2,8 +2,9 @@
 
 use std::ffi::OsString;
 use std::io::{BufWriter, Write};
+use std::path::{Path, PathBuf};
 
-use sandbank_api::{Compare, Context, Error, Result};
+use sandbank_api::{Compare, Context, Error, ErrorCode, Result};
 
 use super::apply::{WaitingArguments, show_waiting};
 use crate::arguments::raw;
@@ -15,7 +16,7 @@ use crate::{changes, signals};
 #[derive(clap::Args)]
 pub struct Arguments {
     /// The older state: a snapshot, or a sandbox as it is now [default: show what is waiting in
-    /// this checkout's sandbox]
+    /// this checkout's sandbox; a path shows a part of that]
     #[arg(value_name = "SNAPSHOT|ID")]
     from: Option<String>,
     /// The newer one [default: the sandbox that the first was taken of]
@@ -38,10 +39,23 @@ pub struct Arguments {
     waiting: WaitingArguments,
 }
 
-pub fn main(Arguments { from, to, root, patch, all, json, waiting }: Arguments) -> Result<u8> {
+pub fn main(Arguments { from, to, root, patch, all, json, mut waiting }: Arguments) -> Result<u8> {
     let Some(from) = from else { return show_waiting(waiting, json) };
     let (client, control) = (crate::client()?, signals::control());
-    let (from, to) = match (Holder::find(&client, &from)?, to) {
+    let may_be_a_path =
+        (from.contains('/') || Path::new(&from).exists()) && (root.is_none() && !all);
+    let older = match Holder::find(&client, &from) {
+        Err(error) if error.code == ErrorCode::SandboxGone && may_be_a_path => {
+            waiting.paths.extend([from].into_iter().chain(to).map(PathBuf::from));
+            return show_waiting(waiting, json);
+        }
+        found => found?,
+    };
+    if waiting.has_options() {
+        let message = "--name, --stat, --color and --no-pager go with no snapshot or sandbox";
+        return Err(Error::invalid(message));
+    }
+    let (from, to) = match (older, to) {
         (Holder::Sandbox(older), Some(to)) => (older.id().to_owned(), to),
         (Holder::Sandbox(_), None) => {
             let id = printable(&from);

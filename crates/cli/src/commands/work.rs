@@ -72,7 +72,7 @@ pub fn main(mut arguments: Arguments) -> Result<u8> {
     let root = RawPath::from(&*checkout.root);
     if let Some(ran) = &ended.command
         && let Some(done) = changes::tell(ran, &root)?
-        && done.changes.iter().any(|change| change.path.is_within(&root))
+        && done.changes.iter().any(|it| it.path.is_within(&root) && it.noise.is_none())
     {
         let option = name.map(|name| format!(" --name {name}")).unwrap_or_default();
         note(format_args!(

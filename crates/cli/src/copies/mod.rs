@@ -111,25 +111,29 @@ pub fn create_linked(
 }
 
 /// Merges into the sandbox what has changed in its linked folders, and says what came of it.
-pub fn bring_in(sandbox: &Sandbox, folders: &[Folder]) -> Result<()> {
+/// Gives the new names under `refs/sandbank/host`, or `None` if a process holds the changes up.
+pub fn bring_in(sandbox: &Sandbox, folders: &[Folder]) -> Result<Option<Vec<String>>> {
+    let mut names = Vec::new();
     for folder in folders {
         let folder = folder.as_linked_to(sandbox)?;
         let bring = |control: &Control| {
             let top = File::open(&folder.local)?;
             take_turn(&top)?;
             let sent = folder.send(sandbox.client(), top.as_fd(), control)?;
-            sandbox.bring_in(&FolderCopy { link: Some(folder.rules()), ..sent.update() }, control)
+            let copy = FolderCopy { link: Some(folder.rules()), ..sent.update() };
+            Ok((sandbox.bring_in(&copy, control)?, sent))
         };
-        let BroughtIn { changed, conflicts, refs } = match with_bar(bring) {
+        let (BroughtIn { changed, conflicts, refs }, sent) = match with_bar(bring) {
             // Entering is the way to end that process.
             Err(error) if error.code == ErrorCode::Busy && !error.partial => {
                 let cause = error.message.rsplit_once("; nothing was changed").map(|it| it.0);
                 let cause = printable(cause.unwrap_or(&error.message));
                 note(format_args!("your changes stay out until the next entry, because {cause}"));
-                continue;
+                return Ok(None);
             }
             brought => brought.during(folder.step())?,
         };
+        sent.tell_newly_withheld();
         if changed > 0 {
             note(format_args!("brought in {} from {}", counted(changed, "change"), folder.remote));
         }
@@ -138,7 +142,7 @@ pub fn bring_in(sandbox: &Sandbox, folders: &[Folder]) -> Result<()> {
             if let Some((_, name)) = path.split_once("/refs/sandbank/host/")
                 && !name.starts_with("heads/sandbank/")
             {
-                note(format_args!("both sides made commits; yours are at sandbank/host/{name}"));
+                names.push(name.to_owned());
             }
         }
         for path in &conflicts {
@@ -148,5 +152,5 @@ pub fn bring_in(sandbox: &Sandbox, folders: &[Folder]) -> Result<()> {
             note("to settle a conflict: sandbank apply --on-conflict ours|theirs|markers PATH");
         }
     }
-    Ok(())
+    Ok(Some(names))
 }

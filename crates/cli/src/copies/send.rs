@@ -40,6 +40,8 @@ pub struct Sent {
     /// The files with credentials that it lacks, whole or in part.
     pub withheld: HashSet<RawPath>,
     pub excluded: HashSet<RawPath>,
+    /// Some of `withheld` were not there at the last send.
+    has_new_credentials: bool,
     report: TransferReport,
     screen: Option<Arc<CredentialScreen>>,
 }
@@ -54,6 +56,10 @@ impl Sent {
     pub fn tell_left_out(&self) {
         tell_skipped(&self.report);
         self.screen.iter().for_each(|screen| tell_withheld(screen));
+    }
+
+    pub fn tell_newly_withheld(&self) {
+        self.screen.iter().filter(|_| self.has_new_credentials).for_each(|it| tell_withheld(it));
     }
 }
 
@@ -173,7 +179,12 @@ impl Folder {
             let cause = printable(&error.to_string());
             note(format_args!("the next copy will be whole, since no cache can be saved: {cause}"));
         }
-        Ok(self.sent(sent, scan, credentials))
+        let mut sent = self.sent(sent, scan, credentials);
+        let was_there = |path: &RawPath| {
+            last.as_ref().is_some_and(|it| it.entries.contains_key(path.as_bytes()))
+        };
+        sent.has_new_credentials = !sent.withheld.iter().all(was_there);
+        Ok(sent)
     }
 
     /// Sends the one file `name` of the folder `top`, as it is and whole.
@@ -203,6 +214,7 @@ impl Folder {
             stamps: scan.stamps,
             withheld: screen.iter().flat_map(|it| it.withheld()).map(|(path, _)| path).collect(),
             excluded: scan.excluded.into_iter().collect(),
+            has_new_credentials: false,
             report,
             screen,
         }

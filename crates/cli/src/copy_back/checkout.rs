@@ -128,7 +128,12 @@ impl Checkout {
         let merge = self.merge(paths, OnConflict::Markers, false)?;
         let mut request = merge.comparison();
         request.root = Some(merge.plan.top.clone());
-        show(request, merge.changes(self.sandbox.client())?)?;
+        let changes = merge.changes(self.sandbox.client())?;
+        // Only then, since asking runs git in the sandbox.
+        if changes.is_empty() && paths.is_empty() && self.has_commits(&merge)? {
+            note("no file differs, but the sandbox has commits that `sandbank apply` would bring");
+        }
+        show(request, changes)?;
         tell(&merge, "conflicts, so that apply would change nothing", &merge.plan.conflicts);
         tell_left_behind(&merge);
         Ok(())
@@ -139,7 +144,11 @@ impl Checkout {
         let merge = self.merge(&[], OnConflict::Markers, false)?;
         Ok(!merge.plan.conflicts.is_empty()
             || !merge.changes(self.sandbox.client())?.is_empty()
-            || !commits::find(&self.sandbox, &merge, "work")?.is_empty())
+            || self.has_commits(&merge)?)
+    }
+
+    fn has_commits(&self, merge: &Merge) -> Result<bool> {
+        Ok(!commits::find(&self.sandbox, merge, "work")?.is_empty())
     }
 
     pub fn apply(&self, choices: &Choices) -> Result<()> {

@@ -11,6 +11,7 @@ use sandbank_manifest::Manifest;
 
 use super::approval::{approved_text, warn_if_gone};
 use super::checkout::{Checkout, MANIFEST, digest, is_local};
+use super::head;
 use super::home::Home;
 use super::options::{self, SNAPSHOT_KEY};
 use super::tools::Toolbox;
@@ -19,7 +20,7 @@ use crate::commands::create::warn;
 use crate::commands::image::pull_if_missing;
 use crate::copies::{self, Folder};
 use crate::signals;
-use crate::stdio::note;
+use crate::stdio::{note, printable};
 
 // In the sandbox's metadata, where its commands cannot reach them.
 const CHECKOUT_KEY: &str = "work.checkout";
@@ -29,6 +30,8 @@ const MANIFEST_KEY: &str = "work.manifest";
 const VARIABLES_KEY: &str = "work.variables";
 /// A digest of its tools and its home. It is set last, so a start that was cut short is repeated.
 const HOME_KEY: &str = "work.home";
+/// What the user had checked out at the last entry.
+const HEAD_KEY: &str = "work.head";
 /// Set if it was made with `--no-tools`.
 const NO_TOOLS_KEY: &str = "work.no-tools";
 
@@ -137,6 +140,7 @@ impl Entry<'_> {
         pull_if_missing(self.client, request.image.as_deref())?;
         let mut metadata = self.metadata.clone();
         metadata.extend(request.snapshot.clone().map(|name| (SNAPSHOT_KEY.into(), name)));
+        metadata.extend(head::of(&self.checkout.root).map(|head| (HEAD_KEY.into(), head)));
         let tools = self.toolbox(request.image.as_deref().unwrap_or(HOST_IMAGE), &metadata)?;
         (request.name, request.metadata) = (Some(name.into()), metadata.clone());
         request.tools = tools.mounts.clone();
@@ -195,7 +199,7 @@ impl Entry<'_> {
         }
         new_mounts.into_iter().try_for_each(|mount| sandbox.mount(mount, &control).map(drop))?;
         self.settle(&sandbox, &request, &self.toolbox(&info.image, &metadata)?, metadata)?;
-        copies::bring_in(&sandbox, &self.folders)?;
+        self.bring_in(&sandbox, info.metadata.get(HEAD_KEY))?;
         Ok(sandbox)
     }
 
@@ -210,6 +214,30 @@ impl Entry<'_> {
             }
         }
         sandbox.update(&update, &signals::control()).map(drop)
+    }
+
+    fn bring_in(&self, sandbox: &Sandbox, last_head: Option<&String>) -> Result<()> {
+        let (root, control) = (&self.checkout.root, signals::control());
+        // Read first, so that its commit is among what is sent.
+        let moved = head::of(root).filter(|head| Some(head) != last_head);
+        let Some(mut refs) = copies::bring_in(sandbox, &self.folders)? else { return Ok(()) };
+        if let Some(new) = moved {
+            if head::follow(sandbox, root, [last_head.unwrap_or(&new), &new])? {
+                refs.retain(|name| !new.ends_with(&format!("/{name}")));
+            } else {
+                let commit = printable(new.get(..12).unwrap_or(&new));
+                note(format_args!("you are on {commit}, but the sandbox stays on its own commit"));
+            }
+            let mut metadata = sandbox.info(&control)?.metadata;
+            metadata.insert(HEAD_KEY.into(), new);
+            let mut update = UpdateSandbox::default();
+            update.metadata = Some(metadata);
+            sandbox.update(&update, &control)?;
+        }
+        for name in refs {
+            note(format_args!("both sides made commits; yours are at sandbank/host/{name}"));
+        }
+        Ok(())
     }
 
     fn toolbox(&self, image: &str, metadata: &BTreeMap<String, String>) -> Result<Toolbox> {

@@ -3,6 +3,7 @@
 mod approval;
 mod checkout;
 mod enter;
+mod head;
 mod home;
 mod options;
 mod tools;

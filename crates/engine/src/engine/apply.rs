@@ -11,7 +11,7 @@ use sandbank_api::{
     PlanSnapshots, RawPath, RecordApply, Result, TakeSnapshot,
 };
 use sandbank_history::copies::{Wanted, left_behind, place, put_back, real_path};
-use sandbank_history::{Diff, Exclusions, MergeOptions, Merged, Noise, Scope, Sides, View, merge};
+use sandbank_history::{Diff, Exclusions, MergeOptions, Merged, Scope, Sides, View, merge};
 use sandbank_store::Snapshot;
 
 use super::Engine;
@@ -94,7 +94,7 @@ impl Engine {
         let report = sandbox.history.bring_in(top.clone(), sides.clone(), cancel).await?;
         let unsettled = (report.conflicts.clone(), report.kept);
         let next = move |trees: &mut Trees| {
-            Ok(Link { base: next_base(trees, &top, sides, unsettled)?, rules, ..link })
+            Ok(Link { base: next_base(trees, sides, unsettled)?, rules, ..link })
         };
         let recorded = self.relink(&sandbox, cancel, next);
         recorded.await.map_err(|error| error.after_changing("the changes were brought in"))?;
@@ -137,10 +137,12 @@ fn merged(
     top: &RawPath,
     (paths, except): (&[RawPath], &[RawPath]),
     on_conflict: OnConflict,
+    merges_ignored: bool,
 ) -> Result<(String, Merged)> {
     let [base, ours, theirs] = sides.map(|side| trees.view(side));
     let scope = Scope::new(Some(paths.to_vec()), Exclusions::new(&[], except.to_vec())?);
-    let options = MergeOptions { scope, on_conflict, name: Some(&trees.record.id), top: Some(top) };
+    let name = Some(&*trees.record.id);
+    let options = MergeOptions { scope, on_conflict, name, top: Some(top), merges_ignored };
     let mut outcome = None;
     let snapshot = trees.commit(|writer| {
         let sides = Sides { base: &base, ours: &ours, theirs: &theirs };
@@ -198,12 +200,15 @@ fn plan(trees: &mut Trees, request: &PlanApply, [base, theirs]: [String; 2]) -> 
     left.ignored.truncate(MAX_MERGE_PATHS);
     left.git_settings.truncate(MAX_MERGE_PATHS);
 
+    // Of what git ignores, only what is tracked or named is left by now.
+    let (sides, is_linked) = ([&base, &ours, &theirs], request.between.is_none());
     let (merged_id, Merged { conflicts, kept, .. }) =
-        merged(trees, [&base, &ours, &theirs], &top, (&paths, &except), request.on_conflict)?;
+        merged(trees, sides, &top, (&paths, &except), request.on_conflict, is_linked)?;
     except.extend(kept.iter().cloned());
-    let advance =
-        || merged(trees, [&base, &base, &theirs], &top, (&paths, &except), OnConflict::Theirs);
-    let next_base = request.between.is_none().then(advance).transpose()?.map(|(id, _)| id);
+    let advance = || {
+        merged(trees, [&base, &base, &theirs], &top, (&paths, &except), OnConflict::Theirs, true)
+    };
+    let next_base = is_linked.then(advance).transpose()?.map(|(id, _)| id);
     let snapshots =
         PlanSnapshots { base: base.info.id, ours: ours.info.id, merged: merged_id, next_base };
     let (ignored, git_settings) = (left.ignored, left.git_settings);
@@ -220,7 +225,8 @@ fn plan_undo(trees: &mut Trees, request: &PlanApply) -> Result<ApplyPlan> {
     let (ours, top) = with_folder(trees, &base, &request.folder)?;
     let mut revert = |[before, after]: &[String; 2], now: &Snapshot, on_conflict| {
         let (before, after) = (trees.find(before)?, trees.find(after)?);
-        merged(trees, [&after, now, &before], &top, (std::slice::from_ref(&top), &[]), on_conflict)
+        let paths = std::slice::from_ref(&top);
+        merged(trees, [&after, now, &before], &top, (paths, &[]), on_conflict, true)
     };
     let (merged, Merged { conflicts, kept, .. }) =
         revert(&last.folder, &ours, request.on_conflict)?;
@@ -276,7 +282,6 @@ fn after_apply(trees: &mut Trees, request: RecordApply) -> Result<Link> {
 /// that version for an edit of the client's, and overwrite it.
 fn next_base(
     trees: &mut Trees,
-    top: &RawPath,
     [base, theirs]: [Snapshot; 2],
     (mut unsettled, kept): (Vec<RawPath>, Vec<RawPath>),
 ) -> Result<String> {
@@ -285,12 +290,7 @@ fn next_base(
     }
     let views =
         [trees.find(&theirs.info.id)?, trees.find(&base.info.id)?].map(|it| trees.view(&it));
-    let mut noise = Noise::new(&[&views[0]]).within(Some(top));
-    for path in kept {
-        if !path.names().any(|name| name == b".git") && !noise.is_ignored(&path, false)? {
-            unsettled.push(path);
-        }
-    }
+    unsettled.extend(kept.into_iter().filter(|path| !path.names().any(|name| name == b".git")));
     if unsettled.is_empty() {
         return Ok(theirs.info.id);
     }

@@ -119,6 +119,7 @@ impl<'a> Prune<'a> {
         }
         if let Some(origin) = only.as_ref().and_then(|only| only.origin.as_ref())
             && let Some(id) = origin.sandbox.as_ref().filter(|id| !existing.contains(*id))
+            && !prune.targets.contains(id)
             && prune.snapshots.iter().any(|info| info.id == origin.id)
         {
             let why = format!("that is deleted too; `sandbank rm --purge {id}` removes them");

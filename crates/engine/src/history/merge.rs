@@ -35,7 +35,7 @@ impl Session {
             scope: Scope::new(request.paths.clone(), self.unmergeable(&other.info, &[])?),
             on_conflict: request.on_conflict,
             name: Some(sandbox.as_ref().unwrap_or(id)),
-            top: None,
+            ..MergeOptions::default()
         };
         let (_still, before) = self.hold_and_take()?;
         let [ours, theirs] = [&before, &other].map(|snapshot| self.image.under(snapshot));
@@ -65,6 +65,7 @@ impl Session {
             on_conflict: OnConflict::Ours,
             name: Some("host"),
             top: Some(&top),
+            ..MergeOptions::default()
         };
         let (_still, before) = self.hold_and_take()?;
         let [base, ours, theirs] = [&base, &before, &other].map(|it| self.image.under(it));

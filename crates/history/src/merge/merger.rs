@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use sandbank_api::limits::MAX_LINE_MERGE_BYTES;
-use sandbank_api::{OnConflict, RawPath, Result};
+use sandbank_api::{NoiseKind, OnConflict, RawPath, Result};
 use sandbank_store::{Meta, Writer};
 
 use super::changes::{Change, Sides, are_alike, is_folder};
@@ -15,6 +15,7 @@ use crate::{Body, FileData, Node, Noise, Stop, check_stop};
 pub struct Merger<'a> {
     pub sides: Sides<'a>,
     pub on_conflict: OnConflict,
+    pub merges_ignored: bool,
     pub is_log: &'a dyn Fn(&RawPath) -> Result<bool>,
     pub writer: &'a Writer,
     pub stop: Stop<'a>,
@@ -172,7 +173,9 @@ impl Merger<'_> {
     }
 
     pub fn keeps_noise(&mut self, path: &RawPath, is_folder: bool) -> Result<bool> {
-        let is_noise = self.noise.of(path, is_folder)?.is_some() || (self.is_log)(path)?;
+        let kind = self.noise.of(path, is_folder)?.map(|(_, kind)| kind);
+        let is_noise = kind.is_some_and(|it| it != NoiseKind::Ignored || !self.merges_ignored)
+            || (self.is_log)(path)?;
         self.kept.extend(is_noise.then(|| path.clone()));
         Ok(is_noise)
     }

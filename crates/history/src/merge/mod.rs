@@ -37,6 +37,8 @@ pub struct MergeOptions<'a> {
     pub name: Option<&'a str>,
     /// The folder that is merged. What is above it makes nothing in it noise.
     pub top: Option<&'a RawPath>,
+    /// What git ignores is merged, and can conflict, as source does.
+    pub merges_ignored: bool,
 }
 
 /// All paths are absolute.
@@ -61,10 +63,11 @@ pub fn merge(
     writer: &Writer,
     stop: Stop,
 ) -> Result<Merged> {
-    let MergeOptions { scope, on_conflict, name, top } = options;
+    let MergeOptions { scope, on_conflict, name, top, merges_ignored } = options;
     let mut merger = Merger {
         sides,
         on_conflict: *on_conflict,
+        merges_ignored: *merges_ignored,
         is_log,
         writer,
         stop,
