@@ -97,6 +97,15 @@ def test_create_shares_the_sent_folder_whatever_its_place(sender, server):
         )
 
 
+def test_a_copy_belongs_to_the_default_user(sender, server):
+    shell(sender.path, "mkdir d; echo old > d/f; ln d/f twin")
+    with server.create(user="nobody") as box:
+        template = box.snapshot().id
+    script = "find . -printf '%u:%g\\n' | sort -u; stat -c %h twin; echo new > large"
+    assert sender.run(script, "--snapshot", template, "--copy-back") == "nobody:nogroup\n2\n"
+    assert (sender.path / "large").read_text() == "new\n" and "back 1 change" in sender.told
+
+
 def test_a_copy_merges_into_a_snapshot_and_wins_over_a_manifest(sender, box, tmp_path):
     box.run("mkdir d; echo snapshot | tee d/both d/own")
     shell(sender.path, "mkdir d; echo copy > d/both")

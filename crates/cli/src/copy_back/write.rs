@@ -31,11 +31,8 @@ pub fn write(merge: &Merge, merged: &Snapshot, steps: &[Step], tally: &mut Tally
         (old, new) => old.is_folder() || new.is_folder(),
     };
     let unfit = steps.iter().filter(is_unfit).map(|step| &step.path).collect();
-    let now_ns = UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as i64;
-    let files = steps.iter().filter(|step| matches!(step.new, State::File { .. }));
-    let clock_gap_ns = now_ns.saturating_sub(files.map(|it| it.modified_ns).max().unwrap_or(0));
     let (token, done) = (random_hex(8), Vec::new());
-    let mut writer = Writer { merge, merged, unfit, clock_gap_ns, token, done };
+    let mut writer = Writer { merge, merged, unfit, token, done };
     let outcome = writer.take_all(steps, tally);
     if let Err(error) = &outcome {
         writer.roll_back(0).map_err(|cause| {
@@ -69,8 +66,6 @@ struct Writer<'a> {
     merged: &'a Snapshot,
     /// The folders that cannot hold a hidden file from start to end.
     unfit: HashSet<&'a RawPath>,
-    /// Makes the newest file as new as can be. The merge's times keep the files in order.
-    clock_gap_ns: i64,
     token: String,
     done: Vec<Undo>,
 }
@@ -256,7 +251,7 @@ impl<'a> Writer<'a> {
         self.merged.read_into(&request, &mut Sparse(&file), &signals::control())?;
         let size = file.stream_position().typed()?;
         file.set_len(size).typed()?;
-        let modified_ns = step.modified_ns.saturating_add(self.clock_gap_ns).max(0);
+        let modified_ns = step.modified_ns.max(0);
         file.set_modified(UNIX_EPOCH + Duration::from_nanos(modified_ns as u64))
             .typed()
             .map(|()| file)

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use sandbank_api::{
     Error, ErrorCode, FolderCopy, Result, SendFolder, SentFolder, SnapshotInfo, now_ms, random_hex,
 };
-use sandbank_history::copies::{Placement, place, real_path, receive};
+use sandbank_history::copies::{Placement, give, other_owner, place, real_path, receive};
 use sandbank_history::{Stop, View};
 use sandbank_store::{Root, Snapshot, Writer, new_snapshot_id};
 
@@ -100,8 +100,13 @@ impl<'a> Trees<'a> {
         let found = find_sent(self.services, &viewer, &copy.snapshot)?;
         let ids = self.metadata.remove(FOLDERS).into_iter().chain(folders_of(&found.info));
         self.metadata.insert(FOLDERS.into(), ids.collect::<Vec<_>>().join(" "));
-        let (sent, path) = (self.view(&found), real_path(onto, &copy.path)?);
+        let (mut sent, path) = (self.view(&found), real_path(onto, &copy.path)?);
         self.sources.push(found);
+        let owner = self.record.settings.user.as_ref().map(|user| other_owner(onto, user));
+        let may_own = |(uid, _): &(u32, u32)| *uid != 0 || self.record.has_sudo();
+        if let Some(owner) = owner.transpose()?.flatten().filter(may_own) {
+            sent = self.view(&self.commit(|writer| give(&sent, owner, writer, self.stop))?);
+        }
         Ok(Placement { sent, file: copy.file.as_ref(), unsent: &copy.unsent, path, replaces })
     }
 

@@ -1,6 +1,6 @@
 //! A sandbox's calls that only look, for a view. They answer and fail as those do.
 
-mod owners;
+pub(crate) mod owners;
 pub(crate) mod resolve;
 pub(crate) mod walk;
 

@@ -34,6 +34,25 @@ impl Owners {
     }
 }
 
+/// The ids of a `user` or `user:group`, each a name or a number. As in Docker, a number needs no
+/// account, and then has root's group.
+pub fn ids_of(view: &View, account: &str) -> Result<Option<(u32, u32)>> {
+    let find = |path: &str, wanted: &str| -> Result<Option<(u32, u32)>> {
+        let text = read(view, path)?;
+        let mut lines = text.lines().map(|line| line.split(':').collect::<Vec<_>>());
+        let found = lines.find(|it| it.len() > 3 && (it[0] == wanted || it[2] == wanted));
+        Ok(match found {
+            Some(fields) => fields[2].parse().ok().map(|id| (id, fields[3].parse().unwrap_or(0))),
+            None if wanted == "root" => Some((0, 0)),
+            None => wanted.parse::<u32>().ok().map(|id| (id, 0)),
+        })
+    };
+    let (user, group) = account.split_once(':').unzip();
+    let Some((uid, gid)) = find("/etc/passwd", user.unwrap_or(account))? else { return Ok(None) };
+    let group = group.map(|group| find("/etc/group", group)).transpose()?.flatten();
+    Ok(Some((uid, group.map_or(gid, |(id, _)| id))))
+}
+
 /// Of several lines with one id, the first counts.
 fn names(text: &str, field_count: usize) -> HashMap<u32, String> {
     let entry = |line: &str| {

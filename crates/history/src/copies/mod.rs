@@ -5,6 +5,6 @@ mod place;
 mod receive;
 mod waiting;
 
-pub use place::{Placement, place, put_back, real_path};
+pub use place::{Placement, give, other_owner, place, put_back, real_path};
 pub use receive::receive;
 pub use waiting::{LeftBehind, Wanted, left_behind};

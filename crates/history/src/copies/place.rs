@@ -5,9 +5,10 @@ use sandbank_store::{Meta, Root, Writer};
 
 use super::receive::sound_links;
 use crate::attributes::USER_ID;
+use crate::browse::owners::ids_of;
 use crate::browse::resolve::{Follow, resolve};
 use crate::merge::Draft;
-use crate::{Node, Owners, Stop, View, check_stop};
+use crate::{Diff, Difference, Exclusions, Node, Owners, Scope, Stop, View, check_stop};
 
 pub struct Placement<'a> {
     pub sent: View,
@@ -39,6 +40,27 @@ pub fn real_path(view: &View, path: &RawPath) -> Result<RawPath> {
     }
 }
 
+/// The ids of `account` in `view`, if sent folders must be given to it first.
+pub fn other_owner(view: &View, account: &str) -> Result<Option<(u32, u32)>> {
+    let fits = |(uid, gid): &(u32, u32)| *uid != USER_ID && u16::try_from(*uid.max(gid)).is_ok();
+    Ok(ids_of(view, account)?.filter(|ids| fits(ids) && view.image.ids.owners != Owners::Single))
+}
+
+/// A sent folder in which all has this owner.
+pub fn give(sent: &View, (uid, gid): (u32, u32), writer: &Writer, stop: Stop) -> Result<Root> {
+    let (top, nothing) = (RawPath::from(WORKSPACE), sent.emptied());
+    let scope = Scope::new(Some(vec![top.clone()]), Exclusions::default());
+    let (mut draft, above) = (Draft::new(sent)?, |_: &RawPath| Ok(Meta::default()));
+    for difference in Diff::new(&nothing, sent, &scope, stop) {
+        let Difference { path, new, .. } = difference?;
+        let given = |Node { meta, body }| Node { meta: Meta { uid, gid, ..meta }, body };
+        if path.is_within(&top) {
+            draft.put(&path, new.map(given), &above)?;
+        }
+    }
+    finish(draft, sent.links()?.to_vec(), writer, stop)
+}
+
 /// Equal inputs give an equal root, so a later sandbox finds the layer of an earlier one.
 pub fn place(onto: &View, all: &[Placement], writer: &Writer, stop: Stop) -> Result<Root> {
     let (mut draft, mut links) = (Draft::new(onto)?, onto.links()?.to_vec());
@@ -49,11 +71,12 @@ pub fn place(onto: &View, all: &[Placement], writer: &Writer, stop: Stop) -> Res
             draft.put(path, None, &|_| Ok(made.clone()))?;
             continue;
         };
-        let made = Meta { modified_ns: node.meta.modified_ns, ..made };
+        let Meta { uid, gid, modified_ns, .. } = node.meta;
+        let made = Meta { uid, gid, modified_ns, ..made };
         let above = |_: &RawPath| Ok(made.clone());
         // With a single id, `user` owns everything already.
         let is_foreign = |meta: &Meta, right: u32| {
-            meta.uid != USER_ID && meta.mode & right == 0 && onto.image.ids.owners != Owners::Single
+            meta.uid != uid && meta.mode & right == 0 && onto.image.ids.owners != Owners::Single
         };
         let mut way = RawPath::from("/");
         for name in path.names() {
@@ -68,7 +91,7 @@ pub fn place(onto: &View, all: &[Placement], writer: &Writer, stop: Stop) -> Res
                 return Err(Error::new(ErrorCode::NotADirectory, message));
             }
             Some(Node { meta, .. }) if is_foreign(&meta, 2) => {
-                node.meta = Meta { uid: USER_ID, gid: USER_ID, ..meta }
+                node.meta = Meta { uid, gid, ..meta }
             }
             Some(Node { meta, .. }) => node.meta = meta,
             None => {}
