@@ -72,6 +72,13 @@ async def test_a_secret_reaches_a_sandbox_that_exists(server, box):
     assert box.info().secrets["KEY"].hosts == ["site.test"]
 
 
+async def test_network_rules_reach_a_sandbox_that_exists(server, box):
+    for options, denied in [(["--no-network"], []), (["--deny", "site.test"], ["site.test"])]:
+        async with agent_on(server, box.id, *options) as call:
+            await call("run", command="true")
+        assert (box.network().enabled, box.network().deny) == (False, denied)
+
+
 async def test_forks_and_snapshots_reach_only_the_agents_own(server, box, tmp_path):
     (tmp_path / "f").write_text("first")
     (tmp_path / ".env").write_text("KEY=1")

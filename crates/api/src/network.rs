@@ -28,6 +28,22 @@ impl NetworkRules {
     pub fn closes_anything(&self) -> bool {
         *self != Self::default()
     }
+
+    /// Rules that only deny add to `earlier`, since they ask for nothing more. Others replace it.
+    pub fn over(self, mut earlier: Self) -> Self {
+        if !self.enabled || self.allow.is_some() || self.deny.is_empty() {
+            return self;
+        }
+        earlier.deny.retain(|entry| !self.deny.contains(entry));
+        earlier.deny.extend(self.deny);
+        earlier
+    }
+}
+
+impl From<NetworkInfo> for NetworkRules {
+    fn from(NetworkInfo { enabled, allow, deny, .. }: NetworkInfo) -> Self {
+        Self { enabled, allow, deny }
+    }
 }
 
 impl Default for NetworkRules {

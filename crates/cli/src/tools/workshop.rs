@@ -89,6 +89,12 @@ impl Workshop {
                 found => {
                     let found = found?;
                     let sandbox = self.client.sandbox(&found.id);
+                    if let Some(mut rules) = request.network.clone() {
+                        if !request.replace_network {
+                            rules = rules.over(sandbox.network(control)?.into());
+                        }
+                        sandbox.set_network(&rules, control)?;
+                    }
                     if found.state != SandboxState::Running {
                         sandbox.resume(control)?;
                     }

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, HashSet};
 
 use sandbank_api::{
-    CreateSandbox, ErrorCode, NetworkInfo, NetworkRules, RawPath, Result, SandboxInfo,
-    SandboxState, UpdateSandbox,
+    CreateSandbox, ErrorCode, NetworkRules, RawPath, Result, SandboxInfo, SandboxState,
+    UpdateSandbox,
 };
 use sandbank_client::{Client, Sandbox};
 use sandbank_manifest::Manifest;
@@ -178,9 +178,7 @@ impl Entry<'_> {
         if info.metadata.get(MANIFEST_KEY) == self.metadata.get(MANIFEST_KEY) {
             manifest = manifest.only_variables();
         }
-        let NetworkInfo { enabled, allow, deny, .. } = sandbox.network(&control)?;
-        let mut rules = NetworkRules::default();
-        (rules.enabled, rules.allow, rules.deny) = (enabled, allow, deny);
+        let rules = NetworkRules::from(sandbox.network(&control)?);
         let mut request = asked.clone().request_over(&manifest, Some(rules.clone()))?;
         let mut seen = HashSet::new();
         request.network.iter_mut().for_each(|it| it.deny.retain(|name| seen.insert(name.clone())));

@@ -31,19 +31,13 @@ impl StoredNetwork {
         Ok(Self { rules, port_secret: random_hex(32).into(), switched_ports: BTreeSet::new() })
     }
 
-    /// Takes on a snapshot's rules, unless its own say what is open: to deny is not to ask for more.
+    /// Puts its own rules over a snapshot's.
     pub fn inherit(&mut self, inherited: Option<NetworkRules>) -> Result<()> {
-        let Some(mut rules) = inherited else { return Ok(()) };
-        match &self.rules {
-            Some(own) if !own.enabled || own.allow.is_some() || own.deny.is_empty() => {
-                return Ok(());
-            }
-            Some(own) => {
-                rules.deny.retain(|entry| !own.deny.contains(entry));
-                rules.deny.extend_from_slice(&own.deny);
-            }
-            None => {}
-        }
+        let Some(inherited) = inherited else { return Ok(()) };
+        let rules = match self.rules.take() {
+            Some(own) => own.over(inherited),
+            None => inherited,
+        };
         check_rules(&rules)?;
         self.rules = Some(rules);
         Ok(())
