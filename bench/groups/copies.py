@@ -30,7 +30,7 @@ class Client:
         self.folder, self.peak_mib = folder, 0.0
 
     def call(self, *arguments: str) -> bytes:
-        command = [Path(sysconfig.get_path("scripts")) / "sandbank", *arguments]
+        command = [os.path.join(sysconfig.get_path("scripts"), "sandbank"), *arguments]
         pipe, none = subprocess.PIPE, subprocess.DEVNULL
         with subprocess.Popen(
             command,
