@@ -31,7 +31,8 @@ def readme_example():
         os.chdir(folder)
         Path("my-project").mkdir()
         Path("my-project/page").write_text("as it was")
-        rules = "fix:\n\techo broken >page; false\nupgrade:\n\ttouch new\ntest:\n\tcp page report.html\n"
+        rules = "fix:\n\techo broken >page; false\nupgrade:\n\ttouch new\n"
+        rules += "test:\n\tcp page report.html\n"
         Path("my-project/Makefile").write_text(rules)
         names = {}
         exec(example, names)
