@@ -8,9 +8,11 @@ use rustix::time::{ClockId, clock_gettime};
 /// Just below the 16 MiB buffer of each FUSE session, which is then resident only where it is
 /// used. Left alone, the threshold rises past that, and each mount costs the whole of it.
 const OWN_MAPPING_BYTES: libc::c_int = 15 << 20;
-const KEPT_AT_THE_TOP_BYTES: libc::c_int = 32 << 20;
+/// `malloc_trim` leaves the top of each arena but the first, so this times the number of arenas
+/// bounds the free memory that a server keeps at rest.
+const KEPT_AT_THE_TOP_BYTES: libc::c_int = 8 << 20;
 /// glibc's own limit is eight for each core.
-const ARENAS: libc::c_int = 16;
+const ARENAS: libc::c_int = 8;
 
 const INTERVAL: Duration = Duration::from_secs(5);
 /// With less processor time than this in an interval, the server counts as quiet.
