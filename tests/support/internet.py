@@ -93,6 +93,18 @@ class Internet:
             cleanup.callback(started[-1].communicate)
         assert all(servers.stdout.readline() == b"ready\n" for servers in started)
 
+    def serve(self, script, folder, cleanup):
+        """Runs a script of this folder as a far site, with the sites' certificate."""
+        program = Path(__file__).with_name(script)
+        site = subprocess.Popen(
+            [sys.executable, "-I", program, folder, self.site_certificate, self.site_key],
+            preexec_fn=self.far.enter,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+        )
+        cleanup.callback(site.communicate)
+        assert site.stdout.readline() == b"ready\n"
+
     def make_certificates(self):
         names = ",".join(f"DNS:{name}" for name in [*ZONE, BEYOND_PROXY])
         new = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256"

@@ -4,7 +4,6 @@ import json
 import os
 import secrets
 import subprocess
-import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -51,15 +50,7 @@ class KeyedSite:
         self.public_authority.write_text(self.authority)
         self.public_authority.chmod(0o644)
         (folder / "key").write_text(self.key)
-        program = Path(__file__).with_name("keyed_site.py")
-        server = subprocess.Popen(
-            [sys.executable, "-I", program, folder, internet.site_certificate, internet.site_key],
-            preexec_fn=internet.far.enter,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-        )
-        cleanup.callback(server.communicate)
-        assert server.stdout.readline() == b"ready\n"
+        internet.serve("keyed_site.py", folder, cleanup)
 
     def start_sandbank(self, start_server, config="", **options):
         """A server that trusts the site. Its `url` and `port` are those of a link to it."""

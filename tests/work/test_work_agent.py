@@ -2,9 +2,7 @@
 
 import contextlib
 import json
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -51,15 +49,7 @@ def internet(tmp_path):
     with contextlib.ExitStack() as cleanup:
         internet = Internet(tmp_path, cleanup)
         (tmp_path / "script.json").write_text(json.dumps({"key": KEY, "commands": COMMANDS}))
-        program = Path(__file__).parents[1] / "support/scripted_model.py"
-        model = subprocess.Popen(
-            [sys.executable, "-I", program, tmp_path, internet.site_certificate, internet.site_key],
-            preexec_fn=internet.far.enter,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-        )
-        cleanup.callback(model.communicate)
-        assert model.stdout.readline() == b"ready\n"
+        internet.serve("scripted_model.py", tmp_path, cleanup)
         yield internet
 
 
