@@ -260,6 +260,8 @@ class SandboxInfo:
     sudo: bool = True
     node: str | None = None
     """In a cluster: the node that has it."""
+    forked_from: str | None = None
+    """For a fork: the id of the sandbox that it was forked from."""
 
 
 def sandbox_info(reply: Reply) -> SandboxInfo:
@@ -291,6 +293,7 @@ def sandbox_info(reply: Reply) -> SandboxInfo:
         created=_time(reply["created_at_ms"]),
         expires=None if expires is None else _time(expires),
         snapshot=reply["snapshot"],
+        forked_from=reply.get("forked_from"),
         warnings=reply["warnings"],
         durable=reply.get("durable", False),
         track=reply.get("track", False),

@@ -64,6 +64,7 @@ class Estate:
             "name": ["hers-too", "hers"],
             "session": [session],
             "command": [self.command.id],
+            "step": [self.command.id],
             "upload": [upload],
             "operation": ["operation-1"],
             "port": ["8000"],

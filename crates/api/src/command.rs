@@ -97,6 +97,15 @@ pub enum CommandEvent {
     Error(crate::Error),
 }
 
+/// The end of what a command has printed so far.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct OutputTail {
+    /// Both outputs together. What is not UTF-8 becomes U+FFFD.
+    pub text: String,
+    /// How many bytes came before it.
+    pub omitted: u64,
+}
+
 /// Signals a command and all its children.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]

@@ -161,14 +161,17 @@ pub struct ForkSandbox {
     pub timeout: Option<f64>,
 }
 
-/// Two states to compare. Give either `to` or `sandbox`.
+/// Two states to compare. Give either `from` or `from_image`, and either `to` or `sandbox`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, IntoParams)]
 #[serde(default, deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 #[non_exhaustive]
 pub struct Compare {
-    /// The older snapshot, or the id of a sandbox for its files as they are now. Required.
+    /// The older snapshot, or the id of a sandbox for its files as they are now.
     pub from: String,
+    /// In place of `from`: the image, with no sandbox's changes.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub from_image: bool,
     /// The newer one, likewise.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub to: Option<String>,

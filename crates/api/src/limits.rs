@@ -35,6 +35,8 @@ pub const MAX_SKIPPED_LISTED: usize = 10_000;
 
 /// The output that the server keeps of each command, for replay.
 pub const OUTPUT_REPLAY_BYTES: usize = 4 * MIB;
+/// How much of a command's output its `tail` has.
+pub const OUTPUT_TAIL_BYTES: u64 = 128 << 10;
 /// Finished commands that a sandbox remembers.
 pub const MAX_FINISHED_COMMANDS: usize = 256;
 /// The output that a sandbox keeps of all its finished commands together.

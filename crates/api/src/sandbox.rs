@@ -253,6 +253,9 @@ pub struct SandboxInfo {
     pub lifetime: Lifetime,
     /// The snapshot that it started from.
     pub snapshot: Option<String>,
+    /// For a fork: the id of the sandbox that it was forked from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub forked_from: Option<String>,
     /// In a cluster: the node that has it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub node: Option<String>,

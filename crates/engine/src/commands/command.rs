@@ -7,9 +7,10 @@ use std::time::Instant;
 use futures_util::StreamExt;
 use parking_lot::Mutex;
 use rustix::process::Signal;
-use sandbank_api::{CommandInfo, Error, Result, TerminalSize};
+use sandbank_api::limits::OUTPUT_TAIL_BYTES;
+use sandbank_api::{CommandInfo, Error, OutputTail, Result, TerminalSize};
 
-use super::output::{OutputLog, OutputReader};
+use super::output::{OutputItem, OutputLog, OutputReader};
 use super::pipe::Pipe;
 use crate::machine::Processes;
 use crate::{Cancel, Source, blocking, unless_cancelled};
@@ -83,6 +84,26 @@ impl Command {
     /// Follows only what it prints from now on.
     pub fn new_output(&self) -> Result<OutputReader> {
         self.log.attach(self.log.length())
+    }
+
+    /// It waits for no more output.
+    pub async fn tail(&self) -> Result<OutputTail> {
+        let end = self.log.length();
+        let (mut omitted, mut bytes) = (end.saturating_sub(OUTPUT_TAIL_BYTES), Vec::new());
+        let mut reader = self.log.attach(omitted)?;
+        while omitted + (bytes.len() as u64) < end {
+            match reader.next().await {
+                OutputItem::Bytes(_, more) => bytes.extend(more),
+                OutputItem::Dropped(count) => {
+                    omitted += std::mem::take(&mut bytes).len() as u64 + count;
+                }
+                OutputItem::Ended(ended) => {
+                    ended?;
+                    break;
+                }
+            }
+        }
+        Ok(OutputTail { text: String::from_utf8_lossy(&bytes).into_owned(), omitted })
     }
 
     /// When its output ended, which its children can put off long past its exit.

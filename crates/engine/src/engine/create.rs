@@ -43,6 +43,7 @@ pub struct DoorOptions {
 
 /// What a fork takes from its original beyond what a request can say.
 struct Original {
+    id: String,
     /// A snapshot that is likely to be close to the one that the fork starts from.
     relative: Option<Snapshot>,
     /// In place of those of the snapshot and the image.
@@ -133,7 +134,7 @@ impl Engine {
         }));
         options.header_rules.get_or_insert(record.secrets.header_rules);
         let relative = record.base.as_ref().map(Snapshot::from);
-        let original = Original { relative, settings: record.settings };
+        let original = Original { id: record.id, relative, settings: record.settings };
         self.create_near(like, options, Some(original), cancel).await
     }
 
@@ -150,13 +151,14 @@ impl Engine {
         let copies = std::mem::take(&mut request.copies);
         let asked = Asked { user: request.user.is_some(), cwd: request.cwd.is_some() };
         let (defers_services, is_fork) = (request.defer_services, original.is_some());
+        let forked_from = original.as_ref().map(|it| it.id.clone());
         let (relative, settings) = original.map(|it| (it.relative, it.settings)).unzip();
         let relative = relative.flatten();
         let (mut record, base_image) = self.new_record(request, settings, cancel).await?;
         let TemplateSettings { user, cwd, services, .. } = &record.settings;
         let has_set_up =
             set_up.is_some() || user.is_some() || cwd.is_some() || !services.is_empty();
-        (record.notes, record.is_half_made) = (notes, has_set_up);
+        (record.notes, record.is_half_made, record.forked_from) = (notes, has_set_up, forked_from);
         record.secrets.header_rules = header_rules.unwrap_or_default();
         record.mounts = self.check_mounts(mounts, &record, cancel).await?;
         let relative = self.start_with(copies, &mut record, cancel).await?.or(relative);
@@ -324,6 +326,7 @@ fn new_record(
         head: base.as_ref().map(|base| base.info.id.clone()),
         base: base.map(Into::into),
         layers: Vec::new(),
+        forked_from: None,
         lineage: None,
         links: Vec::new(),
         restoring: None,

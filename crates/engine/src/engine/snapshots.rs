@@ -69,8 +69,11 @@ impl SnapshotAccess {
     /// Both sides of a comparison whose `to` is set, and what neither may be asked about. Its
     /// relative paths then start where the newer side's do.
     fn sides(&self, request: &mut Compare) -> Result<(View, View, Exclusions)> {
-        let (from, old, base_image) = self.view_with_image(&request.from)?;
-        let to = self.find(request.to.as_deref().unwrap_or_default())?;
+        let to = request.to.as_deref().unwrap_or_default();
+        let (from, old, base_image) =
+            self.view_with_image(if request.from_image { to } else { &request.from })?;
+        let (old, to) =
+            (if request.from_image { old.with_root(None) } else { old }, self.find(to)?);
         base_image.require_carries(&to.info)?;
         for path in request.paths.iter_mut().chain(&mut request.root) {
             *path = path.clone().starting_at(to.info.settings.cwd.as_ref());
@@ -185,7 +188,15 @@ impl Engine {
         Ok([self.older_side(request, cancel).await?, present_of(&newer, cancel).await?])
     }
 
-    async fn older_side(&self, Compare { from, .. }: &Compare, cancel: &Cancel) -> Result<String> {
+    async fn older_side(
+        &self,
+        Compare { from, from_image, .. }: &Compare,
+        cancel: &Cancel,
+    ) -> Result<String> {
+        if *from_image {
+            let both = || Error::invalid("give either from or from_image");
+            return from.is_empty().then(String::new).ok_or_else(both);
+        }
         match is_sandbox_id(from) {
             true => present_of(&*self.find(from).await?, cancel).await,
             false => Ok(self.snapshot_info(from.clone()).await?.id),

@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use sandbank_api::{LogEntry, RawPath, ReadLog, Result};
+use sandbank_api::{Error, LogEntry, RawPath, ReadLog, Result};
 use sandbank_history::{Exclusions, Scope};
 use sandbank_store::Snapshot;
 
 use super::History;
 use super::tip::list_changes;
 use crate::log::{ChangeList, cut};
-use crate::record::{Span, Step};
+use crate::record::{Position, Span, Step};
 use crate::tenant::Viewer;
 use crate::{blocking, joined};
 
@@ -24,7 +24,27 @@ impl History {
                 .await?;
         }
         let history = Arc::clone(self);
-        blocking(move || history.page(&request, path.as_ref())).await
+        blocking(move || {
+            let end = request.older_than.as_ref().map(|id| history.log.step(id)).transpose()?;
+            history.page(end.as_ref().map(Step::position), &request, path.as_ref())
+        })
+        .await
+    }
+
+    /// As the log has it, with no new look at the files.
+    pub async fn read_step(
+        self: &Arc<Self>,
+        id: String,
+        max_changes: Option<u64>,
+    ) -> Result<LogEntry> {
+        let (history, mut request) = (Arc::clone(self), ReadLog::default());
+        (request.limit, request.max_changes) = (Some(1), max_changes);
+        blocking(move || {
+            let just_after = (history.log.step(&id)?.entry.at_ms, format!("{id} "));
+            let found = history.page(Some(just_after), &request, None)?.pop();
+            found.ok_or_else(|| Error::internal(format!("the step {id} cannot be read")))
+        })
+        .await
     }
 
     /// Without a tip, no step has begun, so nothing can have changed a file.
@@ -34,10 +54,14 @@ impl History {
         Ok(tip.is_some_and(|tip| self.unmoved().is_none_or(|now| now.root != tip.root)))
     }
 
-    fn page(&self, request: &ReadLog, path: Option<&RawPath>) -> Result<Vec<LogEntry>> {
-        let end = request.older_than.as_ref().map(|id| self.log.step(id)).transpose()?;
+    fn page(
+        &self,
+        end: Option<Position>,
+        request: &ReadLog,
+        path: Option<&RawPath>,
+    ) -> Result<Vec<LogEntry>> {
         let with_changes = path.is_some() || request.max_changes != Some(0);
-        let mut steps = self.log.before(end.as_ref().map(Step::position), with_changes);
+        let mut steps = self.log.before(end, with_changes);
         let mut page = Vec::new();
         while request.limit.is_none_or(|limit| (page.len() as u64) < limit)
             && let Some(Step { mut entry, spans }) = steps.next().transpose()?

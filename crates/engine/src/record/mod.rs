@@ -43,6 +43,8 @@ pub struct Record {
     /// The snapshot that it started from, and the layers that show it, top first.
     pub base: Option<Base>,
     pub layers: Vec<String>,
+    #[serde(default)]
+    pub forked_from: Option<String>,
     /// The parent of its next snapshot.
     pub head: Option<String>,
     /// Once a merge or a restore has changed it. Until then it follows from `base`.

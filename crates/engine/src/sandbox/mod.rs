@@ -199,6 +199,7 @@ impl Sandbox {
             created_at_ms: record.created_at_ms,
             expires_at_ms: record.expires_at_ms,
             snapshot: record.base.as_ref().map(|base| base.info.id.clone()),
+            forked_from: record.forked_from.clone(),
             node: self.services.settings.node.as_ref().map(|node| node.name.clone()),
             warnings: [&record.warnings[..], &self.start_warnings.lock()].concat(),
         }

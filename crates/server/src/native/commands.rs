@@ -6,7 +6,9 @@ use futures_util::StreamExt;
 use futures_util::stream::{iter, unfold};
 use sandbank_api::frame::{self, FrameKind, MEDIA_TYPE};
 use sandbank_api::limits::KEEPALIVE_INTERVAL;
-use sandbank_api::{CommandEvent, CommandInfo, Error, SignalCommand, StartCommand, TerminalSize};
+use sandbank_api::{
+    CommandEvent, CommandInfo, Error, OutputTail, SignalCommand, StartCommand, TerminalSize,
+};
 use sandbank_engine::{Output, OutputItem, OutputReader};
 use serde::Deserialize;
 use tokio::sync::oneshot;
@@ -23,6 +25,7 @@ pub fn routes() -> Routes {
         .routes(Node::OfSandbox, routes!(run_command))
         .routes(Node::OfSandbox, routes!(get_command))
         .routes(Node::OfSandbox, routes!(read_output))
+        .routes(Node::OfSandbox, routes!(read_tail))
         .routes(Node::OfSandbox, routes!(send_stdin))
         .routes(Node::OfSandbox, routes!(signal_command))
         .routes(Node::OfSandbox, routes!(resize_terminal))
@@ -112,6 +115,12 @@ async fn read_output(
     Query(Replay { offset }): Query<Replay>,
 ) -> Result<Response, Failure> {
     Ok(frames(command.info(), command.output(offset)?))
+}
+
+/// Gives the last 128 KiB of a command's output so far, and waits for no more.
+#[utoipa::path(get, path = "/commands/{command}/tail", responses((status = OK, body = OutputTail)))]
+async fn read_tail(OnCommand(command): OnCommand) -> Reply<OutputTail> {
+    Ok(Json(command.tail().await?))
 }
 
 /// Sends the body to a command's standard input.

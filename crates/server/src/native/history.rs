@@ -10,6 +10,8 @@ use sandbank_api::{
     SandboxInfo, SnapshotInfo, TakeSnapshot,
 };
 use sandbank_engine::Engine;
+use serde::Deserialize;
+use utoipa::IntoParams;
 use utoipa_axum::routes;
 
 use super::extract::{Document, Id, InSandbox, Query, Tracked};
@@ -24,8 +26,17 @@ pub fn routes() -> Routes {
         .routes(Node::OfSandbox, routes!(restore))
         .routes(Node::OfSandbox, routes!(fork))
         .routes(Node::OfSandbox, routes!(log))
+        .routes(Node::OfSandbox, routes!(step))
         .routes(Node::OfSandboxInQuery("sandbox"), routes!(diff))
         .routes(Node::OfSandboxInQuery("sandbox"), routes!(patch))
+}
+
+#[derive(Default, Deserialize, IntoParams)]
+#[serde(default, deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+struct ReadStep {
+    /// List at most this many changes. `change_count` counts them all.
+    max_changes: Option<u64>,
 }
 
 /// Takes a snapshot of a sandbox's files. It is durable when this answers.
@@ -66,6 +77,16 @@ async fn log(
     Query(request): Query<ReadLog>,
 ) -> Reply<Vec<LogEntry>> {
     Ok(Json(sandbox.history.read_log(request).await?))
+}
+
+/// Describes one step of a sandbox's log.
+#[utoipa::path(get, path = "/sandboxes/{sandbox}/log/{step}", params(ReadStep), responses((status = OK, body = LogEntry)))]
+async fn step(
+    InSandbox(sandbox): InSandbox,
+    Id(step): Id,
+    Query(ReadStep { max_changes }): Query<ReadStep>,
+) -> Reply<LogEntry> {
+    Ok(Json(sandbox.history.read_step(step, max_changes).await?))
 }
 
 /// Streams the paths that differ between two states, one line of JSON for each.
