@@ -107,8 +107,10 @@ class Proxy:
                 threading.Thread(target=self._serve, args=(client,), daemon=True).start()
 
     def _serve(self, client):
-        address = ("127.0.0.1", self.server.port)
-        with client, contextlib.suppress(OSError), socket.create_connection(address) as upstream:
+        path = self.server.url.removeprefix("unix://") if "unix:" in self.server.url else None
+        upstream = socket.socket(socket.AF_UNIX if path else socket.AF_INET)
+        with client, upstream, contextlib.suppress(OSError):
+            upstream.connect(path or ("127.0.0.1", self.server.port))
             connection = _Connection(self, client, upstream)
             self._connections.add(connection)
             replies = threading.Thread(target=connection.pump, args=(True,), daemon=True)
@@ -126,7 +128,8 @@ class _Connection:
         self.trap = None
         self.sprung = []
         for end in (client, upstream):
-            end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if end.family != socket.AF_UNIX:
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def cut(self):
         for end in (self.client, self.upstream):

@@ -3,9 +3,10 @@
 const KEY = "sandbank-key";
 
 export class ApiError extends Error {
-  constructor({ code, message }) {
+  constructor({ code, message, paths }) {
     super(message);
     this.code = code;
+    this.paths = paths;
   }
 }
 

@@ -1,88 +1,137 @@
-// The files that differ between two snapshots, and how.
+// A list of changed paths. Source comes first, and noise and crowded folders are folded.
 
-import { collect, head, route } from "./api.js";
-import { button, h, hint, later } from "./dom.js";
-import { shown } from "./format.js";
-import { isPicture, picture, preview } from "./preview.js";
+import { difference } from "./diff.js";
+import { button, fill, h, hint, later, problem } from "./dom.js";
+import { counted } from "./format.js";
+import { paged } from "./paged.js";
+import { short, some } from "./words.js";
 
-const MOST_PATHS = 500;
-const OPEN_UP_TO = 4;
-const PATCH_BYTES = 512 * 1024;
+const [FIRST_PATHS, MOST_PATHS] = [5000, 100_000];
+const [OPEN_UP_TO, FILTER_FROM, FOLD_FROM, FOLDER_FROM, PAGE] = [4, 10, 25, 6, 100];
+const NOISE = {
+  git: "git",
+  cache: "cache",
+  temporary: "temporary",
+  log: "logs",
+  ignored: "ignored",
+};
 
-/** A patch's hunks, with the numbers of their lines on both sides. */
-function hunks(patch) {
-  const rows = [];
-  let numbers;
-  for (const line of patch.split("\n").slice(0, -1)) {
-    const start = /^@@ -(\d+)\S* \+(\d+)/.exec(line);
-    if (start) {
-      if (numbers) rows.push(h("tr.gap", h("td", { colSpan: 3 }, "⋯")));
-      numbers = [Number(start[1]), Number(start[2])];
-    } else if (numbers && /^[-+ ]/.test(line)) {
-      const style = { "+": ".plus", "-": ".minus", " ": "" }[line[0]];
-      const [old, now] = [line[0] !== "+" && numbers[0]++, line[0] !== "-" && numbers[1]++];
-      rows.push(h(`tr${style}`, h("th", old), h("th", now), h("td", line)));
-    }
-  }
-  return rows;
+const parent = (path) => path.slice(0, path.lastIndexOf("/"));
+
+/** A folder that came or went with its content needs no row of its own. */
+function withoutImplied(items) {
+  const parents = new Set(items.map(({ path }) => parent(path)));
+  return items.filter(({ path, kind }) => kind === "modified" || !parents.has(path));
 }
 
-async function difference(from, to, { path, kind }) {
-  if (!from) return preview(route("snapshots", to), path);
-  if (isPicture(path)) {
-    const side = async (label, snapshot) =>
-      h("figure", await picture(route("snapshots", snapshot), path), h("figcaption", label));
-    const sides = [
-      kind !== "added" && side("Before", from),
-      kind !== "removed" && side("After", to),
-    ];
-    return h(".sides", await Promise.all(sides));
-  }
-  const { blob, more } = await head("patch", PATCH_BYTES, {
-    query: { from, to, root: "/", paths: path, brief: true },
+/** Groups changes by the name that follows the deepest folder which holds them all. */
+function byFolder(items) {
+  let top = parent(items[0].path);
+  while (!items.every(({ path }) => path.startsWith(`${top}/`))) top = parent(top);
+  return Map.groupBy(items, ({ path }) => `${top}/${path.slice(top.length + 1).split("/")[0]}`);
+}
+
+/** Builds its content when it is first opened. */
+function expandable(style, line, content, open = false) {
+  const details = h(`details${style}`, { open }, h("summary.line", line));
+  details.ontoggle = () => details.children.length === 1 && details.append(content());
+  return details;
+}
+
+/**
+ * The changes between the snapshots `from` and `to` of the sandbox `id`, which `load` lists as
+ * `compared` does. `actions` maps a label to what is done with a path.
+ */
+export function changes({ id, from, to, load, actions, none = "No file changed." }) {
+  const [list, rest] = [h(".changes"), h("")];
+  const filter = h("input.filter", {
+    type: "search",
+    placeholder: "Filter paths",
+    ariaLabel: "Filter paths",
   });
-  const patch = await blob.text();
-  const rows = hunks(patch);
-  if (rows.length)
-    return [h(".scroll", h("table.diff", h("tbody", rows))), more && hint("The rest is cut.")];
-  if (patch.includes("(a binary file)")) return hint("It is not text.");
-  return hint(shown(patch.match(/^(#|old mode|new mode).*/gm)?.join("; ") ?? "No line differs."));
-}
+  let [found, most] = [undefined, FIRST_PATHS];
 
-async function paths(from, to) {
-  if (from) return collect("diff", "change", MOST_PATHS, { query: { from, to, brief: true } });
-  const query = { path: "/workspace", depth: 100 };
-  const { items, more } = await collect(
-    route("snapshots", to, "files", "list"),
-    "entry",
-    MOST_PATHS,
-    { query },
-  );
-  return { items: items.map(({ path, kind }) => ({ path, kind: "added", file_kind: kind })), more };
-}
+  const buttons = (path) =>
+    Object.entries(actions || {}).map(([label, act]) => button(label, () => act(path), ".quiet"));
 
-/** With no `from`, all of the workspace counts as new. `undo` takes a path. */
-export function changes(from, to, undo) {
+  function row(change, isOpen) {
+    const { path, kind, file_kind } = change;
+    const history = `#/${id}/timeline?${new URLSearchParams({ path })}`;
+    const line = [
+      h(`span.kind.${kind}`, kind),
+      h("code", short(path), file_kind === "directory" && "/"),
+      id && h("a", { href: history }, "History"),
+      buttons(path),
+    ];
+    const content = () => later(() => difference(from, to, change));
+    return expandable(".change", line, content, isOpen && kind !== "removed");
+  }
+
+  function fold(label, name, items, path) {
+    const count = h("span.hint", counted(items.length, "path"));
+    // An action takes the whole folder, and a filter may be hiding some of it.
+    const line = [
+      h("span.kind", label),
+      h("code", name),
+      count,
+      path && !filter.value && buttons(path),
+    ];
+    return expandable(".fold", line, () => h(".folded", rows(items)));
+  }
+
+  function rows(items, isOpen = false) {
+    if (items.length < FOLD_FROM) return items.map((change) => row(change, isOpen));
+    const [folds, single] = [[], []];
+    for (const [path, group] of byFolder(items)) {
+      const inside = group.filter((change) => change.path !== path);
+      const isFolded = inside.length >= FOLDER_FROM;
+      if (isFolded) folds.push(() => fold("folder", `${short(path)}/`, inside, path));
+      for (const change of group)
+        if (!isFolded || change.path === path) single.push(() => row(change, false));
+    }
+    const element = h("");
+    return [element, paged(element, [...folds, ...single], PAGE, (build) => build())];
+  }
+
+  function show() {
+    const wanted = filter.value.trim().toLowerCase();
+    const all = withoutImplied(found.items);
+    const items = all.filter(({ path }) => short(path).toLowerCase().includes(wanted));
+    const isFew = wanted && items.length < FOLD_FROM;
+    const kinds = Map.groupBy(items, ({ noise }) => (isFew ? undefined : noise?.kind));
+    const source = kinds.get(undefined) ?? [];
+    const noise = [...kinds].filter(([kind]) => kind);
+    const tops = (group) => some([...new Set(group.map(({ noise }) => noise.top))], 3);
+    fill(
+      list,
+      rows(source, source.length <= OPEN_UP_TO && !wanted),
+      noise.map(([kind, group]) => fold(NOISE[kind] ?? kind, tops(group), group)),
+    );
+    filter.hidden = all.length < FILTER_FROM;
+    const cut = `Only the first ${counted(found.items.length, "path")} are listed.`;
+    fill(
+      rest,
+      !items.length && hint(all.length ? "No path matches the filter." : none),
+      found.more &&
+        h(".actions", hint(cut), most < MOST_PATHS && button("List more", loadAll, ".quiet")),
+    );
+  }
+
+  async function loadAll() {
+    most = MOST_PATHS;
+    found = await load(most);
+    show();
+  }
+
+  filter.oninput = () => {
+    show();
+    if (found.more && most < MOST_PATHS) loadAll().catch((error) => fill(rest, problem(error)));
+  };
+  // In a dialog, Enter would say yes.
+  filter.onkeydown = (event) => event.key !== "Enter";
   return later(async () => {
-    const { items, more } = await paths(from, to);
-    const rows = items.map((change) => {
-      const isFolder = change.file_kind === "directory";
-      const name = h("code", shown(change.path.replace(/^\/workspace\//, "")), isFolder && "/");
-      const parts = [
-        h(`span.kind.${change.kind}`, change.kind),
-        name,
-        from && button("Undo", () => undo(change.path), ".quiet"),
-      ];
-      if (isFolder) return h(".change", h(".line", parts));
-      const details = h("details.change", h("summary.line", parts));
-      details.ontoggle = () => {
-        if (details.children.length === 1)
-          details.append(later(() => difference(from, to, change)));
-      };
-      details.open = Boolean(from) && items.length <= OPEN_UP_TO && change.kind !== "removed";
-      return details;
-    });
-    if (!rows.length) return hint("No file changed.");
-    return [h(".changes", rows), more && hint(`Only the first ${MOST_PATHS} paths are shown.`)];
+    found = await load(most);
+    show();
+    return h(".review", filter, list, rest);
   });
 }

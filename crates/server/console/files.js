@@ -78,7 +78,9 @@ export function filesTab(id, signal, query) {
     chosen = entry;
     const save = () => download(`${owner}/files/content`, { path: entry.path }, shown(entry.name));
     const facts = hint(`${size(entry.size)} · ${shown(entry.owner)} · ${entry.mode.toString(8)}`);
-    const top = h(".bar", h("", h("h2", shown(entry.name)), facts), button("Download", save));
+    const past = `#/${id}/timeline?${new URLSearchParams({ path: entry.path })}`;
+    const actions = h(".actions", h("a", { href: past }, "History"), button("Download", save));
+    const top = h(".bar", h("", h("h2", shown(entry.name)), facts), actions);
     fill(
       pane,
       top,

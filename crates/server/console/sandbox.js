@@ -2,14 +2,24 @@
 
 import { get, route } from "./api.js";
 import { fill, follow, h, reconcile, sentence } from "./dom.js";
+import { forksTab } from "./family.js";
 import { filesTab } from "./files.js";
+import { sandboxLink } from "./fork.js";
 import { age, nameOf, shown } from "./format.js";
 import { mountsTab } from "./mounts.js";
 import { actions, badge, usage } from "./sandboxes.js";
+import { changesTab } from "./since.js";
 import { terminalTab } from "./terminal.js";
 import { timelineTab } from "./timeline.js";
 
-const TABS = { timeline: timelineTab, files: filesTab, mounts: mountsTab, terminal: terminalTab };
+const TABS = {
+  timeline: timelineTab,
+  changes: changesTab,
+  forks: forksTab,
+  files: filesTab,
+  mounts: mountsTab,
+  terminal: terminalTab,
+};
 
 export function sandboxPage(id, tab, query, signal) {
   if (!Object.hasOwn(TABS, tab)) tab = "timeline";
@@ -21,10 +31,12 @@ export function sandboxPage(id, tab, query, signal) {
   }
 
   function bar(sandbox) {
+    const { forked_from } = sandbox;
+    const origin = forked_from && h("small.origin", " fork of ", sandboxLink(forked_from));
     const leave = () => (location.hash = "#/");
     return h(
       ".bar",
-      h("h1", nameOf(sandbox), " ", badge(sandbox.state)),
+      h("h1", nameOf(sandbox), " ", badge(sandbox.state), origin),
       actions(sandbox, refresh, leave),
     );
   }

@@ -2,15 +2,12 @@
 
 import { get, post, request, route } from "./api.js";
 import { button, dialog, empty, field, fill, follow, h, hint, reconcile } from "./dom.js";
+import { fork } from "./fork.js";
 import { age, counted, nameOf, shown, size } from "./format.js";
 
 const PAGE = 50;
 
 export const badge = (state) => h(`span.badge.${state}`, state);
-
-export async function fork(id, snapshot) {
-  location.hash = `#/${(await post(route("sandboxes", id, "fork"), { snapshot })).id}`;
-}
 
 export function actions(sandbox, changed, deleted = changed) {
   const path = route("sandboxes", sandbox.id);

@@ -22,6 +22,9 @@ pub fn router() -> Routes {
         "api.js" "changes.js" "dom.js" "files.js" "format.js" "icon.svg" "keyboard.js" "main.js"
         "mounts.js" "preview.js" "sandbox.js" "sandboxes.js" "style.css" "terminal.js"
         "timeline.js" "uploads.js"
+        // Reviewing.
+        "compared.js" "diff.js" "entry.js" "family.js" "fork.js" "lines.js" "log.js" "output.js"
+        "paged.js" "review.css" "since.js" "toolbar.js" "undo.js" "words.js"
     );
     let all = files.into_iter().chain([("/", include_str!("../console/index.html"))]);
     all.fold(Routes::new(), |router, (path, text)| {

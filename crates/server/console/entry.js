@@ -1,0 +1,119 @@
+// One entry of a timeline: a line that says what it was, and below it all that it did.
+
+import { get, post, route } from "./api.js";
+import { changes } from "./changes.js";
+import { IMAGE, compared, mountsOf, present } from "./compared.js";
+import { button, h, hint, later, sentence } from "./dom.js";
+import { fork, sandboxLink } from "./fork.js";
+import { counted, shown, when } from "./format.js";
+import { sidesOf } from "./log.js";
+import { output } from "./output.js";
+import { restore, undo } from "./undo.js";
+import { some, title, uncovered } from "./words.js";
+
+function outcome({ command, running }) {
+  if (running) return h("span.badge.running", "running");
+  if (!command) return null;
+  const { exit } = command;
+  if (!exit) return h("span.badge", "its end was not seen");
+  const causes = [
+    exit.timed_out && "timed out",
+    exit.out_of_memory && "out of memory",
+    exit.interrupted && "interrupted",
+    exit.signal === 9 && "killed",
+  ];
+  const text = causes.find(Boolean) ?? `exit ${exit.code}`;
+  return h(exit.code ? "span.badge.failed" : "span.badge", text);
+}
+
+function badges(entry, isUndone) {
+  const { change_count, contacted, refused, gap } = entry;
+  return h(
+    "span.badges",
+    isUndone && h("span.badge.paused", "undone"),
+    gap && h("span.badge.failed", "not recorded"),
+    contacted?.length > 0 && h("span.badge", counted(contacted.length, "host")),
+    refused?.length > 0 && h("span.badge.failed", `${refused.length} refused`),
+    change_count > 0 && h("span.badge.changed", counted(change_count, "change")),
+    outcome(entry),
+  );
+}
+
+function files(entry, { id, path, refresh }) {
+  const { kind, before, gap, change_count } = entry;
+  if (kind === "snapshot" || kind === "origin") return null;
+  if (gap) return h("p.warning", `Its changes were not recorded: ${shown(gap.message)}`);
+  if (!before) return hint("It was not tracked, so its changes count among the untracked ones.");
+  if (change_count === 0)
+    return hint(entry.running ? "No file changed so far." : "No file changed.");
+
+  // Others may have changed files between its two snapshots, so its own list counts.
+  async function own(most) {
+    const step = await get(route("sandboxes", id, "log", entry.id), {
+      query: { max_changes: most },
+    });
+    return { items: step.changes, more: step.change_count > step.changes.length };
+  }
+
+  return later(async () => {
+    const now = entry.after ? null : await present(id);
+    const [from, to, isStep] = [before, now?.id ?? entry.after, kind !== "untracked"];
+    const actions = isStep
+      ? !now && { Undo: (file) => undo(id, entry.id, file).then(refresh) }
+      : from !== IMAGE && { Restore: (file) => restore(id, from, file).then(refresh) };
+    const load = isStep && !path ? own : compared(from, to, path);
+    return [changes({ id, from, to, load, actions }), !isStep && now && uncovered(mountsOf(now))];
+  });
+}
+
+function remarks({ contacted, refused, overlaps, uncovered: mounts, change_count, kind }) {
+  const hosts = (label, names, style) =>
+    names?.length > 0 && h(`p.hosts${style}`, `${label}: `, h("code", some(names, Infinity)));
+  return [
+    hosts("Contacted", contacted, ""),
+    hosts("Refused", refused, ".bad"),
+    uncovered(mounts),
+    kind === "command" &&
+      change_count > 0 &&
+      overlaps.length > 0 &&
+      hint(
+        `It ran beside ${counted(overlaps.length, "other step")}, whose changes may show here too.`,
+      ),
+  ];
+}
+
+function buttons(entry, { id, path, refresh }) {
+  const { before, after } = sidesOf(entry);
+  const act = (label, action, style = ".quiet") =>
+    button(label, () => action().then(refresh), style);
+  const stop = () => post(route("sandboxes", id, "commands", entry.id, "signal"));
+  const back = (side, snapshot) =>
+    act(sentence(`restore ${path ? "it " : ""}to ${side}`), () => restore(id, snapshot, path));
+  const since = before && (before === after ? "here" : "before");
+  return h(
+    ".actions",
+    entry.running && entry.command && act("Stop", stop, ".bad"),
+    !path && entry.change_count > 0 && after && act("Undo this step", () => undo(id, entry.id), ""),
+    since === "before" && before !== IMAGE && back("before", before),
+    after && [back("here", after), button("Fork from here", () => fork(id, after), ".quiet")],
+    after && h("a", { href: `#/${id}/changes?from=${after}` }, "Changes since"),
+  );
+}
+
+/** `page` is what the entries of one timeline share. */
+export function entryItem(entry, isUndone, page) {
+  const { at_ms, command } = entry;
+  const time = h("time", at_ms && when(at_ms));
+  if (at_ms) time.title = new Date(at_ms).toLocaleString();
+  const name = h("span.title", title(entry, page.entries, sandboxLink));
+  const details = h("details", h("summary", name, badges(entry, isUndone), time));
+  details.ontoggle = () => {
+    page.opened.set(entry.id, details.open);
+    details.querySelector(".entry")?.remove();
+    if (!details.open) return;
+    const printed = command && !page.path && output(page.id, entry, page.signal);
+    details.append(h(".entry", printed, files(entry, page), remarks(entry), buttons(entry, page)));
+  };
+  details.open = page.opened.get(entry.id) ?? false;
+  return h(`li.${entry.kind}${isUndone ? ".undone" : ""}`, details);
+}
