@@ -32,12 +32,14 @@ def test_noise_and_crowded_folders_are_folded_and_paths_are_filtered(page, step,
     entry = step("true", f"{script}; echo code >src/main.c")
     expect(paths(entry)).to_have_text(["src/main.c"])
     folds = entry.locator(".fold")
-    expect(folds.locator("summary")).to_contain_text(["a/150 paths", ".git600 paths"])
+    expect(folds.locator("summary")).to_contain_text(["a/150 paths", ".git602 paths"])
     expect(paths(opened(folds.first))).to_have_count(100)
     press(entry, "Show more")
     expect(paths(folds.first)).to_have_count(150)
     entry.get_by_label("Filter paths").fill("OBJECTS/599")
     expect(paths(entry)).to_have_text([".git/objects/599"])
+    press(opened(change(entry, ".git/objects/599")), "Show the file")
+    expect(change(entry, ".git/objects/599")).to_contain_text("The file is empty.")
     entry.get_by_label("Filter paths").fill("")
     press(folds.first, "Undo")
     expect(page.locator("li.undo")).to_have_count(1)
@@ -75,6 +77,7 @@ def test_what_has_no_lines_is_said_in_words(step):
     touch -d 2020-01-01 touched empty
     chmod 600 private; chmod 700 folder; printf '\0bc' >binary; mkfifo pipe"""
     entry = step(before, script)
+    press(entry, "Open all")
     for path, words in {
         "link": "It was a symlink to old, and is now a symlink to new.",
         "new-link": "It is a symlink to link.",
@@ -89,7 +92,7 @@ def test_what_has_no_lines_is_said_in_words(step):
         "pipe": "It is a named pipe.",
         "binary": "A binary file of 2 B before, and 3 B after.",
     }.items():
-        expect(opened(change(entry, path)).locator(".hint").first).to_have_text(words)
+        expect(change(entry, path).locator(".hint").first).to_have_text(words)
     assert entry.locator("tr").count() == 0 and "#" not in entry.locator(".changes").inner_text()
     press(change(entry, "to-link"), "Show the file")
     expect(change(entry, "to-link").locator("pre")).to_have_text("1")

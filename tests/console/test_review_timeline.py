@@ -7,10 +7,10 @@ import pytest
 from playwright.sync_api import expect
 
 from sandbank import Network, Sandbox, Volume
-from support import Proxy
+from support import Proxy, wait_until
 from support.browser import ATTACK, open_console, press
 from support.cli import Cli
-from support.data import is_running, sh
+from support.data import is_running, names, sh
 from support.internet import Internet
 from support.review import change, entry, opened, paths
 
@@ -56,6 +56,16 @@ def test_changes_that_no_command_owns_have_entries_too(page, visit, server):
         expect(page.locator(".notice")).to_have_count(0)
         sh(box, "touch tracked")
         expect(change(page.locator(".timeline"), "late")).to_have_count(1)
+
+
+def test_a_leftover_process_has_an_entry_which_a_stopped_sandbox_still_shows(page, visit, box):
+    box.run("(sleep 1; echo 1 >stray) &>/dev/null &")
+    wait_until(lambda: "stray" in names(box))
+    box.stop()
+    for tab in ["timeline", "changes"]:
+        visit(tab)
+        expect(page.locator(".plus td")).to_have_text(["+1"])
+    assert box.info().state == "stopped"
 
 
 def test_mounts_that_are_not_covered_are_named(page, visit, server):

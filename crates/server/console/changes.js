@@ -49,6 +49,9 @@ export function changes({ id, from, to, load, actions, none = "No file changed."
     placeholder: "Filter paths",
     ariaLabel: "Filter paths",
   });
+  const open = () => list.querySelectorAll(".change").forEach((row) => (row.open = true));
+  const [sums, openAll] = [hint(), button("Open all", open, ".quiet")];
+  const bar = h(".actions", filter, sums, openAll);
   let [found, most] = [undefined, FIRST_PATHS];
 
   const buttons = (path) =>
@@ -60,8 +63,7 @@ export function changes({ id, from, to, load, actions, none = "No file changed."
     const line = [
       h(`span.kind.${kind}`, kind),
       h("code", short(path), file_kind === "directory" && "/"),
-      id && h("a", { href: history }, "History"),
-      buttons(path),
+      h(".links", id && h("a", { href: history }, "History"), buttons(path)),
     ];
     const content = () => later(() => difference(from, to, change));
     return expandable(".change", line, content, isOpen && kind !== "removed");
@@ -74,9 +76,9 @@ export function changes({ id, from, to, load, actions, none = "No file changed."
       h("span.kind", label),
       h("code", name),
       count,
-      path && !filter.value && buttons(path),
+      path && !filter.value && h(".links", buttons(path)),
     ];
-    return expandable(".fold", line, () => h(".folded", rows(items)));
+    return expandable(".fold", line, () => h(".folded", rows(withoutImplied(items))));
   }
 
   function rows(items, isOpen = false) {
@@ -95,25 +97,28 @@ export function changes({ id, from, to, load, actions, none = "No file changed."
 
   function show() {
     const wanted = filter.value.trim().toLowerCase();
-    const all = withoutImplied(found.items);
-    const items = all.filter(({ path }) => short(path).toLowerCase().includes(wanted));
+    const items = found.items.filter(({ path }) => short(path).toLowerCase().includes(wanted));
     const isFew = wanted && items.length < FOLD_FROM;
     const kinds = Map.groupBy(items, ({ noise }) => (isFew ? undefined : noise?.kind));
-    const source = kinds.get(undefined) ?? [];
+    const source = withoutImplied(kinds.get(undefined) ?? []);
     const noise = [...kinds].filter(([kind]) => kind);
     const tops = (group) => some([...new Set(group.map(({ noise }) => noise.top))], 3);
+    const isShort = source.length <= OPEN_UP_TO;
     fill(
       list,
-      rows(source, source.length <= OPEN_UP_TO && !wanted),
+      rows(source, isShort && !wanted),
       noise.map(([kind, group]) => fold(NOISE[kind] ?? kind, tops(group), group)),
     );
-    filter.hidden = all.length < FILTER_FROM;
+    bar.hidden = isShort && found.items.length < FILTER_FROM;
+    openAll.hidden = isShort;
+    const byKind = [...Map.groupBy(source, ({ kind }) => kind)];
+    fill(sums, byKind.map(([kind, { length }]) => `${length.toLocaleString()} ${kind}`).join(", "));
     const cut = `Only the first ${counted(found.items.length, "path")} are listed.`;
+    const more = most < MOST_PATHS && button("List more", loadAll, ".quiet");
     fill(
       rest,
-      !items.length && hint(all.length ? "No path matches the filter." : none),
-      found.more &&
-        h(".actions", hint(cut), most < MOST_PATHS && button("List more", loadAll, ".quiet")),
+      !items.length && hint(wanted ? "No path matches the filter." : none),
+      found.more && h(".actions", hint(cut), more),
     );
   }
 
@@ -132,6 +137,6 @@ export function changes({ id, from, to, load, actions, none = "No file changed."
   return later(async () => {
     found = await load(most);
     show();
-    return h(".review", filter, list, rest);
+    return h(".review", bar, list, rest);
   });
 }

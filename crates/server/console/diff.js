@@ -88,9 +88,14 @@ async function content(from, to, path, [old, now], isAsked) {
     has("its new extended attributes") && "Its extended attributes changed.",
     has("a binary file") && `A binary file of ${sizes}${old && now ? " after" : ""}.`,
     tooLarge && `It is ${tooLarge[1]}, which is too large to compare.`,
-    has("it is git's own") && "Git's own files are not compared by line.",
   ];
-  const parts = [...notes.filter(Boolean).map(hint), rows.length > 0 && lines(rows, more, isAsked)];
+  const whole = () => preview(route("snapshots", now ? to : from), path);
+  const parts = [
+    ...notes.filter(Boolean).map(hint),
+    has("it is git's own") &&
+      onRequest("Git's own files are not compared.", "Show the file", whole),
+    rows.length > 0 && lines(rows, more, isAsked),
+  ];
   return parts.some(Boolean) ? parts : null;
 }
 

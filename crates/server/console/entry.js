@@ -3,7 +3,7 @@
 import { get, post, route } from "./api.js";
 import { changes } from "./changes.js";
 import { IMAGE, compared, mountsOf, present } from "./compared.js";
-import { button, h, hint, later, sentence } from "./dom.js";
+import { button, h, hint, later } from "./dom.js";
 import { fork, sandboxLink } from "./fork.js";
 import { counted, shown, when } from "./format.js";
 import { sidesOf } from "./log.js";
@@ -59,10 +59,17 @@ function files(entry, { id, path, refresh }) {
     const now = entry.after ? null : await present(id);
     const [from, to, isStep] = [before, now?.id ?? entry.after, kind !== "untracked"];
     const actions = isStep
-      ? !now && { Undo: (file) => undo(id, entry.id, file).then(refresh) }
+      ? !entry.running && { Undo: (file) => undo(id, entry.id, file).then(refresh) }
       : from !== IMAGE && { Restore: (file) => restore(id, from, file).then(refresh) };
     const load = isStep && !path ? own : compared(from, to, path);
-    return [changes({ id, from, to, load, actions }), !isStep && now && uncovered(mountsOf(now))];
+    return [
+      changes({ id, from, to, load, actions }),
+      !isStep && now && uncovered(mountsOf(now)),
+      isStep &&
+        now &&
+        !entry.running &&
+        hint("Its end was not recorded, so its diffs go up to now."),
+    ];
   });
 }
 
@@ -82,19 +89,19 @@ function remarks({ contacted, refused, overlaps, uncovered: mounts, change_count
   ];
 }
 
-function buttons(entry, { id, path, refresh }) {
+function buttons(entry, isUndone, { id, path, refresh }) {
   const { before, after } = sidesOf(entry);
   const act = (label, action, style = ".quiet") =>
     button(label, () => action().then(refresh), style);
   const stop = () => post(route("sandboxes", id, "commands", entry.id, "signal"));
   const back = (side, snapshot) =>
-    act(sentence(`restore ${path ? "it " : ""}to ${side}`), () => restore(id, snapshot, path));
-  const since = before && (before === after ? "here" : "before");
+    act(`Restore ${path ? "it " : ""}to ${side}`, () => restore(id, snapshot, path));
+  const canUndo = entry.change_count > 0 && !entry.running && !entry.gap && !isUndone && !path;
   return h(
     ".actions",
     entry.running && entry.command && act("Stop", stop, ".bad"),
-    !path && entry.change_count > 0 && after && act("Undo this step", () => undo(id, entry.id), ""),
-    since === "before" && before !== IMAGE && back("before", before),
+    canUndo && act("Undo this step", () => undo(id, entry.id), ""),
+    before && before !== after && before !== IMAGE && back("before", before),
     after && [back("here", after), button("Fork from here", () => fork(id, after), ".quiet")],
     after && h("a", { href: `#/${id}/changes?from=${after}` }, "Changes since"),
   );
@@ -112,7 +119,9 @@ export function entryItem(entry, isUndone, page) {
     details.querySelector(".entry")?.remove();
     if (!details.open) return;
     const printed = command && !page.path && output(page.id, entry, page.signal);
-    details.append(h(".entry", printed, files(entry, page), remarks(entry), buttons(entry, page)));
+    details.append(
+      h(".entry", printed, files(entry, page), remarks(entry), buttons(entry, isUndone, page)),
+    );
   };
   details.open = page.opened.get(entry.id) ?? false;
   return h(`li.${entry.kind}${isUndone ? ".undone" : ""}`, details);

@@ -106,7 +106,7 @@ export const undo = (id, step, path) =>
 
 export async function restore(id, snapshot, path) {
   const content = [
-    h("p", "This discards all these changes, which were made since:"),
+    h("p", "These changes since then will be discarded:"),
     preview(id, snapshot, path),
     hint("The restore becomes a step of the timeline, which you can undo."),
   ];
