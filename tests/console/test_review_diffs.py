@@ -93,7 +93,8 @@ def test_what_has_no_lines_is_said_in_words(step):
         "binary": "A binary file of 2 B before, and 3 B after.",
     }.items():
         expect(change(entry, path).locator(".hint").first).to_have_text(words)
-    assert entry.locator("tr").count() == 0 and "#" not in entry.locator(".changes").inner_text()
+        assert change(entry, path).locator("tr").count() == 0
+    assert "#" not in entry.locator(".changes").inner_text()
     press(change(entry, "to-link"), "Show the file")
     expect(change(entry, "to-link").locator("pre")).to_have_text("1")
 
