@@ -15,6 +15,7 @@ DEBIAN_PACKAGES = {
     "find": "findutils",
     "fusermount3": "fuse3",
     "nginx": "nginx-light",
+    "node": "nodejs",
     "nsenter": "util-linux",
     "unshare": "util-linux",
 }

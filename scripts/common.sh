@@ -111,6 +111,16 @@ install_codex() {
     npm_install "$folder" "@openai/codex@$version" && touch "$folder/installed-$version"
 }
 
+# Installs the TypeScript SDK's tools, and a Node.js for them where the system's is too old.
+install_typescript() {
+    node -e 'process.exit(+(parseInt(process.versions.node) < 20))' 2>/dev/null ||
+        conda_install "$CARGO_TARGET_DIR/tools/node" nodejs=20
+    hash -r
+    cmp -s typescript/package-lock.json typescript/node_modules/.installed.json && return
+    npm ci --prefix typescript --loglevel=error --no-audit --no-fund --no-update-notifier \
+        --ignore-scripts && cp typescript/package-lock.json typescript/node_modules/.installed.json
+}
+
 # Installs all that the tests run, but for Sandbank itself.
 install_test_tools() {
     local browser=chromium
@@ -128,6 +138,7 @@ install_test_tools() {
     install_azurite
     install_openai_for_node
     install_codex
+    install_typescript
     install_registry
     scripts/emulator-image stable
 }
@@ -138,3 +149,4 @@ if ! command -v cargo >/dev/null; then
     exit 1
 fi
 export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$PWD/target}
+[[ $PATH == "$CARGO_TARGET_DIR/tools/node/bin:"* ]] || PATH=$CARGO_TARGET_DIR/tools/node/bin:$PATH

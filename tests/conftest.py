@@ -15,6 +15,7 @@ from support import Proxy, Server
 from support.bucket import Bucket
 from support.disk import remove_files
 from support.e2b import E2b
+from support.typescript import install_package
 from support.users import UID
 
 
@@ -172,6 +173,14 @@ def async_box(box, server):
 @pytest.fixture
 def proxied_async_box(box, proxy):
     return asyncio.run(AsyncSandbox.connect(box.id, **proxy.access))
+
+
+@pytest.fixture(scope="session")
+def node_project(tmp_path_factory):
+    """A folder outside the checkout, in which the npm package's tarball is installed."""
+    # pytest's workers share the folder above their own.
+    base = tmp_path_factory.getbasetemp()
+    return install_package(base.parent if "PYTEST_XDIST_WORKER" in os.environ else base)
 
 
 @pytest.fixture(scope="session")

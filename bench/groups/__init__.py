@@ -21,6 +21,7 @@ from bench.groups import (
     secrets,
     small_files,
     start,
+    typescript,
     work,
 )
 
@@ -44,6 +45,7 @@ GROUPS = {
     "buckets": buckets.GROUP,
     "agents": agents.GROUP,
     "e2b": e2b_sdk.GROUP,
+    "typescript": typescript.GROUP,
     "scale": scale.GROUP,
     "cluster": cluster.GROUP,
 }
