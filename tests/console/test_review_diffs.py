@@ -126,7 +126,9 @@ def test_a_new_mode_and_changes_that_the_eye_misses_are_shown(step):
 
 def test_pictures_are_shown_side_by_side_and_text_stays_text(step, box):
     box.files.write("logo.svg", SVG.format(10))
-    entry = step("true", f"sed -i s/10/20/ logo.svg; echo '{ATTACK}' >'{ATTACK}'")
+    odd = r"echo odd >$'a\nb\377'"
+    entry = step("true", f"sed -i s/10/20/ logo.svg; echo '{ATTACK}' >'{ATTACK}'; {odd}")
+    expect(change(entry, r"a\u000ab\xff").locator("td")).to_have_text("+odd")
     expect(change(entry, ATTACK).locator("td")).to_have_text(f"+{ATTACK}")
     pictures = entry.locator("figure img")
     expect(pictures).to_have_count(2)

@@ -58,6 +58,16 @@ def test_changes_that_no_command_owns_have_entries_too(page, visit, server):
         expect(change(page.locator(".timeline"), "late")).to_have_count(1)
 
 
+def test_files_from_before_tracking_have_an_entry_before_any_step(page, visit, box, server):
+    visit("timeline")
+    expect(page.locator("main")).to_contain_text("Nothing has happened yet")
+    with server.create(track=False) as other:
+        other.files.write("early", "")
+        other.update(track=True)
+        visit("timeline", other)
+        expect(paths(entry(page, "Changes that were not tracked"))).to_have_text(["early"])
+
+
 def test_a_leftover_process_has_an_entry_which_a_stopped_sandbox_still_shows(page, visit, box):
     box.run("(sleep 1; echo 1 >stray) &>/dev/null &")
     wait_until(lambda: "stray" in names(box))

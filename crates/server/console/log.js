@@ -1,7 +1,7 @@
 // A sandbox's log as a timeline lists it: a page at a time, with what lies between its steps.
 
 import { get, route } from "./api.js";
-import { IMAGE, compared } from "./compared.js";
+import { IMAGE, compared, present } from "./compared.js";
 
 const PAGE = 50;
 
@@ -13,7 +13,8 @@ export const sidesOf = ({ kind, id, before, after }) =>
 export function openLog(id, path, signal) {
   const log = route("sandboxes", id, "log");
   const [known, differing] = [new Map(), new Map()];
-  let [hasOlder, lastSeen] = [false, undefined];
+  let hasOlder = false;
+  let lastSeen, start;
 
   const read = (query) =>
     get(log, { signal, query: { limit: PAGE + 1, max_changes: 0, ...query } });
@@ -78,9 +79,12 @@ export function openLog(id, path, signal) {
       if (entry.kind === "origin") [last, isLoose] = [after ?? IMAGE, true];
       else [last, isLoose] = before ? [after, false] : [last, true];
     }
+    if (last && !track) entries.push(stretch());
     // A tracked sandbox's log reaches the present only once it has a recorded step.
-    const isBehind = !track || !steps().some((step) => step.before);
-    if (last && isBehind && (!track || all.length > 1)) entries.push(stretch());
+    else if (last && !steps().some((step) => step.before)) {
+      start ??= await present(id);
+      if (await differ(last, start.id)) entries.push(stretch(start.id, start.created_at_ms));
+    }
     return entries;
   }
 
