@@ -43,6 +43,8 @@ class NetworkInfo:
     deny: list[str]
     refusals: list[Refusal]
     """The latest, oldest first, since the server started."""
+    contacted: list[str]
+    """The latest hosts that it has contacted since the server started, sorted."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,9 @@ def network_info(reply: Reply) -> NetworkInfo:
         Refusal(_time(each["at_ms"]), each["target"], each["reason"], each["count"])
         for each in reply["refusals"]
     ]
-    return NetworkInfo(reply["enabled"], reply["allow"], reply["deny"], refusals)
+    return NetworkInfo(
+        reply["enabled"], reply["allow"], reply["deny"], refusals, reply["contacted"]
+    )
 
 
 def checked_port(port: int) -> int:

@@ -107,6 +107,8 @@ def test_rules_change_one_by_one(cli, box):
         "(nothing)",
         "deny",
         "a.test",
+        "contacted",
+        "(nothing)",
     ]
     assert b"neither list" in cli("network", box.id, "--on", "--remove", "x", status=1).stderr
     assert not box.network().enabled

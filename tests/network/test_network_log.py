@@ -23,5 +23,6 @@ def test_each_step_names_the_hosts_of_its_own_time(server, track):
         box.run(FETCH.format("npm.test"))
         hosts = [(entry.contacted, entry.refused) for entry in box.log()]
         assert hosts == [(["pypi.test"], []), ([], []), ([], ["npm.test"])]
+        assert box.network().contacted == ["pypi.test"]
         box.start(FETCH.format("pypi.test") + "; sleep 1000")
         wait_until(lambda: box.log()[-1].contacted == ["pypi.test"], "a running step's hosts")

@@ -59,6 +59,9 @@ pub struct NetworkInfo {
     pub deny: Vec<String>,
     /// The latest, oldest first, since the server started.
     pub refusals: Vec<Refusal>,
+    /// The latest hosts that it has contacted since the server started, sorted.
+    #[serde(default)]
+    pub contacted: Vec<String>,
 }
 
 /// A connection or a look-up that was not let out.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use sandbank_api::{ErrorCode, NetworkInfo, NetworkRules, Result};
-use sandbank_network::Gateway;
+use sandbank_network::{Gateway, Mark};
 
 use crate::machine::Machine;
 use crate::record::Record;
@@ -41,6 +41,7 @@ impl Network {
 
     pub fn info(&self, rules: Option<NetworkRules>) -> NetworkInfo {
         let NetworkRules { enabled, allow, deny, .. } = rules.unwrap_or_default();
-        NetworkInfo { enabled, allow, deny, refusals: self.gateway.refusals() }
+        let (contacted, _) = self.gateway.hosts_since(Mark::default());
+        NetworkInfo { enabled, allow, deny, refusals: self.gateway.refusals(), contacted }
     }
 }

@@ -83,6 +83,7 @@ fn show(info: &NetworkInfo) -> Result<()> {
             info.allow.as_deref().map_or("(all that the server allows)".into(), listed),
         ],
         ["deny".into(), listed(&info.deny)],
+        ["contacted".into(), listed(&info.contacted)],
     ])?;
     if info.refusals.is_empty() {
         return Ok(());
