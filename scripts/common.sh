@@ -128,7 +128,7 @@ install_test_tools() {
     install_packages attr build-essential busybox-static curl e2fsprogs fuse3 git iproute2 \
         libarchive-tools musl openssl procps python3 python3-pip python3-venv rsync sqlite3 \
         uidmap wget zstd $browser
-    install_packages fontconfig gnupg iputils-ping libcap2-bin netbase rpm
+    install_packages firefox-esr fontconfig gnupg iputils-ping libcap2-bin netbase rpm
     install_packages bubblewrap default-jdk-headless redis-tools
     # Sandboxes see only the host's /usr.
     [[ -x /usr/bin/npm || -x /usr/local/bin/npm ]] || install_packages nodejs npm

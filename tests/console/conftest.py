@@ -1,14 +1,10 @@
 import re
 
 import pytest
-from playwright.sync_api import expect
 
-from support import PATIENCE
 from support.browser import chromium, open_console
 
 OWN = re.compile(r"https?://(127\.0\.0\.1|[\w-]+\.localhost):|data:|file:")
-
-expect.set_options(timeout=PATIENCE * 1000)
 
 
 # Not for the session: while Playwright runs, no other test can start an event loop.

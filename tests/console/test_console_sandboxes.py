@@ -1,9 +1,12 @@
 """The list of sandboxes, and the pages that describe one."""
 
+import re
+
 from playwright.sync_api import expect
 
-from sandbank import Sandbox
-from support.browser import press
+from sandbank import Sandbox, Service
+from support.browser import ATTACK, open_console, press
+from support.data import sh
 from support.s3 import Gate, Prefix
 
 
@@ -46,9 +49,62 @@ def test_a_mount_shows_what_is_pending_and_why(page, visit, box, minio):
     fault = gate.fail("PUT", "report")
     box.files.write("/mnt/data/report", "text")
     visit("mounts")
-    expect(page.locator(".pending li .bad")).to_contain_text("HTTP 500")
+    expect(page.locator(".lines li .bad")).to_contain_text("HTTP 500")
     fault.end()
     box.flush()
-    expect(page.locator(".mount")).to_contain_text("up to date")
+    expect(page.locator(".section")).to_contain_text("up to date")
     box.unmount("/mnt/data")
     gate.close()
+
+
+def test_a_deleted_sandbox_says_so(page, visit, server):
+    with server.create() as doomed:
+        visit("terminal", doomed)
+        expect(page.locator(".terminal")).to_contain_text("$")
+    expect(page.locator("h1 .badge")).to_have_text("deleted")
+    expect(page.locator("main button, .terminal, [role=alert]")).to_have_count(0)
+
+
+def test_errors_go_with_their_cause(page, start_server):
+    server = start_server()
+    box = server.create()
+    open_console(page, server, f"{box.id}/terminal")
+    expect(page.locator(".terminal")).to_contain_text("$")
+    page.context.set_offline(True)
+    page.keyboard.type("x")
+    expect(page.locator(".toast")).to_contain_text("Input was lost")
+    press(page, "Pause")
+    expect(page.get_by_role("alert")).to_contain_text(["The server cannot be reached"] * 2)
+    page.context.set_offline(False)
+    expect(page.get_by_role("alert")).to_have_count(0)
+
+    page.get_by_role("link", name="Files").click()
+    expect(page.locator(".listing")).to_contain_text("empty")
+    server.stop()
+    expect(page.get_by_role("alert")).to_have_count(2)
+    start_server(data_dir=server.data_dir, key=server.key, port=server.port)
+    expect(page.get_by_role("alert")).to_have_count(0)
+
+
+def test_services_show_their_state_and_output_and_restart(page, visit, server):
+    script = f"echo '{ATTACK}' $((++n)); echo started >>starts; sleep 1000"
+    with server.create(services={"worker": Service(script)}) as box:
+        visit("services", box)
+        card = page.locator(".section")
+        expect(card.locator("h2, .badge, pre")).to_have_text(["worker", "ready", f"{ATTACK} 1"])
+        press(card, "Restart")
+        expect(card).to_contain_text("1 restart")
+        expect(card.locator("pre")).to_have_text(f"{ATTACK} 1 {ATTACK} 1")
+        assert box.files.read("starts") == "started\n" * 2
+
+
+def test_disk_use_shows_for_a_sandbox_and_for_the_server(page, visit, box):
+    sh(box, "head -c 30M /dev/urandom >data")
+    visit("mounts")
+    expect(page.locator(".facts")).to_contain_text("30 MiB on disk")
+    box.stop()
+    page.get_by_role("link", name="← Sandboxes").click()
+    expect(page.get_by_role("row").filter(has_text=box.id)).to_contain_text("30 MiB")
+    page.get_by_role("link", name="Disk use").click()
+    expect(page.get_by_role("listitem").filter(has_text=box.id)).to_contain_text("30 MiB")
+    expect(page.locator(".section").first).to_contain_text(re.compile(r"Images.*Free\d"))

@@ -15,9 +15,11 @@ from types import SimpleNamespace
 import pytest
 import tomllib
 from bench.kubernetes import kubernetes as running_kubernetes
+from playwright.sync_api import expect
 
 from sandbank import Sandbox, Store, Volume, errors
 from support import PATIENCE, wait_until
+from support.browser import chromium, press, use_files_and_terminal
 from support.cli import Cli
 from support.cluster import Cluster, listed, through
 from support.data import MIB, contents, is_running, noise, sh
@@ -190,6 +192,18 @@ def test_any_node_serves_every_call(cluster, kubernetes, tmp_path):
     stored = Prefix(cluster.minio)
     stored.name = cluster.namespace
     assert b"hunter2" not in stored.get(f"claims/{box.id}")
+
+
+def test_the_console_follows_a_sandbox_on_another_node(cluster):
+    box = cluster.start("a").create()
+    other = cluster.start("b")
+    with chromium() as browser:
+        page = browser.new_page()
+        use_files_and_terminal(page, other, box)
+        sh(box, "sudo install -m 600 /dev/null closed")
+        page.get_by_role("link", name="Files").click()
+        press(page, "Download folder")
+        expect(page.get_by_role("alert")).to_contain_text("closed")
 
 
 def test_sandboxes_on_different_nodes_merge(cluster):

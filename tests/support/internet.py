@@ -5,6 +5,7 @@ runs `internet_servers.py`, `internet_site.js` and `internet_proxy.py`. The addr
 public: no packet can leave the two.
 """
 
+import contextlib
 import ctypes
 import json
 import os
@@ -40,6 +41,19 @@ class Namespaces:
         for kind in ["net", "mnt"]:
             if SETNS(os.open(f"/proc/{self.holder.pid}/ns/{kind}", os.O_RDONLY), 0):
                 raise OSError(ctypes.get_errno(), "setns")
+
+    @contextlib.contextmanager
+    def visiting(self):
+        """Meanwhile, this thread and the programs that it starts have only this network."""
+        with (
+            open("/proc/thread-self/ns/net") as home,
+            open(f"/proc/{self.holder.pid}/ns/net") as net,
+        ):
+            assert SETNS(net.fileno(), 0) == 0
+            try:
+                yield
+            finally:
+                assert SETNS(home.fileno(), 0) == 0
 
     def sh(self, script):
         subprocess.run(["sh", "-ec", script], preexec_fn=self.enter, check=True)

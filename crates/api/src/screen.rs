@@ -23,13 +23,20 @@ pub struct Span {
 pub struct Screen {
     /// The last rows that have left the top since the screen before, oldest first.
     pub scrolled: Vec<Vec<Span>>,
+    /// `scrolled` takes the place of all that came before, as it does after a resize.
+    pub replaces_scrolled: bool,
     pub rows: Vec<Vec<Span>>,
+    /// The rows whose line goes on in the next, counted from 0 through `scrolled` and then `rows`.
+    pub wrapped: Vec<usize>,
     /// Its column and its row, counted from 0. Absent while it is hidden.
     pub cursor: Option<[usize; 2]>,
     /// The arrow keys are to send `ESC O`, not `ESC [`.
     pub application_keys: bool,
     /// Pasted text is to be bracketed.
     pub bracketed_paste: bool,
+    /// With `attach`: the answers to the command's queries, to be sent to its input. Each is given
+    /// to one client, once.
+    pub answers: String,
 }
 
 /// One line of a streamed screen. A stream that ends without `exited` or `error` was cut.

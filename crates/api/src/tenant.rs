@@ -62,6 +62,9 @@ pub struct NewKey {
 pub struct CreateLink {
     /// Required: a route that reads a file or a tar, from `/api/v1/` on, with its query.
     pub route: String,
+    /// For a tar: the id under which `/operations` is to tell how the download went. The link can
+    /// then be fetched only once.
+    pub operation: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]

@@ -1,5 +1,7 @@
 // The public API. The key goes in a header and never in a cookie, so no other page can use it.
 
+import { fetchLive } from "./socket.js";
+
 const KEY = "sandbank-key";
 
 export class ApiError extends Error {
@@ -27,22 +29,29 @@ export function url(path, query = {}) {
   return `api/v1/${path}${fields.size ? `?${fields}` : ""}`;
 }
 
-export function failure(status, text) {
+export function failure(status, text, live) {
   try {
     const reply = JSON.parse(text);
     if (reply.message) return new ApiError(reply);
   } catch {
     // A proxy's page, or no reply at all.
   }
-  const message = status ? `the server answered with ${status}` : "the server cannot be reached";
+  const silence = `the server cannot be reached${live ? " by WebSocket" : ""}`;
+  const message = status ? `the server answered with ${status}` : silence;
   return new ApiError({ code: "unavailable", message });
 }
 
-export async function request(method, path, { query, json, body, signal, token } = {}) {
-  const headers = { Authorization: `Bearer ${token ?? key.get()}` };
+/** A GET whose reply stays open must be `live`, or a few tabs would take all connections. */
+export async function request(method, path, { query, json, body, signal, token, live } = {}) {
+  const [address, bearer] = [url(path, query), token ?? key.get()];
+  const headers = { Authorization: `Bearer ${bearer}` };
   if (json) body = JSON.stringify(json);
-  const sent = fetch(url(path, query), { method, headers, body, signal, cache: "no-store" });
-  const reply = await sent.catch((error) => Promise.reject(signal?.aborted ? error : failure(0)));
+  const sent = live
+    ? fetchLive(address, bearer, signal)
+    : fetch(address, { method, headers, body, signal, cache: "no-store" });
+  const reply = await sent.catch((error) => {
+    throw signal?.aborted ? error : failure(0, "", live);
+  });
   if (reply.ok) return reply;
   if (reply.status === 401 && !token) key.clear();
   throw failure(reply.status, await reply.text());
@@ -97,21 +106,15 @@ export async function head(path, most, options) {
   return { blob: new Blob(pieces).slice(0, most), more: true };
 }
 
-/** Has the browser stream a file or a tar to disk. */
-export async function download(path, query, name) {
-  const link = await post("links", { route: `/${url(path, query)}` });
-  Object.assign(document.createElement("a"), { href: link.route.slice(1), download: name }).click();
-}
-
 /** Resolves after `ms`, or at once when `signal` aborts. */
 export function pause(ms, signal) {
   return new Promise((resolve) => {
     const end = () => {
       clearTimeout(timer);
-      signal.removeEventListener("abort", end);
+      signal?.removeEventListener("abort", end);
       resolve();
     };
-    const timer = setTimeout(end, signal.aborted ? 0 : ms);
-    signal.addEventListener("abort", end);
+    const timer = setTimeout(end, signal?.aborted ? 0 : ms);
+    signal?.addEventListener("abort", end);
   });
 }

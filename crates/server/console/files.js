@@ -1,66 +1,14 @@
 // The file browser. Only the rows in view exist, so a folder's size costs little.
 
-import { download, get, lines, pause, route } from "./api.js";
+import { get, route } from "./api.js";
 import { button, empty, fill, h, hint, later, problem, reconcile } from "./dom.js";
-import { baseName, counted, join, shown, size, when } from "./format.js";
+import { downloadFile, downloadFolder } from "./downloads.js";
+import { counted, join, shown, size, when } from "./format.js";
+import { mirror, MOST_ENTRIES } from "./mirror.js";
 import { preview } from "./preview.js";
 import { uploader } from "./uploads.js";
 
 const ROW_PIXELS = 32;
-/** Browsers cannot scroll much further. */
-const MOST_ENTRIES = 500_000;
-/** For more changes than this at once, listing again is quicker than asking about each. */
-const FEW = 20;
-
-/** Keeps `entries` equal to the folder, and calls `changed` with any error. */
-async function mirror(owner, path, entries, changed, signal) {
-  async function list() {
-    const found = new Map();
-    for await (const batch of lines(`${owner}/files/list`, { query: { path }, signal })) {
-      for (const { entry } of batch) if (entry) found.set(entry.name, entry);
-      if (found.size >= MOST_ENTRIES) break;
-    }
-    entries.clear();
-    found.forEach((entry, name) => entries.set(name, entry));
-  }
-
-  async function look(file) {
-    try {
-      entries.set(
-        baseName(file),
-        await get(`${owner}/files/stat`, { query: { path: file }, signal }),
-      );
-    } catch (error) {
-      if (error.code !== "not_found") throw error;
-      entries.delete(baseName(file));
-    }
-  }
-
-  async function watch() {
-    for await (const batch of lines(`${owner}/files/watch`, {
-      query: { path, recursive: false },
-      signal,
-    })) {
-      const events = batch.flatMap((line) => line.event ?? []);
-      const files = new Set(events.flatMap((event) => [event.path, event.old_path ?? []].flat()));
-      // An overflow names the folder itself.
-      if (batch.some((line) => line.armed) || files.has(path) || files.size > FEW) await list();
-      else if (files.size) await Promise.all([...files].map(look));
-      else continue;
-      changed();
-      await pause(100 + entries.size / 100, signal);
-    }
-  }
-
-  for (; !signal.aborted; await pause(2000, signal)) {
-    // Where a folder cannot be watched, it is listed again and again.
-    await watch().catch(() => {});
-    await list().then(
-      () => changed(),
-      (error) => signal.aborted || changed(error),
-    );
-  }
-}
 
 export function filesTab(id, signal, query) {
   const names = (query.get("path") ?? "/workspace").split("/").filter(Boolean);
@@ -76,7 +24,7 @@ export function filesTab(id, signal, query) {
 
   function show(entry) {
     chosen = entry;
-    const save = () => download(`${owner}/files/content`, { path: entry.path }, shown(entry.name));
+    const save = () => downloadFile(owner, entry.path);
     const facts = hint(`${size(entry.size)} · ${shown(entry.owner)} · ${entry.mode.toString(8)}`);
     const past = `#/${id}/timeline?${new URLSearchParams({ path: entry.path })}`;
     const actions = h(".actions", h("a", { href: past }, "History"), button("Download", save));
@@ -88,6 +36,18 @@ export function filesTab(id, signal, query) {
     );
   }
 
+  /** Follows the chosen file. It stays chosen while it is gone, as an editor may put it back. */
+  function review(error) {
+    const { name } = chosen;
+    const current = entries.get(name);
+    if (current && !error) {
+      if (JSON.stringify(current) !== JSON.stringify(chosen)) show(current);
+      return;
+    }
+    chosen = { name };
+    if (!current) fill(pane, empty(`${shown(name)} is no longer here`));
+  }
+
   async function choose(entry) {
     const query = { path: entry.path, follow_symlinks: true };
     const end = entry.symlink_target
@@ -96,6 +56,8 @@ export function filesTab(id, signal, query) {
     if (end.kind === "directory") return location.assign(link(entry.path));
     show(entry);
     paint();
+    // On a narrow screen, it lies below the list.
+    if (pane.offsetTop > listing.offsetTop) pane.scrollIntoView();
   }
 
   function row(entry) {
@@ -145,8 +107,7 @@ export function filesTab(id, signal, query) {
       ? empty("Nothing matches the filter")
       : empty("This folder is empty", hint("Drop files or folders here."));
     fill(note, !sorted.length && !error && nothing);
-    const current = entries.get(chosen?.name);
-    if (current && current.version !== chosen.version) show(current);
+    if (chosen) review(error);
     paint();
   }
 
@@ -160,13 +121,7 @@ export function filesTab(id, signal, query) {
     return join(above, name);
   }, "/");
   const listing = h(".card.listing", viewport, status);
-  const { pick, progress } = uploader(owner, path, listing);
-  const save = () =>
-    download(
-      `${owner}/files/tar`,
-      { path, compression: "gzip" },
-      `${shown(names.at(-1) ?? "root")}.tar.gz`,
-    );
-  const bar = h(".toolbar", crumbs, filter, pick, button("Download folder", save));
-  return [bar, banner, progress, h(".browser", listing, pane)];
+  const save = button("Download folder", () => downloadFolder(owner, path));
+  const bar = h(".toolbar", crumbs, filter, uploader(owner, path, listing), save);
+  return [bar, banner, h(".browser", listing, pane)];
 }

@@ -1,5 +1,6 @@
-// The bytes that a terminal sends for a key.
+// The bytes that a terminal sends for a key, and its keys for the clipboard.
 
+const MODIFIERS = ["Shift", "Control", "Alt", "AltGraph", "Meta", "CapsLock"];
 const PLAIN = { Enter: "\r", Backspace: "\x7f", Tab: "\t", Escape: "\x1b" };
 const LETTERS = {
   ArrowUp: "A",
@@ -27,7 +28,7 @@ const NUMBERS = {
 };
 
 /** Undefined for a key that types text, or that is left to the browser. */
-export function sequence(event, applicationKeys) {
+function sequence(event, applicationKeys) {
   const { key, shiftKey, altKey, ctrlKey } = event;
   if (event.metaKey || event.isComposing || event.getModifierState("AltGraph")) return undefined;
   // Shift with Tab leads out of the terminal, and with the others copies and pastes.
@@ -44,4 +45,37 @@ export function sequence(event, applicationKeys) {
   if (ctrlKey && /^[ @-_a-uw-z]$/.test(key))
     return meta + String.fromCharCode(key.charCodeAt(0) & 31);
   return altKey && /^[!-~]$/.test(key) ? meta + key : undefined;
+}
+
+/** Calls `send` with what is typed or pasted anywhere in `view`. `modes` gives the terminal's. */
+export function onKeys(view, input, modes, send) {
+  const focus = () => input.focus({ preventScroll: true });
+  // A selection takes the focus from `input` to `view`, and focusing `input` would clear it.
+  view.onclick = () => getSelection().isCollapsed && focus();
+  view.onkeydown = (event) => {
+    const { key, ctrlKey, shiftKey, metaKey } = event;
+    if (ctrlKey && shiftKey && key.toLowerCase() === "c") {
+      event.preventDefault();
+      // `navigator.clipboard` exists only with TLS or on localhost.
+      return void document.execCommand("copy");
+    }
+    if (MODIFIERS.includes(key) || (metaKey && key !== "v")) return;
+    focus();
+    const text = sequence(event, modes().application_keys);
+    if (text === undefined) return;
+    event.preventDefault();
+    send(text);
+  };
+  const typed = (event) => {
+    if (event.isComposing) return;
+    send(input.value);
+    input.value = "";
+  };
+  input.oninput = typed;
+  input.addEventListener("compositionend", typed);
+  view.onpaste = (event) => {
+    event.preventDefault();
+    const text = event.clipboardData.getData("text").replace(/\r?\n/g, "\r").replaceAll("\x1b", "");
+    send(modes().bracketed_paste ? `\x1b[200~${text}\x1b[201~` : text);
+  };
 }

@@ -1,7 +1,8 @@
 // Signing in, and choosing the page.
 
 import { get, key } from "./api.js";
-import { field, fill, h, hint, problem } from "./dom.js";
+import { diskPage } from "./disk.js";
+import { dismiss, field, fill, h, hint, problem } from "./dom.js";
 import { sandboxPage } from "./sandbox.js";
 import { sandboxesPage } from "./sandboxes.js";
 
@@ -19,6 +20,7 @@ function signInPage() {
     h("button.primary", "Sign in"),
     hint(["The key stays in this tab. ", h("code", "sandbank ui"), " signs you in by itself."]),
   );
+  form.oninput = () => fill(error);
   form.onsubmit = async (event) => {
     event.preventDefault();
     const token = form.elements.key.value.trim();
@@ -45,6 +47,7 @@ function render() {
     history.replaceState(null, "", "#/");
   }
   page.abort();
+  dismiss();
   page = new AbortController();
   document.title = "Sandbank";
   signOut.hidden = !key.get();
@@ -52,6 +55,7 @@ function render() {
   const [id, tab] = path.split("/");
   const main = document.querySelector("main");
   if (!key.get()) fill(main, signInPage());
+  else if (!id && query === "disk") fill(main, diskPage(page.signal));
   else if (!id) fill(main, sandboxesPage(page.signal));
   else fill(main, sandboxPage(id, tab, new URLSearchParams(query), page.signal));
 }

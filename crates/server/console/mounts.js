@@ -13,7 +13,7 @@ export function mountsTab(id, signal) {
       h("a", { href: `#/${id}/files?${new URLSearchParams({ path })}` }, shown(path)),
     );
     const facts = hint(`${shown(source)} · ${readOnly ? "read-only" : "writable"}`);
-    return h(".card.mount", h(".bar", h("", title, facts), h(".actions", status)), rest);
+    return h(".card.section", h(".bar", h("", title, facts), h(".actions", status)), rest);
   }
 
   function bucket({ path, url, read_only, pending, pending_count, pending_bytes, conflicts }) {
@@ -31,7 +31,7 @@ export function mountsTab(id, signal) {
     const lost = ({ path, kept_as }) =>
       line(path, `another writer came first${kept_as ? `; ours is ${kept_as}` : ""}`);
     const lines = [...conflicts.map(lost), ...pending.map((one) => line(one.path, one.error))];
-    return card(path, url, read_only, status, lines.length > 0 && h("ul.pending", lines));
+    return card(path, url, read_only, status, lines.length > 0 && h("ul.lines", lines));
   }
 
   function show([buckets, { volumes, grants }]) {

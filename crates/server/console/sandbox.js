@@ -1,13 +1,15 @@
 // One sandbox: its heading, and its tabs.
 
 import { get, route } from "./api.js";
-import { fill, follow, h, reconcile, sentence } from "./dom.js";
+import { dismiss, empty, fill, follow, h, hint, reconcile, sentence } from "./dom.js";
 import { forksTab } from "./family.js";
 import { filesTab } from "./files.js";
 import { sandboxLink } from "./fork.js";
 import { age, nameOf, shown } from "./format.js";
 import { mountsTab } from "./mounts.js";
+import { networkTab } from "./network.js";
 import { actions, badge, usage } from "./sandboxes.js";
+import { servicesTab } from "./services.js";
 import { changesTab } from "./since.js";
 import { terminalTab } from "./terminal.js";
 import { timelineTab } from "./timeline.js";
@@ -17,17 +19,35 @@ const TABS = {
   changes: changesTab,
   forks: forksTab,
   files: filesTab,
-  mounts: mountsTab,
   terminal: terminalTab,
+  services: servicesTab,
+  network: networkTab,
+  mounts: mountsTab,
 };
 
-export function sandboxPage(id, tab, query, signal) {
+export function sandboxPage(id, tab, query, leaving) {
   if (!Object.hasOwn(TABS, tab)) tab = "timeline";
   const [heading, facts, warnings, content] = [h(""), h("p.hint.facts"), h(""), h("")];
+  const deleted = new AbortController();
+  const signal = AbortSignal.any([leaving, deleted.signal]);
+  let known;
 
   async function load() {
-    const sandbox = await get(route("sandboxes", id), { signal });
-    return { sandbox, used: await usage(sandbox, signal), age: age(sandbox.created_at_ms) };
+    try {
+      // By its id from then on, since a name can pass to another sandbox.
+      const sandbox = await get(route("sandboxes", known?.id ?? id), { signal });
+      return { sandbox, used: await usage(sandbox, signal), age: age(sandbox.created_at_ms) };
+    } catch (error) {
+      if (error.code !== "sandbox_gone" || !known) throw error;
+      return {};
+    }
+  }
+
+  function showDeleted() {
+    deleted.abort();
+    [facts, warnings].forEach((one) => fill(one));
+    fill(heading, h("h1", nameOf(known), " ", badge("deleted")));
+    fill(content, empty("This sandbox has been deleted", hint("Its snapshots stay.")));
   }
 
   function bar(sandbox) {
@@ -42,6 +62,9 @@ export function sandboxPage(id, tab, query, signal) {
   }
 
   function show({ sandbox, used, age }) {
+    if (sandbox?.state !== known?.state) dismiss();
+    if (!sandbox) return showDeleted();
+    known = sandbox;
     document.title = `${nameOf(sandbox)} · Sandbank`;
     reconcile(heading, [sandbox], (one) => one.state, bar);
     const { name, image, node } = sandbox;
@@ -50,7 +73,7 @@ export function sandboxPage(id, tab, query, signal) {
       shown(image),
       node,
       `created ${age}`,
-      used?.map((one) => one.text),
+      used?.map((one) => one && one.text),
     ];
     fill(facts, parts.flat().filter(Boolean).join(" · "));
     fill(

@@ -25,14 +25,18 @@ export function actions(sandbox, changed, deleted = changed) {
 
 /** The latest sample, or nothing: a sandbox may go at any moment. */
 export async function usage(sandbox, signal) {
-  if (sandbox.state === "stopped") return undefined;
+  const isStopped = sandbox.state === "stopped";
+  // Measuring a disk of its own would mount it.
+  if (isStopped && sandbox.limits.disk) return undefined;
   const samples = await get(route("sandboxes", sandbox.id, "metrics"), { signal }).catch(() => []);
   const last = samples.at(-1);
   if (!last) return undefined;
-  const { cpus_used, cpus_total, memory_used, memory_total } = last;
+  const { cpus_used, cpus_total, memory_used, memory_total, disk_used, disk_total } = last;
+  const reading = (text, used, total) => ({ text, share: (used / total).toFixed(2) });
   return [
-    { text: `${cpus_used.toFixed(2)} cores`, share: (cpus_used / cpus_total).toFixed(2) },
-    { text: size(memory_used), share: (memory_used / memory_total).toFixed(2) },
+    !isStopped && reading(`${cpus_used.toFixed(2)} cores`, cpus_used, cpus_total),
+    !isStopped && reading(`${size(memory_used)} memory`, memory_used, memory_total),
+    reading(`${size(disk_used)} on disk`, disk_used, disk_total),
   ];
 }
 
@@ -66,7 +70,7 @@ function create() {
 export function sandboxesPage(signal) {
   let most = PAGE;
   const [body, rest, total] = [h("tbody"), h(""), h("span.hint")];
-  const headings = ["Sandbox", "State", "Created", "Processor", "Memory", ""];
+  const headings = ["Sandbox", "State", "Created", "Processor", "Memory", "Disk", ""];
   const table = h(
     "table.sandboxes",
     h(
@@ -108,6 +112,7 @@ export function sandboxesPage(signal) {
       h("td"),
       h("td"),
       h("td"),
+      h("td"),
       h("td", actions(one, refresh)),
     );
   }
@@ -120,6 +125,7 @@ export function sandboxesPage(signal) {
       fill(cells[2], age);
       fill(cells[3], gauge("Processor", used?.[0]));
       fill(cells[4], gauge("Memory", used?.[1]));
+      fill(cells[5], gauge("Disk", used?.[2]));
     });
     table.hidden = !found;
     fill(total, all > 0 && all.toLocaleString());
@@ -148,10 +154,11 @@ export function sandboxesPage(signal) {
   const { banner, refresh } = follow(signal, load, show);
   filter.oninput = refresh;
   table.hidden = true;
+  const disk = h("a.aside", { href: "#/?disk" }, "Disk use");
   const bar = h(
     ".bar",
     h("h1", "Sandboxes ", total),
-    h(".actions", filter, button("New sandbox", create, ".primary")),
+    h(".actions", disk, filter, button("New sandbox", create, ".primary")),
   );
   return [bar, banner, h(".card", table, rest)];
 }

@@ -1,7 +1,7 @@
-// Uploads, from a drop or a picker. They go on when the user leaves the folder.
+// Uploads, from a drop or a picker. They go on, and are shown, on every page of the console.
 
 import { failure, key, post, url } from "./api.js";
-import { button, dialog, fill, h, problem, toast } from "./dom.js";
+import { button, dialog, dismiss, fill, h, toast } from "./dom.js";
 import { counted, join, shown, size } from "./format.js";
 
 /** Yields each file and folder below a dropped entry. A folder has no `file`. */
@@ -30,79 +30,88 @@ function put(owner, query, file, onProgress, signal) {
   });
 }
 
-const progress = h(".uploads");
-
-async function upload(owner, folder, items) {
-  const total = items.reduce((sum, { file }) => sum + (file?.size ?? 0), 0);
-  const [bar, label, stop] = [
-    h("progress", { max: total || 1, value: 0 }),
-    h("span"),
-    new AbortController(),
+/** Resolves to whether to replace the file, and whether that holds for the rest. */
+function ask(path) {
+  const box = h("input", { type: "checkbox", name: "all", checked: true });
+  const content = [
+    h("p", `${shown(path)} is already there.`),
+    h("label.choice", box, "Do the same with any others that are"),
   ];
-  const row = h(
-    ".upload",
-    label,
-    bar,
-    button("Cancel", () => stop.abort(), ".quiet"),
-  );
-  progress.append(row);
-  let [sent, count, overwrite] = [0, 0, "never"];
+  const answer = ({ all }, verb) => ({ replaces: verb === "Replace", all });
+  return dialog("Replace files?", content, ["Skip", "Replace"], answer);
+}
+
+/** One upload at a time, since each holds one of the browser's few connections. */
+let queue = Promise.resolve();
+
+addEventListener("beforeunload", (event) => {
+  if (document.querySelector(".upload")) event.preventDefault();
+});
+
+function upload(owner, folder, items) {
+  const total = items.reduce((sum, { file }) => sum + (file?.size ?? 0), 0);
+  const [bar, label] = [h("progress", { max: total || 1, value: 0 }), h("span", "Waiting…")];
+  const [stop, topic] = [new AbortController(), `upload ${owner}${folder}`];
+  const cancel = button("Cancel", () => stop.abort(), ".quiet");
+  const row = h(".toast.upload", label, bar, cancel);
+  let [sent, arrived, skipped, choice] = [0, 0, 0, undefined];
 
   async function send(path, file) {
     const tell = (loaded) => {
       bar.value = sent + loaded;
       fill(label, `${shown(path)} · ${size(sent + loaded)} of ${size(total)}`);
     };
+    const query = { path: join(folder, path), size: file.size };
+    const write = (overwrite) => put(owner, { ...query, overwrite }, file, tell, stop.signal);
     tell(0);
     try {
-      await put(
-        owner,
-        { path: join(folder, path), size: file.size, overwrite },
-        file,
-        tell,
-        stop.signal,
-      );
+      await write(choice?.all && choice.replaces ? "in_place" : "never");
     } catch (error) {
-      if (error.code !== "already_exists" || overwrite !== "never") throw error;
-      const question = h(
-        "p",
-        `${shown(path)} is already there. Replace it, and any others that are?`,
-      );
-      overwrite = await dialog("Replace files?", question, "Replace", () => "in_place");
-      if (!overwrite) stop.abort();
+      if (error.code !== "already_exists") throw error;
+      if (!choice?.all) choice = await ask(path);
+      if (!choice) stop.abort();
       stop.signal.throwIfAborted();
-      return send(path, file);
+      if (!choice.replaces) return skipped++;
+      await write("in_place");
     }
-    [sent, count] = [sent + file.size, count + 1];
+    arrived++;
   }
 
-  try {
+  async function run() {
+    const tally = () => `${counted(arrived, "file")}${skipped ? `, skipped ${skipped}` : ""}`;
     for (const { path, file } of items) {
-      stop.signal.throwIfAborted();
-      await (file
-        ? send(path, file)
-        : post(`${owner}/files/make-dir`, { path: join(folder, path) }));
+      try {
+        stop.signal.throwIfAborted();
+        if (file) await send(path, file);
+        else await post(`${owner}/files/make-dir`, { path: join(folder, path) });
+        sent += file?.size ?? 0;
+      } catch (error) {
+        if (stop.signal.aborted) return toast(`cancelled. Uploaded ${tally()}`);
+        const reason = shown(`the upload of ${path} failed: ${error.message}`);
+        return toast(`${reason}. Uploaded ${tally()}`, { isError: true, topic });
+      }
     }
-    toast(`uploaded ${counted(count, "file")}`);
-  } catch (error) {
-    const message = `${stop.signal.aborted ? "cancelled" : error.message}; ${counted(count, "file")} arrived`;
-    return fill(
-      row,
-      problem({ message }),
-      button("Dismiss", () => row.remove(), ".quiet"),
-    );
+    toast(`uploaded ${tally()}`);
   }
-  row.remove();
+
+  dismiss(topic);
+  document.querySelector("#toasts").append(row);
+  queue = queue.then(run).finally(() => row.remove());
 }
 
 export function uploader(owner, folder, zone) {
-  const start = (items) => items.length && upload(owner, folder, items);
-  const plain = (file) => ({ path: file.name, file });
-  const input = h("input", { type: "file", multiple: true, hidden: true });
-  input.onchange = () => {
-    start([...input.files].map(plain));
-    input.value = "";
-  };
+  const start = (items) =>
+    items.length ? upload(owner, folder, items) : toast("nothing to upload");
+  const plain = (file) => ({ path: file.webkitRelativePath || file.name, file });
+  // A browser's picker takes either files or a folder.
+  function picker(label, kind) {
+    const input = h("input", { type: "file", hidden: true, [kind]: true });
+    input.onchange = () => {
+      start([...input.files].map(plain));
+      input.value = "";
+    };
+    return [input, button(label, () => input.click())];
+  }
   zone.ondragover = () => zone.classList.add("over");
   zone.ondragleave = () => zone.classList.remove("over");
   zone.ondrop = async ({ dataTransfer }) => {
@@ -119,8 +128,8 @@ export function uploader(owner, folder, zone) {
       }
       start(items);
     } catch (error) {
-      toast(error.message, { isError: true });
+      toast(error.message, { isError: true, topic: `upload ${owner}${folder}` });
     }
   };
-  return { pick: [input, button("Upload", () => input.click())], progress };
+  return [picker("Upload", "multiple"), picker("Upload folder", "webkitdirectory")];
 }

@@ -27,6 +27,7 @@ use crate::app::{App, as_download};
 use crate::crowd::{Crowd, Seat};
 use crate::inbound::Upstream;
 use crate::keys::{Caller, Keys};
+use crate::websocket;
 
 /// Bounds a request's head, and is the most of a body that is read at once.
 const BUFFER_BYTES: usize = 512 * 1024;
@@ -219,7 +220,15 @@ fn turn_away(stream: TcpStream, is_secure: bool) {
 
 /// An error breaks the connection, with no reply.
 async fn answer(peer: Arc<Peer>, request: Request<Incoming>) -> Result<Response> {
-    let (mut request, app) = (request.map(Body::new), &peer.app);
+    let request = request.map(Body::new);
+    match websocket::is_meant(&request) {
+        true => Ok(Box::pin(websocket::serve(peer, request, answer_plainly)).await),
+        false => answer_plainly(peer, request).await,
+    }
+}
+
+async fn answer_plainly(peer: Arc<Peer>, mut request: Request<Body>) -> Result<Response> {
+    let app = &peer.app;
     let is_link = !peer.is_node && app.identify(&peer, &mut request);
     let caller = request.extensions().get::<Caller>().cloned();
     let of_tenant = caller.as_ref().filter(|caller| caller.owner.is_some());

@@ -21,6 +21,7 @@ mod routes;
 mod tenants;
 mod tls;
 mod vercel;
+mod websocket;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};

@@ -1,13 +1,15 @@
 //! Signed URLs for downloads. A browser cannot add a key to one that it streams to disk.
 
 use axum::extract::Request;
-use axum::http::{Method, Uri};
-use sandbank_api::{Error, Result, now_ms};
+use axum::http::{HeaderValue, Method, Uri};
+use sandbank_api::{CreateLink, Error, Result, header, now_ms};
 
 use crate::keys::{Caller, Keys, is_same_secret};
 use crate::tenants::Book;
 
 const MARK: &str = "&sandbank-link=";
+/// A browser cannot set the header either.
+const OPERATION_MARK: &str = "&sandbank-operation=";
 const VALID_MS: u64 = 60_000;
 /// In place of the id of a tenant's key.
 const MAIN: &str = "main";
@@ -17,7 +19,9 @@ fn signature(key: &[u8; 32], route: &str, expiry: u64) -> String {
     blake3::keyed_hash(&key, format!("{expiry} {route}").as_bytes()).to_string()
 }
 
-pub fn sign(route: &str, caller: &Caller, book: &Book) -> Result<String> {
+pub fn sign(request: CreateLink, caller: &Caller, book: &Book) -> Result<String> {
+    let operation = request.operation.map(|id| format!("{OPERATION_MARK}{id}"));
+    let route = &(request.route + &operation.unwrap_or_default());
     let is_download = |uri: Uri| {
         let path = uri.path();
         uri.query().is_some()
@@ -43,6 +47,11 @@ pub fn redeem(request: &mut Request, keys: &Keys, book: &Book) -> Option<Caller>
     let mut hashes = keys.hashes().into_iter().chain(book.hash_of(id));
     let hash =
         hashes.find(|hash| is_same_secret(signature(hash.as_bytes(), route, expiry), given))?;
-    *request.uri_mut() = route.parse().ok()?;
+    let (route, operation) = route.rsplit_once(OPERATION_MARK).unwrap_or((route, ""));
+    let (uri, operation) = (route.parse().ok()?, HeaderValue::from_str(operation).ok()?);
+    *request.uri_mut() = uri;
+    if !operation.is_empty() {
+        request.headers_mut().insert(header::OPERATION, operation);
+    }
     Caller::with_hash(hash, keys, book)
 }

@@ -12,6 +12,7 @@ use sandbank_api::{CommandInfo, Error, OutputTail, Result, TerminalSize};
 
 use super::output::{OutputItem, OutputLog, OutputReader};
 use super::pipe::Pipe;
+use super::terminal::TerminalLog;
 use crate::machine::Processes;
 use crate::{Cancel, Source, blocking, unless_cancelled};
 
@@ -30,6 +31,7 @@ pub struct Command {
     pub(super) was_killed: AtomicBool,
     pub(super) output_closed_at: OnceLock<Instant>,
     pub(super) log: OutputLog,
+    pub terminal: TerminalLog,
     /// One from before a restart has none.
     pub(super) group: Option<Processes>,
     input: Mutex<Option<Arc<Pipe>>>,
@@ -54,6 +56,7 @@ impl Command {
             was_killed: AtomicBool::new(false),
             output_closed_at: OnceLock::new(),
             log,
+            terminal: TerminalLog::default(),
             group,
             input: Mutex::new(input.map(Arc::new)),
             input_turn: tokio::sync::Mutex::default(),
@@ -104,6 +107,11 @@ impl Command {
             }
         }
         Ok(OutputTail { text: String::from_utf8_lossy(&bytes).into_owned(), omitted })
+    }
+
+    /// How many bytes it has printed in all.
+    pub fn output_bytes(&self) -> u64 {
+        self.log.length()
     }
 
     /// When its output ended, which its children can put off long past its exit.
@@ -216,7 +224,11 @@ impl Command {
     pub fn resize(&self, size: TerminalSize) -> Result<()> {
         match (self.info.pty, &*self.input.lock()) {
             (false, _) => Err(Error::invalid("the command has no terminal")),
-            (true, Some(terminal)) => Ok(terminal.resize(size)?),
+            (true, Some(terminal)) => {
+                // First, so that what it prints for the new size comes after the note.
+                self.terminal.note_size(self.log.length(), size);
+                Ok(terminal.resize(size)?)
+            }
             (true, None) => Err(Error::invalid("the command has ended")),
         }
     }

@@ -6,6 +6,7 @@ mod pipe;
 mod program;
 mod recall;
 mod supervise;
+mod terminal;
 mod transcript;
 
 use std::collections::{HashMap, VecDeque};
@@ -252,6 +253,7 @@ impl Commands {
             )
         });
         let command = Command::new(info, Some(group), pipes.input, OutputLog::new(transcript));
+        pty.inspect(|size| command.terminal.note_size(0, *size));
         let reader = command.output(0)?;
         if step.is_some() {
             self.known.lock().by_id.insert(command.id.clone(), Arc::clone(&command));

@@ -3,6 +3,7 @@
 mod accounts;
 mod commands;
 mod copies;
+mod emulator;
 mod extract;
 mod files;
 mod history;

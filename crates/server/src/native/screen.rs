@@ -1,101 +1,97 @@
 //! A command's output, as the screens of a terminal.
 
-use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Duration;
 
-use avt::{Color, Observation, Observer, Pen, Row, Terminal};
 use axum::response::Response;
 use futures_util::stream::unfold;
 use sandbank_api::limits::KEEPALIVE_INTERVAL;
-use sandbank_api::{Error, Screen, ScreenLine, Span};
-use sandbank_engine::{OutputItem, OutputReader};
+use sandbank_api::{ScreenLine, TerminalSize};
+use sandbank_engine::{Command, OutputItem, OutputReader};
 use serde::Deserialize;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, sleep_until};
 use utoipa::IntoParams;
 use utoipa_axum::routes;
 
+use super::emulator::Emulator;
 use super::extract::{OnCommand, Query};
 use super::reply::{Failure, LINES, json_lines, streamed};
 use crate::routes::{Node, Routes};
 
-const MAX_SIDE: usize = 1000;
-const MAX_SCROLLED: usize = 2000;
 /// Output that comes within this time makes one screen.
 const FRAME: Duration = Duration::from_millis(15);
-/// A few bytes can scroll by a whole screen, and what scrolls is held until the piece is done.
-const PIECE_CHARACTERS: usize = 16;
+/// In one screen.
+const MAX_ANSWERS: usize = 256;
 
 pub fn routes() -> Routes {
     Routes::new().routes(Node::OfSandbox, routes!(read_screen))
 }
 
-#[derive(Deserialize, IntoParams)]
-#[serde(deny_unknown_fields)]
+#[derive(Default, Deserialize, IntoParams)]
+#[serde(default, deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
-struct Size {
+struct View {
     /// From 1 to 1,000, as is `rows`. The defaults are 80 and 24.
     columns: Option<usize>,
     rows: Option<usize>,
+    /// Be the command's own terminal: take each of its sizes in turn, and answer its queries.
+    attach: bool,
 }
 
 /// Replays a command's output on a terminal, and streams what that shows as lines of JSON.
-#[utoipa::path(get, path = "/commands/{command}/screen", params(Size), responses((status = OK, body = ScreenLine, content_type = LINES)))]
+#[utoipa::path(get, path = "/commands/{command}/screen", params(View), responses((status = OK, body = ScreenLine, content_type = LINES)))]
 async fn read_screen(
     OnCommand(command): OnCommand,
-    Query(size): Query<Size>,
+    Query(view): Query<View>,
 ) -> Result<Response, Failure> {
-    let (columns, rows) = (size.columns.unwrap_or(80), size.rows.unwrap_or(24));
-    let terminal = (columns.max(rows) <= MAX_SIDE).then(|| Terminal::new(columns, rows).ok());
-    let refusal = || Error::invalid(format!("columns and rows are from 1 to {MAX_SIDE}"));
-    let emulator = Emulator {
-        terminal: terminal.flatten().ok_or_else(refusal)?,
+    let replay = Replay {
+        emulator: Emulator::new(view.columns.unwrap_or(80), view.rows.unwrap_or(24))?,
         reader: command.output(0)?,
-        scrolled: Scrolled::default(),
-        unfinished: Vec::new(),
+        attached_at: view.attach.then(|| command.output_bytes()),
+        command,
+        offset: 0,
+        size: None,
+        answers: Vec::new(),
     };
-    let lines = unfold(Some(emulator), async |emulator| {
-        let mut emulator = emulator?;
-        let (lines, goes_on) = emulator.next().await;
-        Some((json_lines(lines), goes_on.then_some(emulator)))
+    let lines = unfold(Some(replay), async |replay| {
+        let mut replay = replay?;
+        let (lines, goes_on) = replay.next().await;
+        Some((json_lines(lines), goes_on.then_some(replay)))
     });
     Ok(streamed(LINES, lines))
 }
 
-struct Emulator {
-    terminal: Terminal,
+struct Replay {
+    command: Arc<Command>,
     reader: OutputReader,
-    scrolled: Scrolled,
-    /// The start of a character whose other bytes are still to come.
-    unfinished: Vec<u8>,
+    emulator: Emulator,
+    offset: u64,
+    /// How much output there was already.
+    attached_at: Option<u64>,
+    size: Option<TerminalSize>,
+    /// Each with the offset at which its query ends.
+    answers: Vec<(u64, String)>,
 }
 
-#[derive(Default)]
-struct Scrolled(VecDeque<Row>);
-
-impl Observer for Scrolled {
-    type Output = ();
-
-    fn evicted(&mut self, _: &mut Observation<'_>, row: &Row) {
-        if self.0.len() == MAX_SCROLLED {
-            self.0.pop_front();
-        }
-        self.0.push_back(row.clone());
-    }
-
-    fn end(&mut self, _: &mut Observation<'_>) {}
-}
-
-impl Emulator {
+impl Replay {
     /// The next lines, and whether more will follow.
     async fn next(&mut self) -> (Vec<ScreenLine>, bool) {
         let (mut deadline, mut has_changed) = (Instant::now() + KEEPALIVE_INTERVAL, false);
-        while Instant::now() < deadline
-            && let Ok(item) = timeout_at(deadline, self.reader.next()).await
-        {
+        // Old output is not shown on its way by.
+        while Instant::now() < deadline || self.is_catching_up() {
+            let is_live = !self.is_catching_up();
+            let resized = self.command.terminal.resized(self.offset, self.size);
+            let item = tokio::select! {
+                biased;
+                () = resized, if self.attached_at.is_some() => None,
+                item = self.reader.next() => Some(item),
+                () = sleep_until(deadline), if is_live => break,
+            };
             match item {
-                OutputItem::Bytes(_, bytes) => self.feed(&bytes).await,
-                OutputItem::Dropped(_) => self.unfinished.clear(),
-                OutputItem::Ended(ended) => {
+                None => _ = self.follow_size(),
+                Some(OutputItem::Bytes(_, bytes)) => self.feed(&bytes).await,
+                Some(OutputItem::Dropped(count)) => self.offset += count,
+                Some(OutputItem::Ended(ended)) => {
                     let last = ended.map_or_else(ScreenLine::Error, ScreenLine::Exited);
                     return (vec![self.screen(), last], false);
                 }
@@ -105,63 +101,40 @@ impl Emulator {
         (vec![if has_changed { self.screen() } else { ScreenLine::Keepalive {} }], true)
     }
 
-    async fn feed(&mut self, bytes: &[u8]) {
-        self.unfinished.extend(bytes);
-        let tail = self.unfinished.utf8_chunks().last().map_or(0, |chunk| chunk.invalid().len());
-        let rest = self.unfinished.split_off(self.unfinished.len() - tail);
-        let whole = std::mem::replace(&mut self.unfinished, rest);
-        let text: Vec<_> = String::from_utf8_lossy(&whole).chars().collect();
-        for piece in text.chunks(PIECE_CHARACTERS) {
-            self.terminal.feed_with(String::from_iter(piece).as_str(), &mut self.scrolled);
+    fn is_catching_up(&self) -> bool {
+        self.attached_at.is_some_and(|start| self.offset < start)
+    }
+
+    /// Takes the size that the terminal had here, and says for how many bytes that held.
+    fn follow_size(&mut self) -> usize {
+        let found = self.attached_at.and_then(|_| self.command.terminal.size_at(self.offset));
+        let Some((size, until)) = found else { return usize::MAX };
+        if self.size.replace(size) != Some(size) {
+            self.emulator.resize(size);
+        }
+        (until - self.offset).try_into().unwrap_or(usize::MAX)
+    }
+
+    async fn feed(&mut self, mut bytes: &[u8]) {
+        while !bytes.is_empty() {
+            let length = self.follow_size().min(bytes.len());
+            let fed = self.emulator.feed(&bytes[..length]);
+            // A program that has printed since its query is no longer waiting for the answer.
+            if fed.has_printed && self.is_catching_up() {
+                self.answers.clear();
+            }
+            (bytes, self.offset) = (&bytes[fed.length..], self.offset + fed.length as u64);
+            if self.attached_at.is_some() && self.answers.len() < MAX_ANSWERS {
+                self.answers.extend(fed.answer.map(|answer| (self.offset, answer)));
+            }
             tokio::task::coop::consume_budget().await;
         }
     }
 
     fn screen(&mut self) -> ScreenLine {
-        let (terminal, cursor) = (&self.terminal, self.terminal.cursor());
-        ScreenLine::Screen(Screen {
-            scrolled: self.scrolled.0.drain(..).map(|row| spans(&row)).collect(),
-            rows: terminal.screen().visible_rows().map(spans).collect(),
-            cursor: cursor.visible.then_some([cursor.col, cursor.row]),
-            application_keys: terminal.cursor_key_app_mode(),
-            bracketed_paste: terminal.bracketed_paste_mode(),
-        })
+        let mut screen = self.emulator.screen();
+        let due = self.answers.drain(..).filter(|(end, _)| self.command.terminal.claim_query(*end));
+        screen.answers = due.map(|(_, answer)| answer).collect();
+        ScreenLine::Screen(screen)
     }
-}
-
-/// Without the blank end of the row.
-fn spans(row: &Row) -> Vec<Span> {
-    let cells = row.cells();
-    let end = cells.iter().rposition(|cell| cell.char() != ' ' || !cell.pen().is_default());
-    let shown: Vec<_> =
-        cells[..end.map_or(0, |end| end + 1)].iter().filter(|cell| cell.width() > 0).collect();
-    let runs =
-        shown.chunk_by(|one, other| (one.pen(), one.width()) == (other.pen(), other.width()));
-    runs.map(|run| Span {
-        text: run.iter().map(|cell| cell.char()).collect(),
-        width: run.len() * usize::from(run[0].width()),
-        foreground: run[0].pen().foreground().map(colour),
-        background: run[0].pen().background().map(colour),
-        styles: styles(run[0].pen()),
-    })
-    .collect()
-}
-
-fn colour(colour: Color) -> String {
-    match colour {
-        Color::Indexed(number) => number.to_string(),
-        Color::RGB(rgb) => format!("#{}", sandbank_api::hex(&[rgb.r, rgb.g, rgb.b])),
-    }
-}
-
-fn styles(pen: &Pen) -> Vec<String> {
-    let all = [
-        ("bold", pen.is_bold()),
-        ("faint", pen.is_faint()),
-        ("italic", pen.is_italic()),
-        ("underline", pen.is_underline()),
-        ("strikethrough", pen.is_strikethrough()),
-        ("inverse", pen.is_inverse()),
-    ];
-    all.into_iter().filter(|(_, is_on)| *is_on).map(|(name, _)| name.into()).collect()
 }

@@ -87,7 +87,7 @@ async fn create_link(
     Extension(caller): Extension<Caller>,
     Document(request): Document<CreateLink>,
 ) -> Reply<Link> {
-    Ok(Json(Link { route: links::sign(&request.route, &caller, &tenants.book())? }))
+    Ok(Json(Link { route: links::sign(request, &caller, &tenants.book())? }))
 }
 
 /// Makes a token that stands for the caller's key under `/vercel`, and nowhere else.
