@@ -96,6 +96,22 @@ install_e2b_sdks() {
         npm_install "$folder" "e2b@$javascript" && touch "$folder/installed-$python-$javascript"
 }
 
+# Installs the Jupyter kernels that the tests put in a template, and E2B's code interpreter for Node.js.
+install_kernels() {
+    local folder=$CARGO_TARGET_DIR/tools/kernels javascript=2.8.0
+    local packages=(ipykernel==7.4.0 matplotlib==3.11.2 pandas==3.1.2 bash_kernel==0.10.0 deno==2.9.9)
+    [[ $(cat "$folder/installed" 2>/dev/null) == "$javascript ${packages[*]}" ]] && return
+    rm -rf "$folder/python"
+    .venv/bin/pip --python /usr/bin/python3 install -q --no-compile --root-user-action=ignore \
+        --target "$folder/python" "${packages[@]}" || return
+    # Each test server stores a copy, so drop what no test runs, and compile what they all do.
+    rm -rf "$folder"/python/{debugpy,jedi,pandas/tests,numpy/*/tests}
+    PYTHONPATH=$folder/python MPLCONFIGDIR=$folder/cache /usr/bin/python3 -c \
+        'import ipykernel.kernelapp, matplotlib.pyplot, pandas.io.formats.html' &&
+        npm_install "$folder" "@e2b/code-interpreter@$javascript" &&
+        echo "$javascript ${packages[*]}" >"$folder/installed"
+}
+
 # Installs OpenAI's client for Node.js, which the tests of secrets run in a sandbox.
 install_openai_for_node() {
     # Later releases need a newer Node.js than Debian has.
@@ -139,6 +155,7 @@ install_test_tools() {
     install_openai_for_node
     install_codex
     install_typescript
+    install_kernels
     install_registry
     scripts/emulator-image stable
 }

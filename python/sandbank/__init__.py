@@ -10,6 +10,7 @@ with Sandbox.create() as box:
 from typing import TYPE_CHECKING
 
 from sandbank import errors
+from sandbank._code import CodeContext, CodeError, CodeResult, Contexts, Execution
 from sandbank._commands import Command, OutputStream
 from sandbank._files import Files
 from sandbank._handles import FileReader, FileWriter, TextFileWriter
@@ -72,6 +73,7 @@ __version__ = _VERSION
 
 __all__ = [
     "AsyncCommand",
+    "AsyncContexts",
     "AsyncFile",
     "AsyncFiles",
     "AsyncImages",
@@ -85,12 +87,17 @@ __all__ = [
     "BoxMount",
     "Change",
     "ChangeKind",
+    "CodeContext",
+    "CodeError",
+    "CodeResult",
     "Command",
     "CommandInfo",
     "CommandResult",
     "Conflict",
+    "Contexts",
     "DiskUsage",
     "EventKind",
+    "Execution",
     "FileEvent",
     "FileInfo",
     "FileKind",
@@ -150,6 +157,7 @@ __all__ = [
 if TYPE_CHECKING:
     from sandbank._async import (
         AsyncCommand,
+        AsyncContexts,
         AsyncFiles,
         AsyncImages,
         AsyncReadableFiles,

@@ -7,6 +7,7 @@ from collections.abc import Callable, Coroutine, Generator
 from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, TypeVar, overload
 
 from sandbank._async_handles import AsyncFile, AsyncOutputStream, AsyncWatch
+from sandbank._code import Contexts
 from sandbank._commands import Command
 from sandbank._connection import ServerOptions
 from sandbank._files import BinaryWriteMode, Files, OpenOptions, TextWriteMode
@@ -142,6 +143,19 @@ class AsyncCommand:
         return AsyncOutputStream(lambda: self._blocking.output(offset=offset), offset)
 
 
+class AsyncContexts:
+    """The calls of `Contexts`, awaited."""
+
+    def __init__(self, contexts: Contexts) -> None:
+        self._blocking = contexts
+
+    create = awaited(Contexts.create)
+    list = awaited(Contexts.list)
+    interrupt = awaited(Contexts.interrupt)
+    restart = awaited(Contexts.restart)
+    remove = awaited(Contexts.remove)
+
+
 class AsyncStore:
     """The calls of `Store`, awaited, except for `files`, which asks the server nothing."""
 
@@ -266,11 +280,12 @@ class AsyncSandbox:
 
     id: str
     files: AsyncFiles
+    contexts: AsyncContexts
     store: AsyncStore
 
     def __init__(self, sandbox: Sandbox) -> None:
         self._blocking, self.id, self.files = sandbox, sandbox.id, AsyncFiles(sandbox.files)
-        self.store = AsyncStore._of(sandbox.store)
+        self.store, self.contexts = AsyncStore._of(sandbox.store), AsyncContexts(sandbox.contexts)
 
     def __repr__(self) -> str:
         return f"<AsyncSandbox {self.id}>"
@@ -285,6 +300,7 @@ class AsyncSandbox:
     delete = awaited(Sandbox.delete)
     purge = awaited(Sandbox.purge)
     run = awaited(Sandbox.run)
+    run_code = awaited(Sandbox.run_code)
     start = _gives_command(Sandbox.start, undo=Command.kill)
     commands = awaited(Sandbox.commands)
     attach = _gives_command(Sandbox.attach)

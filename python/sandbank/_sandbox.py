@@ -6,10 +6,11 @@ import builtins
 import contextlib
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Literal
 
 from sandbank import _commands, _native
+from sandbank._code import CodeContext, CodeResult, Contexts, Execution, Gatherer, context_id
 from sandbank._commands import DEFAULT_MAX_OUTPUT, Command, CommandLine, CommandOptions, OnText
 from sandbank._connection import ServerOptions, client
 from sandbank._files import Files
@@ -81,12 +82,14 @@ class Sandbox:
 
     id: str
     files: Files
+    contexts: Contexts
+    """The kernels behind `run_code`."""
     store: Store
     """The snapshots on its server."""
 
     def __init__(self, sandbox: _native.Sandbox) -> None:
         self._sandbox, self.id, self.files = sandbox, sandbox.id, Files(sandbox)
-        self.store = Store._of(sandbox.client)
+        self.store, self.contexts = Store._of(sandbox.client), Contexts(sandbox)
 
     def __repr__(self) -> str:
         return f"<Sandbox {self.id}>"
@@ -241,6 +244,39 @@ class Sandbox:
         tracker = _commands.Tracker(self._sandbox, id, asked=asked) if is_tracked else None
         return collector.finish(id, exit, tracker)
 
+    def run_code(
+        self,
+        code: str,
+        language: str = "python",
+        timeout: float | None = None,
+        *,
+        context: CodeContext | str | None = None,
+        env: Mapping[str, str] | None = None,
+        track: bool = False,
+        on_stdout: OnText | None = None,
+        on_stderr: OnText | None = None,
+        on_result: Callable[[CodeResult], object] | None = None,
+        max_output: int | None = DEFAULT_MAX_OUTPUT,
+    ) -> Execution:
+        """Runs code in one of the image's Jupyter kernels, which keeps its variables.
+
+        An exception in the code is the result's `error`. At `timeout` the code is interrupted, and
+        this raises `Timeout`, with `execution` set. `env` holds for this run alone. The result
+        keeps `max_output` characters of each stream, and of results; the callbacks see everything.
+        """
+        if not isinstance(code, str):
+            raise TypeError(f"expected the code as text, not {type(code).__name__}")
+        request = {
+            "code": code,
+            "language": None if context is not None and language == "python" else language,
+            "context": None if context is None else context_id(context),
+            "env": dict(env or {}),
+            "timeout": timeout,
+            "track": track,
+        }
+        gatherer = Gatherer(max_output, on_stdout, on_stderr, on_result)
+        return gatherer.finish(self._sandbox.run_code(request, gatherer.add), self._sandbox.client)
+
     def start(
         self, command: CommandLine, *, stdin: bool = False, **options: Unpack[CommandOptions]
     ) -> Command:
@@ -333,7 +369,7 @@ class Sandbox:
 
     def undo(
         self,
-        step: CommandResult | LogEntry | RestoreReport | str | None = None,
+        step: CommandResult | Execution | LogEntry | RestoreReport | str | None = None,
         paths: Iterable[AnyPath] | None = None,
         on_conflict: OnConflict = "fail",
         *,
@@ -344,7 +380,7 @@ class Sandbox:
         It raises `Conflict` where later work changed the same lines, unless `on_conflict` settles
         that. Ours is the sandbox as it is now.
         """
-        if isinstance(step, CommandResult | RestoreReport):
+        if isinstance(step, CommandResult | Execution | RestoreReport):
             step = step.step
         elif isinstance(step, LogEntry):
             step = step.id

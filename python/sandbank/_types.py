@@ -323,6 +323,8 @@ class CommandInfo:
     """None while it runs."""
     interrupted: bool = False
     """It was killed because its sandbox or the server stopped."""
+    language: str | None = None
+    """For a step of `run_code`, whose code is the `command`."""
 
 
 def command_info(reply: Reply) -> CommandInfo:
@@ -337,6 +339,7 @@ def command_info(reply: Reply) -> CommandInfo:
         started=_time(reply["started_at_ms"]),
         exit_code=None if reply["exit"] is None else reply["exit"]["code"],
         interrupted=(reply["exit"] or {}).get("interrupted", False),
+        language=reply.get("language"),
     )
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from sandbank._types import _path
 
 if TYPE_CHECKING:
+    from sandbank._code import Execution
     from sandbank._types import CommandResult
 
 _BY_CODE: dict[str, type[SandbankError]] = {}
@@ -24,6 +25,8 @@ class SandbankError(Exception):
     """From `files.batch`: how many files, counted from the first, were written."""
     result: CommandResult | None = None
     """From a command that was killed at its timeout, or whose changes could not be learnt."""
+    execution: Execution | None = None
+    """From code that was interrupted at its timeout."""
     _errno: ClassVar[int | None] = None
 
     def __init_subclass__(cls) -> None:

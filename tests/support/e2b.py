@@ -58,9 +58,9 @@ class E2b:
         """The same with release 2.45."""
         return self.python(script, env={"PYTHONPATH": TOOLS / "python", **(env or {})}, **options)
 
-    def javascript(self, script, **options):
+    def javascript(self, script, cwd=TOOLS, **options):
         """Runs a module, which can import from "e2b"."""
-        return self._run(["node", "--input-type=module"], script, cwd=TOOLS, **options)
+        return self._run(["node", "--input-type=module"], script, cwd=cwd, **options)
 
     def _run(self, command, script, env=None, **popen):
         """Gives what the script printed. It must succeed."""

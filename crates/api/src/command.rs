@@ -66,6 +66,9 @@ pub struct CommandInfo {
     pub pid: u32,
     pub argv: Vec<RawPath>,
     pub script: Option<RawPath>,
+    /// For a run of code, which is then the `script`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub language: Option<String>,
     pub user: String,
     pub cwd: RawPath,
     pub pty: bool,

@@ -5,6 +5,7 @@
 
 mod account;
 mod archive;
+mod code;
 mod command;
 mod copy;
 pub mod docker_config;
@@ -35,6 +36,7 @@ mod watch;
 
 pub use account::*;
 pub use archive::*;
+pub use code::*;
 pub use command::*;
 pub use copy::*;
 pub use error::*;

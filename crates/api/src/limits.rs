@@ -95,6 +95,13 @@ pub const SERVICE_OUTPUT_BYTES: usize = 64 << 10;
 /// A template's variables and services, as JSON.
 pub const MAX_TEMPLATE_BYTES: usize = 2 << 20;
 
+/// Contexts for code in one sandbox.
+pub const MAX_CONTEXTS: usize = 256;
+/// All the forms of one result of a run of code, as JSON.
+pub const MAX_RESULT_BYTES: usize = 32 * MIB;
+/// How long interrupted code may go on before its kernel is killed.
+pub const INTERRUPT_GRACE: Duration = Duration::from_secs(5);
+
 /// Tenants on a server, and their keys.
 pub const MAX_TENANTS: usize = 1000;
 pub const MAX_KEYS: usize = 2000;

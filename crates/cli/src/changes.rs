@@ -16,7 +16,10 @@ const MAX_SUMMARY_LINES: usize = 20;
 /// Fetches and summarizes what a tracked command changed. A failure is reported here, because it
 /// must not hide the command's own status.
 pub fn tell(command: &Command, focus: &RawPath) -> Result<Option<Changes>> {
-    let done = command.changes(&signals::control());
+    report(command.changes(&signals::control()), focus)
+}
+
+pub fn report(done: Result<Changes>, focus: &RawPath) -> Result<Option<Changes>> {
     signals::check()?;
     match &done {
         Ok(done) => {

@@ -14,7 +14,7 @@ use crate::stdio::{STDERR, STDOUT, note, printable};
 use crate::terminal::{self, RawMode};
 
 // The statuses that `timeout` and `env` use.
-const TIMED_OUT: u8 = 124;
+pub const TIMED_OUT: u8 = 124;
 pub const OWN_FAILURE: u8 = 125;
 const CANNOT_RUN: u8 = 126;
 const NOT_FOUND: u8 = 127;

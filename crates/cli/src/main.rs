@@ -76,6 +76,11 @@ enum Action {
     Rm(rm::Arguments),
     /// Run a command in a sandbox
     Exec(exec::Arguments),
+    /// Run code in a sandbox's Jupyter kernel, which keeps its variables; exits with 1 on an exception
+    Code(commands::code::Arguments),
+    /// Make, list, interrupt, restart or remove the contexts that code runs in
+    #[command(subcommand)]
+    Context(commands::code::Action),
     /// Show a sandbox's services and their output, or restart one
     Services(commands::services::Arguments),
     /// Open a shell in a sandbox
@@ -158,7 +163,7 @@ fn main() -> ExitCode {
     }
     let action = Cli::parse().action;
     let status_on_failure = match action {
-        Action::Work(_) | Action::Run(_) | Action::Exec(_) | Action::Shell(_) => {
+        Action::Work(_) | Action::Run(_) | Action::Exec(_) | Action::Code(_) | Action::Shell(_) => {
             execution::OWN_FAILURE
         }
         _ => 1,
@@ -183,6 +188,8 @@ fn main() -> ExitCode {
         Action::Tenant(action) => tenant::main(action),
         Action::Rm(arguments) => rm::main(arguments),
         Action::Exec(arguments) => exec::main(arguments),
+        Action::Code(arguments) => commands::code::main(arguments),
+        Action::Context(action) => commands::code::context(action),
         Action::Services(arguments) => commands::services::main(arguments),
         Action::Shell(arguments) => shell::main(arguments),
         Action::Cp(arguments) => cp::main(arguments),

@@ -32,7 +32,11 @@ pub fn describe(entry: &LogEntry) -> (&'static str, String) {
         LogEvent::Command { command } => {
             let is_known = entry.running || command.exit.is_some();
             let state = if is_known { state(command) } else { "its end was not seen".into() };
-            let event = if command.pty { "terminal" } else { "command" };
+            let event = match command.language {
+                Some(_) => "code",
+                None if command.pty => "terminal",
+                None => "command",
+            };
             (event, format!("{} ({state})", command_line(command)))
         }
         LogEvent::File { call, paths } => (call.name(), some_of(paths)),

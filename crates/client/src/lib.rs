@@ -20,6 +20,7 @@
 mod accounts;
 mod call;
 mod client;
+mod code;
 mod commands;
 mod control;
 mod copies;

@@ -9,12 +9,13 @@
 //! 1. `record`, `settings`, `room` and `state`: what is stored, and where.
 //! 2. `machine`: one guest and its processes.
 //! 3. `services`: what the server has one of.
-//! 4. `files`, `commands`, `daemons`, `history`, `mounts`, `network`, `secrets` and `metrics`: the
-//!    features of one sandbox.
+//! 4. `files`, `commands`, `code`, `daemons`, `history`, `mounts`, `network`, `secrets` and
+//!    `metrics`: the features of one sandbox.
 //!    They borrow its machine through `lender`. `volumes` and `spares` run machines of their own.
 //! 5. `sandbox`: the owner of a record, a phase and a machine.
 //! 6. `registry`, and `engine`.
 
+mod code;
 mod commands;
 mod daemons;
 mod engine;
@@ -50,6 +51,7 @@ use sandbank_api::{Check, Error, Result};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
+pub use code::{ContextStyle, Interpreter};
 pub use commands::{Command, Commands, Ending, Output, OutputItem, OutputReader};
 pub use daemons::Daemons;
 pub use engine::{DoorOptions, Engine, SetUp, Usage};

@@ -110,6 +110,8 @@ impl Sandbox {
             "set_volumes" => Reply::of(sandbox.set_volumes(&request.parse()?, control)),
             "services" => Reply::of(sandbox.services(control)),
             "start_services" => Reply::of(sandbox.start_services(&request.parse()?, control)),
+            "contexts" => Reply::of(sandbox.contexts(control)),
+            "create_context" => Reply::of(sandbox.create_context(&request.parse()?, control)),
             "network" => Reply::of(sandbox.network(control)),
             "set_network" => Reply::of(sandbox.set_network(&request.parse()?, control)),
             "remove" => Reply::of(sandbox.remove(&request.parse()?, control)),
@@ -246,6 +248,27 @@ impl Sandbox {
         on_output: Py<PyAny>,
     ) -> PyResult<(String, bool, Reply)> {
         command::run(py, &self.0, request, &stdin, &on_output)
+    }
+
+    /// `on_event` gets JSON, since Python's own parser keeps the order of keys and long integers.
+    fn run_code(&self, py: Python<'_>, request: Request, on_event: Py<PyAny>) -> PyResult<Reply> {
+        let call = Call::new();
+        call.run(py, |control| {
+            let mut sink = |event| {
+                let line = serde_json::to_string(&event).map_err(std::io::Error::from)?;
+                call.interpreter.enter(|py| on_event.call1(py, (line,)).map(drop))
+            };
+            Reply::of(self.0.run_code(&request.parse()?, &mut sink, control))
+        })
+    }
+
+    fn on_context(&self, py: Python<'_>, action: &str, id: &str) -> PyResult<()> {
+        Call::new().run(py, |control| match action {
+            "interrupt" => self.0.interrupt_context(id, control).map(drop),
+            "restart" => self.0.restart_context(id, control).map(drop),
+            "remove" => self.0.remove_context(id, control),
+            _ => Err(Error::internal(format!("there is no action named {action}"))),
+        })
     }
 
     fn start(&self, py: Python<'_>, request: Request) -> PyResult<Reply> {

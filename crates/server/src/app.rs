@@ -48,6 +48,8 @@ enum Door {
     Keyless,
     /// What E2B serves from inside a sandbox. Its paths overlap the API's.
     Envd,
+    /// E2B's code interpreter, which also lives inside a sandbox.
+    Interpreter,
 }
 
 impl App {
@@ -85,10 +87,12 @@ impl App {
 
     /// For a request that has been through [`Self::identify`].
     pub async fn serve(&self, peer: Arc<Peer>, mut request: Request) -> Response {
-        if let Some(address) = e2b::traffic::route(&mut request) {
-            return e2b::traffic::serve(&self.engine, &peer, address, request).await;
-        }
-        let door = if e2b::envd::is_meant(&request) {
+        let door = if let Some(address) = e2b::traffic::route(&mut request) {
+            if !e2b::interpreter::takes(&self.engine, &address, &mut request).await {
+                return e2b::traffic::serve(&self.engine, &peer, address, request).await;
+            }
+            Door::Interpreter
+        } else if e2b::envd::is_meant(&request) {
             Door::Envd
         } else if let Some(address) = Address::of(&request) {
             return inbound::serve(&self.engine, &peer, address, request).await;
@@ -114,6 +118,7 @@ impl App {
             Door::Keyed(owner) => (api().into_router(), self.engine.of(owner.clone())),
             Door::Keyless => (api().into_router(), Arc::clone(&self.engine)),
             Door::Envd => (e2b::envd::router(), Arc::clone(&self.engine)),
+            Door::Interpreter => (e2b::interpreter::router(), Arc::clone(&self.engine)),
         };
         routes
             .layer(Extension(Arc::clone(&self.port_urls)))

@@ -3,6 +3,7 @@
 mod app;
 mod body;
 mod cluster;
+mod code;
 mod config;
 mod connection;
 mod console;

@@ -4,8 +4,8 @@ use std::cell::Cell;
 use std::io::Write;
 
 use sandbank_api::{
-    Change, ChangeLine, Compare, Context, Error, ErrorCode, RawPath, Result, SnapshotInfo,
-    TakeSnapshot, Tracking, is_sandbox_id,
+    Change, ChangeLine, CommandInfo, Compare, Context, Error, ErrorCode, RawPath, Result,
+    SnapshotInfo, TakeSnapshot, Tracking, is_sandbox_id,
 };
 
 use crate::call::{Attempt, Call, Fault};
@@ -126,7 +126,13 @@ impl Client {
 impl Command {
     /// What a command that was started with `track`, and has ended, did to the files.
     pub fn changes(&self, control: &Control) -> Result<Changes> {
-        let info = self.info(control)?;
+        self.sandbox.client.changes_of(self.info(control)?, control)
+    }
+}
+
+impl Client {
+    /// What a tracked command or run of code, which has ended, did to the files.
+    pub fn changes_of(&self, info: CommandInfo, control: &Control) -> Result<Changes> {
         let (before, after, uncovered) = match info.tracking.map(|tracking| *tracking) {
             Some(Tracking { before, after: Some(after), uncovered, .. }) => {
                 (before, after, uncovered)
@@ -145,7 +151,7 @@ impl Command {
             changes.push(change);
             Ok(())
         };
-        self.sandbox.client.diff(&request, &mut keep, control)?;
+        self.diff(&request, &mut keep, control)?;
         Ok(Changes { before, after, changes, uncovered })
     }
 }

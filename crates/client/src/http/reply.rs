@@ -244,7 +244,12 @@ impl Records {
 
     pub fn line<T: DeserializeOwned>(&mut self, call: &Call) -> Attempt<T> {
         loop {
-            let end = |bytes: &[u8]| Some(bytes.iter().position(|byte| *byte == b'\n')? + 1);
+            // A long line arrives in many pieces, and each is searched once.
+            let searched = std::cell::Cell::new(0);
+            let end = |bytes: &[u8]| {
+                let start = searched.replace(bytes.len());
+                Some(start + bytes[start..].iter().position(|byte| *byte == b'\n')? + 1)
+            };
             match self.take(call, end)? {
                 // A keep-alive.
                 b"\n" => {}

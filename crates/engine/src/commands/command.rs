@@ -135,7 +135,7 @@ impl Command {
     }
 
     /// It blocks.
-    pub(super) fn kill_all(&self) -> Result<()> {
+    pub(crate) fn kill_all(&self) -> Result<()> {
         self.group.iter().try_for_each(Processes::kill)
     }
 

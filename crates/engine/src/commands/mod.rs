@@ -36,7 +36,9 @@ pub use command::Command;
 use output::OutputLog;
 pub use output::{Output, OutputItem, OutputReader};
 use pipe::Pipes;
-use program::{abridged, program_of};
+pub(crate) use program::abridged;
+use program::program_of;
+pub(crate) use supervise::BRIEF;
 use supervise::Supervision;
 use transcript::{DiskUse, Transcript};
 
@@ -195,6 +197,7 @@ impl Commands {
             pid: 0,
             argv: request.argv.into_iter().map(abridged).collect(),
             script: request.script.map(abridged),
+            language: None,
             user: request.user.or(user).unwrap_or_else(|| DEFAULT_USER.into()),
             cwd: cwd.absolute(),
             pty: request.pty.is_some(),

@@ -23,7 +23,7 @@ use crate::machine::{Machine, Processes};
 /// would hang on `server &`; not waiting would lose the end of `command > >(tee log)`.
 const GRACE: Duration = Duration::from_millis(200);
 /// A command that ends within this is written to the log once, at its end.
-const BRIEF: Duration = Duration::from_millis(50);
+pub const BRIEF: Duration = Duration::from_millis(50);
 /// The most that a pipe can hold, and so the most that the command itself can have left in it.
 const PIPE_BYTES: usize = 1024 * 1024;
 

@@ -282,6 +282,9 @@ fn new_record(
     let granted = request.grants.iter().map(|grant| grant.path.absolute()).collect();
     let volumes = volumes.settle(&viewer, std::mem::take(&mut request.volumes), granted)?;
     let limits = services.limits_for(&tenant, request.limits, services.default_limits())?;
+    if services.stands_for_host(&viewer, request.image.as_deref().unwrap_or_default())? {
+        request.image = None;
+    }
     let (base_image, base) = services.starting_point(
         &viewer,
         request.image.as_deref(),

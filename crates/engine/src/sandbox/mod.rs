@@ -30,6 +30,7 @@ use sandbank_jail::RootFs;
 use sandbank_store::Snapshot;
 use tokio::sync::watch;
 
+use crate::code::Interpreter;
 use crate::commands::Commands;
 use crate::daemons::Daemons;
 use crate::files::Files;
@@ -59,6 +60,7 @@ pub struct Sandbox {
     pub tenant: Owner,
     pub files: Arc<Files>,
     pub commands: Arc<Commands>,
+    pub code: Interpreter,
     pub daemons: Daemons,
     pub history: Arc<History>,
     pub mounts: Arc<Mounts>,
@@ -133,7 +135,9 @@ impl Sandbox {
             let secrets = Secrets::new(owner(), services, &network, &own_files);
             let (machine, own) = (Arc::clone(&slot), Arc::clone(&secrets));
             let commands = Commands::new(owner(), services, machine, Arc::clone(&history), own);
+            let (steps, stopping) = (Arc::clone(&history), services.stopping.clone());
             Self {
+                code: Interpreter::new(owner(), &record, Arc::clone(&commands), steps, stopping),
                 name: record.name.clone(),
                 tenant: record.tenant.clone(),
                 files,

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use sandbank_api::{Error, ErrorCode, ImageInfo, PullEvent, PullImage, Result, SnapshotInfo};
+use sandbank_api::{
+    CODE_TEMPLATE, Error, ErrorCode, ImageInfo, PullEvent, PullImage, Result, SnapshotInfo,
+};
 use sandbank_history::Stop;
 use sandbank_image::Image;
 use sandbank_store::Snapshot;
@@ -132,6 +134,12 @@ impl Services {
         Ok((self.image_under(&base.info, stop)?, Some(base)))
     }
 
+    /// Whether this is the name of the template for code, and nobody has built that.
+    pub(crate) fn stands_for_host(&self, viewer: &Viewer, name: &str) -> Result<bool> {
+        let is_open = name == CODE_TEMPLATE && self.images.find(name).is_none();
+        Ok(is_open && self.template(viewer, name)?.is_none())
+    }
+
     fn template(&self, viewer: &Viewer, name: &str) -> Result<Option<Snapshot>> {
         match self.history.find(viewer, name) {
             Err(error) if error.code == ErrorCode::NotFound => Ok(None),
@@ -149,6 +157,7 @@ impl Services {
         let local = request.if_missing.then(|| self.images.find(&request.name)).flatten();
         let image = match local {
             _ if request.name == HOST_IMAGE && request.if_missing => return Ok(None),
+            None if request.name == CODE_TEMPLATE && request.if_missing => return Ok(None),
             _ if request.name == HOST_IMAGE => {
                 return Err(Error::invalid("the image \"host\" is the server's own machine"));
             }

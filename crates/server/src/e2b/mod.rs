@@ -3,6 +3,7 @@
 pub mod control;
 pub mod envd;
 mod failure;
+pub mod interpreter;
 mod note;
 pub mod traffic;
 pub mod volumes;

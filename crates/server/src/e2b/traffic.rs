@@ -7,7 +7,7 @@ use axum::http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, U
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 use sandbank_api::{Error, ErrorCode};
-use sandbank_engine::Engine;
+use sandbank_engine::{Engine, Sandbox};
 use serde_json::json;
 
 use super::note::Remembered;
@@ -39,6 +39,13 @@ pub fn route(request: &mut Request) -> Option<Address> {
     }
     request.headers_mut().insert(ID_HEADER, HeaderValue::try_from(address.sandbox).ok()?);
     None
+}
+
+/// Whether the port is public, or the request has the token that opens all of them.
+pub fn may_reach(sandbox: &Sandbox, port: u16, request: &Request) -> bool {
+    let tokens =
+        Remembered::of(sandbox).traffic_token(sandbox).zip(request.headers().get(TOKEN_HEADER));
+    sandbox.port(port).public || tokens.is_some_and(|(token, given)| is_same_secret(token, given))
 }
 
 pub async fn serve(

@@ -1,6 +1,7 @@
 //! Sandbank's own API, under `/api/v1`.
 
 mod accounts;
+mod code;
 mod commands;
 mod copies;
 mod emulator;
@@ -44,6 +45,7 @@ fn routes() -> Routes {
         .merge(mounts::routes())
         .merge(network::routes())
         .merge(services::routes())
+        .merge(code::routes())
         .merge(commands::routes());
     let in_sandbox = in_sandbox.merge(accounts::routes()).merge(screen::routes());
     let routes = sandboxes::routes()

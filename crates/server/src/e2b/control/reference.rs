@@ -3,7 +3,7 @@
 //! A snapshot named `ALIAS` is the default tag, and one named `ALIAS:TAG` another. One with no such
 //! name goes by its id. There is one team, so the namespace says nothing.
 
-use sandbank_api::{ListSnapshots, SnapshotInfo};
+use sandbank_api::{CODE_TEMPLATE, ListSnapshots, SnapshotInfo};
 use sandbank_engine::Engine;
 pub use sandbank_engine::is_snapshot_id;
 
@@ -112,7 +112,10 @@ impl Template {
                 Err(error) => return Err(error.into()),
             }
         }
-        Err(not_found(text))
+        match text {
+            CODE_TEMPLATE => Ok(Self { id: text.into(), image: None, snapshot: None }),
+            _ => Err(not_found(text)),
+        }
     }
 }
 

@@ -60,7 +60,7 @@ pub fn addressed(engine: &Engine, request: &Request) -> Result<Arc<Sandbox>> {
 
 pub fn by_token(engine: &Engine, request: &Request) -> Result<Arc<Sandbox>> {
     let sandbox = addressed(engine, request)?;
-    if holds_token(&sandbox, header(request, TOKEN_HEADER)) {
+    if has_access_token(&sandbox, request) {
         return Ok(sandbox);
     }
     Err(Code::Unauthenticated.with(
@@ -99,6 +99,10 @@ pub fn by_token_or_signature(
 /// The id of the sandbox here that signed the request's URL.
 pub fn signer(engine: &Engine, request: &Request) -> Option<String> {
     FileQuery::of(request).ok()?.signer(engine, request).map(|sandbox| sandbox.id.clone())
+}
+
+pub fn has_access_token(sandbox: &Sandbox, request: &Request) -> bool {
+    holds_token(sandbox, header(request, TOKEN_HEADER))
 }
 
 fn holds_token(sandbox: &Sandbox, given: Option<&str>) -> bool {

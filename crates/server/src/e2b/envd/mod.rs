@@ -22,7 +22,8 @@ use axum::{Json, Router};
 use sandbank_engine::{Cancel, Engine};
 use serde_json::{Value, json};
 
-pub use access::{is_meant, signer};
+pub use access::{has_access_token, is_meant, signer};
+pub use cors::allow_any_origin;
 use failure::{Code, Failure, Result};
 pub use furnish::furnish;
 
@@ -37,7 +38,7 @@ pub fn router() -> Routes {
         .merge(filesystem::routes())
         .merge(process::routes())
         .fallback(unknown_route)
-        .layer(from_fn(cors::allow_any_origin))
+        .layer(from_fn(allow_any_origin))
 }
 
 /// It resumes nothing: the SDKs ask as soon as a pause has dropped their streams.
