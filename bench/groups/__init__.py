@@ -6,6 +6,7 @@ from bench.groups import (
     buckets,
     changes,
     cluster,
+    code,
     copies,
     durable,
     e2b_sdk,
@@ -27,6 +28,7 @@ from bench.groups import (
 
 GROUPS = {
     "start": start.GROUP,
+    "code": code.GROUP,
     "durable": durable.GROUP,
     "idle": idle.GROUP,
     "small": small_files.GROUP,

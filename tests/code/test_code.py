@@ -307,7 +307,7 @@ def test_a_restart_of_the_server_and_a_tenant(start_server):
     after = box.run_code("lost", context=context)
     assert after.error.name == "NameError" and "no variables" in after.stderr
     route = f"/api/v1/sandboxes/{box.id}"
-    assert second.tenant("other").call("POST", f"{route}/code", {"code": "1"}).status == 404
+    assert second.tenant("other").call("POST", f"{route}/code", {"code": "1"}).status == 410
 
 
 def test_http(server, shared):
