@@ -152,3 +152,9 @@ def test_a_screen_that_is_only_watched_has_the_size_asked_for_and_answers_nothin
     assert [row[0]["text"] for row in screen["rows"]] == ["abcd", "ef"]
     assert (screen["wrapped"], screen["answers"]) == ([0], "")
     assert server.call("GET", f"{path}?columns=1001").status == 400
+
+
+def test_on_a_phone_typing_brings_the_last_row_into_view(page, screen):
+    page.set_viewport_size({"width": 375, "height": 667})
+    run(page, "seq 100; echo over$?")
+    expect(screen.get_by_text("over0")).to_be_in_viewport()

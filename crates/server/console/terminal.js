@@ -101,6 +101,8 @@ export function terminalTab(id, signal) {
     () => modes,
     (text) => {
       scrollToEnd();
+      // In a small window, the page itself may hide the last rows.
+      view.scrollIntoView({ block: "nearest" });
       send(text);
     },
   );

@@ -35,7 +35,7 @@ function ask(path) {
   const box = h("input", { type: "checkbox", name: "all", checked: true });
   const content = [
     h("p", `${shown(path)} is already there.`),
-    h("label.choice", box, "Do the same with any others that are"),
+    h("label.choice", box, "Do the same with the rest"),
   ];
   const answer = ({ all }, verb) => ({ replaces: verb === "Replace", all });
   return dialog("Replace files?", content, ["Skip", "Replace"], answer);
