@@ -11,6 +11,9 @@ import { output } from "./output.js";
 import { restore, undo } from "./undo.js";
 import { some, title, uncovered } from "./words.js";
 
+/** A run of code is logged as a command, but has no process or kept output of its own. */
+const isProcess = ({ command }) => command && !command.language;
+
 function outcome({ command, running }) {
   if (running) return h("span.badge.running", "running");
   if (!command) return null;
@@ -99,7 +102,7 @@ function buttons(entry, isUndone, { id, path, refresh }) {
   const canUndo = entry.change_count > 0 && !entry.running && !entry.gap && !isUndone && !path;
   return h(
     ".actions",
-    entry.running && entry.command && act("Stop", stop, ".bad"),
+    entry.running && isProcess(entry) && act("Stop", stop, ".bad"),
     canUndo && act("Undo this step", () => undo(id, entry.id), ""),
     before && before !== after && before !== IMAGE && back("before", before),
     after && [back("here", after), button("Fork from here", () => fork(id, after), ".quiet")],
@@ -109,7 +112,7 @@ function buttons(entry, isUndone, { id, path, refresh }) {
 
 /** `page` is what the entries of one timeline share. */
 export function entryItem(entry, isUndone, page) {
-  const { at_ms, command } = entry;
+  const { at_ms } = entry;
   const time = h("time", at_ms && when(at_ms));
   if (at_ms) time.title = new Date(at_ms).toLocaleString();
   const name = h("span.title", title(entry, page.entries, sandboxLink));
@@ -118,7 +121,7 @@ export function entryItem(entry, isUndone, page) {
     page.opened.set(entry.id, details.open);
     details.querySelector(".entry")?.remove();
     if (!details.open) return;
-    const printed = command && !page.path && output(page.id, entry, page.signal);
+    const printed = isProcess(entry) && !page.path && output(page.id, entry, page.signal);
     details.append(
       h(".entry", printed, files(entry, page), remarks(entry), buttons(entry, isUndone, page)),
     );
