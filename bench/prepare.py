@@ -11,6 +11,7 @@ from typing import NoReturn
 from bench import REPOSITORY, WORK, BenchError
 
 DEBIAN_PACKAGES = {
+    "busybox": "busybox-static",
     "bwrap": "bubblewrap",
     "find": "findutils",
     "fusermount3": "fuse3",

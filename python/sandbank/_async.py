@@ -194,6 +194,7 @@ class AsyncImages:
         self._blocking = Images(**server)
 
     list = awaited(Images.list)
+    build = awaited(Images.build)
     pull = awaited(Images.pull)
     import_archive = awaited(Images.import_archive)
     remove = awaited(Images.remove)

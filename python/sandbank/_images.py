@@ -1,16 +1,19 @@
-"""A server's OCI images."""
+"""A server's images: pulled, imported and built."""
 
 from __future__ import annotations
 
 import builtins
 import os
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import TYPE_CHECKING
 
 from sandbank import _streams
 from sandbank._connection import ServerOptions, client
+from sandbank._network import Network, network_request
 from sandbank._options import DEFAULT_TIMEOUT, PaceOptions, Progress, pace_options
+from sandbank._settings import size
 from sandbank._streams import Readable
 from sandbank._types import AnyPath, Reply, _time
 
@@ -21,7 +24,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class ImageInfo:
     id: str
-    """The digest of its config, which is the same however it came."""
+    """The digest of its config, which is the same however it came. If built, its snapshot."""
     names: list[str]
     platform: str
     size: int
@@ -41,8 +44,51 @@ class Images:
         self._client = client(server)
 
     def list(self) -> builtins.list[ImageInfo]:
-        """Describes those that were pulled or imported."""
+        """Describes those that were pulled or imported, and this key's builds."""
         return [_image_info(reply) for reply in self._client.images()]
+
+    def build(
+        self,
+        context_folder: AnyPath,
+        name: str,
+        dockerfile: AnyPath | None = None,
+        args: Mapping[str, str] | None = None,
+        target: str | None = None,
+        *,
+        secrets: Mapping[str, str] | None = None,
+        no_cache: bool = False,
+        network: Network | bool | None = None,
+        memory: int | str | None = None,
+        cpus: float | None = None,
+        processes: int | None = None,
+        disk: int | str | None = None,
+        on_output: Callable[[str], object] | None = None,
+    ) -> ImageInfo:
+        """Builds a Dockerfile into a template, so that `Sandbox.create(name)` starts from it.
+
+        `dockerfile` is a path, looked for in the folder first, or else text of several lines.
+        `secrets` are for `RUN --mount=type=secret`, by id. `network` and the limits hold for the
+        build alone. `on_output` gets the log as it comes. A step that fails raises `BuildFailed`.
+        """
+        folder, path, text = os.fsdecode(context_folder), None, None
+        if isinstance(dockerfile, str) and "\n" in dockerfile:
+            text = dockerfile
+        elif dockerfile is not None:
+            path = os.fsdecode(dockerfile)
+            if os.path.exists(inside := os.path.join(folder, path)):
+                path = inside
+        limits = {"memory": size(memory), "cpus": cpus, "processes": processes, "disk": size(disk)}
+        request = {
+            "name": name,
+            "dockerfile": text,
+            "args": dict(args or {}),
+            "target": target,
+            "secrets": dict(secrets or {}),
+            "no_cache": no_cache,
+            "network": None if network is None else network_request(network),
+            "limits": limits,
+        }
+        return _image_info(self._client.build_image(request, folder, path, on_output))
 
     def pull(
         self,
@@ -64,6 +110,7 @@ class Images:
     ) -> builtins.list[ImageInfo]:
         """Adds the images in an OCI layout, as a folder or a tar, or in a tar from `docker save`.
 
+        A tar of a root filesystem becomes one image.
         `name` takes the place of the names in the archive, which must then hold one image.
         """
         request, pace = {"name": name}, pace_options(options)

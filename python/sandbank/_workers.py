@@ -28,7 +28,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _IDLE_SECONDS = 30
-_CALLBACKS = ("progress", "on_stdout", "on_stderr", "on_result")
+_CALLBACKS = ("progress", "on_output", "on_stdout", "on_stderr", "on_result")
 _PLAIN = (str, bytes, int, float, list, dict, tuple, type(None))
 
 # Not ThreadPoolExecutor: that has a cap, under which long commands would starve other calls, and

@@ -186,6 +186,14 @@ class MountFailed(SandbankError):
     code = "mount_failed"
 
 
+class BuildFailed(SandbankError):
+    """A step of a build failed. The message has its line, and the end of its output."""
+
+    code = "build_failed"
+    snapshot: str | None = None
+    """The files as the step left them, for `Sandbox.create(snapshot=)`. A failed FROM has none."""
+
+
 class ServiceFailed(SandbankError):
     """A service ended, or ran out of time, before it was ready. The message has its output."""
 

@@ -20,6 +20,7 @@ from playwright.sync_api import expect
 from sandbank import Sandbox, Store, Volume, errors
 from support import PATIENCE, wait_until
 from support.browser import chromium, press, use_files_and_terminal
+from support.builds import Project
 from support.cli import Cli
 from support.cluster import Cluster, listed, through
 from support.data import MIB, contents, is_running, noise, sh
@@ -451,3 +452,28 @@ def test_services_and_templates_move_between_nodes(cluster):
     with b.create("site") as made:
         assert sh(made, "echo $MODE $PWD; sudo true || echo no") == "kept /tmp/site\nno\n"
         assert made.services()["web"].state == "ready"
+
+
+def test_a_build_and_its_cache_serve_on_every_node(cluster, tmp_path):
+    first, second = (Project(cluster.start(name), tmp_path) for name in "ab")
+    second.name = first.name
+    dockerfile = """
+        FROM host AS made
+        RUN cat /proc/sys/kernel/random/uuid >/mark
+        FROM scratch
+        COPY --from=made /mark /
+        COPY late /
+    """
+    first.write({"late": "1"})
+    image = first.build(dockerfile)
+    with second.server.create(first.name) as box:
+        mark = box.files.read("/mark")
+    second.write({"late": "2"})
+    newer = second.build()
+    assert second.log.count("cached\n") == 2
+    with first.server.create(first.name) as box:
+        assert (box.files.read("/mark"), box.files.read("/late")) == (mark, "2")
+    built = [one.id for one in first.images.list() if one.id.startswith("sn")]
+    assert sorted(built) == sorted([image.id, newer.id])
+    first.images.remove(first.name)
+    assert not any(one.names for one in second.images.list())

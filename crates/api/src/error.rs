@@ -45,6 +45,8 @@ pub enum ErrorCode {
     MountFailed,
     /// A service did not get ready. The message has its output.
     ServiceFailed,
+    /// A step of a build failed. The message has its line, and the end of its output.
+    BuildFailed,
     Timeout,
     Cancelled,
     /// The reply was lost, and the server cannot say whether the call took effect.
@@ -82,7 +84,7 @@ impl ErrorCode {
             VersionConflict => 412,
             LimitExceeded => 413,
             SizeMismatch | ChecksumMismatch | UnsafeArchive | Corrupt | MountFailed
-            | ServiceFailed | Unsupported => 422,
+            | ServiceFailed | BuildFailed | Unsupported => 422,
             Internal => 500,
             Unavailable => 503,
             NoSpace => 507,
@@ -136,6 +138,9 @@ pub struct Error {
     /// With `conflict`: the first 10,000 paths.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub paths: Vec<RawPath>,
+    /// With `build_failed`: the files as the step left them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub snapshot: Option<String>,
 }
 
 impl Error {
@@ -148,6 +153,7 @@ impl Error {
             current_version: None,
             completed: None,
             paths: Vec::new(),
+            snapshot: None,
         }
     }
 

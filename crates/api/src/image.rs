@@ -7,14 +7,14 @@ use crate::{Error, Secret};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct ImageInfo {
-    /// The digest of its config, which is the same however it came.
+    /// The digest of its config, which is the same however it came. If it was built, its snapshot.
     pub id: String,
     pub names: Vec<String>,
     /// Such as `linux/amd64`.
     pub platform: String,
     /// Bytes, unpacked.
     pub size: u64,
-    /// When it was pulled or imported, in milliseconds since the Unix epoch.
+    /// When it was pulled, imported or built, in milliseconds since the Unix epoch.
     pub added_at_ms: u64,
 }
 
@@ -50,7 +50,7 @@ pub enum PullEvent {
     },
 }
 
-/// The body is a tar, perhaps compressed, of an OCI layout or from `docker save`.
+/// The body is a tar, perhaps compressed, of an OCI layout or a root filesystem, or from `docker save`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, IntoParams)]
 #[serde(default, deny_unknown_fields)]
 #[into_params(parameter_in = Query)]

@@ -5,6 +5,7 @@
 
 mod account;
 mod archive;
+mod build;
 mod code;
 mod command;
 mod copy;
@@ -36,6 +37,7 @@ mod watch;
 
 pub use account::*;
 pub use archive::*;
+pub use build::*;
 pub use code::*;
 pub use command::*;
 pub use copy::*;

@@ -122,3 +122,9 @@ pub const IDLE_WITH_PORT: Duration = Duration::from_secs(24 * 3600);
 pub const METRICS_INTERVAL: Duration = Duration::from_secs(5);
 /// How long a sample is kept.
 pub const METRICS_RETENTION: Duration = Duration::from_secs(3600);
+
+/// Also bounds one of its words, once the variables are in it.
+pub const MAX_DOCKERFILE_BYTES: usize = 4 * MIB;
+pub const MAX_INSTRUCTIONS: usize = 4096;
+/// Of one URL in an `ADD`.
+pub const MAX_DOWNLOAD_BYTES: u64 = 64 << 30;

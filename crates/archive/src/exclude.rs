@@ -47,7 +47,7 @@ impl Exclude {
 }
 
 /// The `ignore` crate reads `{a,b}` as a choice, where git reads it as it stands.
-fn escape_braces(line: &str) -> String {
+pub fn escape_braces(line: &str) -> String {
     let (mut pattern, mut escaped) = (String::new(), false);
     for character in line.chars() {
         if matches!(character, '{' | '}') && !escaped {

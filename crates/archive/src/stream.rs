@@ -139,6 +139,24 @@ pub fn read_layer(
     reader.finish().map(drop)
 }
 
+/// Takes off the two kinds of compression in which root filesystems and releases also come.
+pub fn with_xz_and_bzip2<'a>(source: &'a mut dyn Read) -> Result<Box<dyn Read + 'a>> {
+    /// `xz -9` needs 65 MiB.
+    const MAX_XZ_MEMORY_KIB: u32 = 256 << 10;
+    let mut head = Vec::new();
+    (&mut *source).take(10).read_to_end(&mut head)?;
+    let whole = io::BufReader::with_capacity(64 << 10, io::Cursor::new(head.clone()).chain(source));
+    Ok(match &head[..] {
+        [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => {
+            Box::new(lzma_rust2::XzReader::new_mem_limit(whole, true, MAX_XZ_MEMORY_KIB))
+        }
+        [b'B', b'Z', b'h', _, block @ ..] if block == b"1AY&SY" => {
+            Box::new(bzip2::bufread::MultiBzDecoder::new(whole))
+        }
+        _ => Box::new(whole),
+    })
+}
+
 fn open_tar<'a>(source: &'a mut dyn Read, pace: &'a Pace<'a>) -> Result<Box<dyn BufRead + 'a>> {
     match detect(source, pace)? {
         Input::Tar(stream) => Ok(stream),

@@ -18,6 +18,7 @@
 //! reply the client asks the server what happened; it never repeats a change blindly.
 
 mod accounts;
+mod builds;
 mod call;
 mod client;
 mod code;
@@ -34,11 +35,13 @@ mod operation;
 mod private_server;
 mod retry;
 mod sandbox;
+pub mod sent;
 mod services;
 mod storage;
 mod tenants;
 mod volumes;
 
+pub use builds::read_dockerfile;
 pub use client::{Client, ClientOptions};
 pub use commands::{Command, Output, OutputStream, Stdin};
 pub use control::{CancelToken, Control, DEFAULT_TIMEOUT, Interrupt, Progress};

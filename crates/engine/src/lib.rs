@@ -14,7 +14,9 @@
 //!    They borrow its machine through `lender`. `volumes` and `spares` run machines of their own.
 //! 5. `sandbox`: the owner of a record, a phase and a machine.
 //! 6. `registry`, and `engine`.
+//! 7. `build`.
 
+mod build;
 mod code;
 mod commands;
 mod daemons;
@@ -51,6 +53,7 @@ use sandbank_api::{Check, Error, Result};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
+pub use build::{BuildOptions, Builder, CopyStep, Origin, RunStep, Stage, expand_variables};
 pub use code::{ContextStyle, Interpreter};
 pub use commands::{Command, Commands, Ending, Output, OutputItem, OutputReader};
 pub use daemons::Daemons;

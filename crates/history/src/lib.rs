@@ -9,6 +9,7 @@ mod apply;
 pub mod archive;
 mod attributes;
 pub mod browse;
+pub mod build;
 mod capture;
 mod changes;
 pub mod copies;

@@ -8,7 +8,9 @@ use std::io::{self, Read};
 use std::path::PathBuf;
 
 use sandbank_api::{Error, ImageInfo, ImportImage, Result, TransferReport};
-use sandbank_archive::stream::{Kind, Member, Receiver, Remarks, read_tar, split_path, too_large};
+use sandbank_archive::stream::{
+    Kind, Member, Receiver, Remarks, read_tar, split_path, too_large, with_xz_and_bzip2,
+};
 use serde::Deserialize;
 
 use crate::catalog::Arrival;
@@ -21,6 +23,7 @@ use crate::limits::{
     MAX_PATH_BYTES,
 };
 use crate::name::Name;
+use crate::plain::Recorded;
 use crate::stage::{Scratch, add_settings, stage};
 use crate::tree::{clean, write_content};
 use crate::{Images, Stop, corrupt, quoted};
@@ -58,8 +61,13 @@ impl Images {
     ) -> Result<Vec<ImageInfo>> {
         let name = request.name.as_deref().map(Name::parse).transpose()?;
         let folder = Scratch::folder_in(&self.folder)?;
+        let mut source = with_xz_and_bzip2(source)?;
+        let mut source = Recorded::new(&mut source, &folder.0.join("whole"))?;
+        if source.is_root_filesystem(stop)? {
+            return Ok(vec![self.info(&*self.import_root_filesystem(source, name, stop)?)]);
+        }
         let mut spool = Spool { folder, files: HashMap::new(), count: 0, bytes: 0 };
-        read_tar(source, &mut spool, stop)?;
+        read_tar(&mut source.replay()?, &mut spool, stop)?;
         let mut images = spool.images(name.is_none())?;
         match (name, &mut images[..]) {
             (None, _) => {}
@@ -183,8 +191,8 @@ impl Spool {
             self.list_layout(&mut add)?;
         }
         if images.is_empty() {
-            let message = "the archive holds no image; it must be from `docker save`, or an OCI \
-                layout with index.json at its top";
+            let message = "the archive holds no image; it must be from `docker save`, an OCI \
+                layout with index.json at its top, or a root filesystem with bin, etc or usr there";
             return Err(Error::invalid(message));
         }
         Ok(images)

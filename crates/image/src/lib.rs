@@ -8,6 +8,7 @@ mod documents;
 mod import;
 mod limits;
 mod name;
+mod plain;
 mod pull;
 mod registry;
 mod stage;
@@ -19,6 +20,7 @@ use std::sync::OnceLock;
 use sandbank_api::{Error, ErrorCode, TemplateSettings};
 
 pub use catalog::Images;
+pub use documents::own_platform;
 pub use registry::{Registries, Registry};
 
 /// Says whether to give up. It is asked many times a second.

@@ -53,6 +53,8 @@ impl Images {
         let (id, source) = split_fingerprint(fingerprint);
         if let Some(image) = self.find(id).filter(|image| image.matches(fingerprint)) {
             return Ok(image);
+        } else if crate::plain::is_scratch(id) {
+            return self.scratch(stop);
         }
         let pull = |source: &str| {
             let source = Name::parse(source)?;

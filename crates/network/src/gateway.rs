@@ -4,6 +4,8 @@ use std::fmt::Display;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
+use bytes::Bytes;
+use futures_util::stream::BoxStream;
 use parking_lot::Mutex;
 use sandbank_api::{Context, NetworkRules, Refusal, Result};
 use tokio::net::{TcpListener, UdpSocket};
@@ -86,6 +88,11 @@ impl Gateway {
     /// The latest, oldest first.
     pub fn refusals(&self) -> Vec<Refusal> {
         self.0.refusals.lock().list()
+    }
+
+    /// The body at `url`. Each redirect is judged as the first request is.
+    pub async fn download(&self, url: &str) -> Result<BoxStream<'static, Result<Bytes>>> {
+        outward::download(&self.0, url).await
     }
 
     /// Starts to serve the network namespace of `guest`, a pidfd. It blocks, and needs a tokio

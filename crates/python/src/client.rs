@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
-use sandbank_api::{CreateSandbox, Result};
+use sandbank_api::{BuildEvent, CreateSandbox, Result};
 use sandbank_client::ClientOptions;
 use sandbank_manifest::{Manifest, MountFields};
 
@@ -132,6 +132,25 @@ impl Client {
     fn pull_image(&self, py: Python<'_>, request: Request, pace: Pace) -> PyResult<Reply> {
         Call::paced(Some(pace))?.run(py, |control| {
             Reply::of(self.0.pull_image(&request.parse()?, &mut |_, _, _| {}, control))
+        })
+    }
+
+    fn build_image(
+        &self,
+        py: Python<'_>,
+        request: Request,
+        folder: PathBuf,
+        dockerfile: Option<PathBuf>,
+        on_output: Option<Py<PyAny>>,
+    ) -> PyResult<Reply> {
+        let call = Call::new();
+        let mut show = |event: &BuildEvent| match on_output.as_ref().zip(event.log_text()) {
+            Some((show, text)) => call.interpreter.enter(|py| show.call1(py, (text,)).map(drop)),
+            None => Ok(()),
+        };
+        call.run(py, |control| {
+            let local = (&*folder, dockerfile.as_deref());
+            Reply::of(self.0.build_image_at(request.parse()?, local, &mut show, control))
         })
     }
 

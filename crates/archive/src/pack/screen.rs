@@ -22,6 +22,11 @@ pub trait Screen: Debug + Send + Sync {
         true
     }
 
+    /// Whether its verdict on this file could change although the file does not.
+    fn may_reconsider(&self, _path: &[u8]) -> bool {
+        false
+    }
+
     /// Told of each path that is in the pack.
     fn packed(&self, _path: &[u8], _is_folder: bool) {}
 }

@@ -17,12 +17,14 @@ const MAX_PASSWORD_BYTES: u64 = 64 * 1024;
 
 #[derive(clap::Subcommand)]
 pub enum Action {
-    /// List the server's images
+    /// List the server's images, and your builds
     Ls {
         /// Print JSON
         #[arg(long)]
         json: bool,
     },
+    /// Build a Dockerfile, with no Docker
+    Build(Box<super::build::Arguments>),
     /// Fetch an image from its registry
     Pull {
         /// Like python:3.12-slim, or registry.example/team/app@sha256:DIGEST
@@ -37,7 +39,7 @@ pub enum Action {
         #[arg(long)]
         json: bool,
     },
-    /// Add the images in an OCI layout, or in a tar from `docker save`
+    /// Add the images in an OCI layout or a tar from `docker save`, or a tar of a root filesystem
     Import {
         /// A tar, a folder, or - for standard input
         path: PathBuf,
@@ -63,6 +65,7 @@ pub fn main(action: Action) -> Result<u8> {
     let (client, control) = (crate::client()?, signals::control());
     let (images, json) = match action {
         Action::Ls { json } => (client.images(&control)?, json),
+        Action::Build(arguments) => return super::build::main(*arguments),
         Action::Pull { name, username, json, .. } => {
             let image = match username {
                 Some(username) => {

@@ -1,6 +1,7 @@
 //! One module for each command. Its `main` gives the status to exit with.
 
 pub mod apply;
+pub mod build;
 pub mod code;
 pub mod completions;
 pub mod cp;

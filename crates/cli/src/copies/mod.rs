@@ -2,8 +2,6 @@
 //! sandbox starts from that, so only changes travel.
 
 mod arguments;
-mod cache;
-mod scan;
 mod send;
 
 use std::fs::File;
@@ -19,7 +17,7 @@ use crate::progress::with_bar;
 use crate::signals;
 use crate::stdio::{counted, note, printable};
 pub use arguments::{Copies, CopyArguments};
-pub use scan::Stamp;
+pub use sandbank_client::sent::Stamp;
 pub use send::Sent;
 
 #[derive(Clone)]

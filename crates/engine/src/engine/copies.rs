@@ -42,7 +42,7 @@ pub fn pinned_by(info: &SnapshotInfo) -> impl Iterator<Item = String> {
     info.metadata.get(PINS).into_iter().flat_map(|ids| ids.split(' ').map(String::from))
 }
 
-fn find_sent(services: &Services, viewer: &Viewer, id: &str) -> Result<Snapshot> {
+pub fn find_sent(services: &Services, viewer: &Viewer, id: &str) -> Result<Snapshot> {
     let found = services.history.find(viewer, id)?;
     match is_sent_folder(&found.info) {
         true => Ok(found),

@@ -43,7 +43,8 @@ pub struct DoorOptions {
 
 /// What a fork takes from its original beyond what a request can say.
 struct Original {
-    id: String,
+    /// `None` for the sandbox of a build.
+    id: Option<String>,
     /// A snapshot that is likely to be close to the one that the fork starts from.
     relative: Option<Snapshot>,
     /// In place of those of the snapshot and the image.
@@ -76,6 +77,18 @@ impl Engine {
         cancel: &Cancel,
     ) -> Result<SandboxInfo> {
         self.create_near(request, options, None, cancel).await
+    }
+
+    /// A sandbox with none of the user, folder and services of its image or snapshot.
+    pub(crate) async fn create_for_build(
+        &self,
+        request: CreateSandbox,
+        cancel: &Cancel,
+    ) -> Result<Arc<Sandbox>> {
+        let bare = Original { id: None, relative: None, settings: TemplateSettings::default() };
+        self.sandbox(
+            &self.create_near(request, DoorOptions::default(), Some(bare), cancel).await?.id,
+        )
     }
 
     /// The fork runs, whatever the state of the original, and has none of its processes.
@@ -134,7 +147,7 @@ impl Engine {
         }));
         options.header_rules.get_or_insert(record.secrets.header_rules);
         let relative = record.base.as_ref().map(Snapshot::from);
-        let original = Original { id: record.id, relative, settings: record.settings };
+        let original = Original { id: Some(record.id), relative, settings: record.settings };
         self.create_near(like, options, Some(original), cancel).await
     }
 
@@ -151,7 +164,7 @@ impl Engine {
         let copies = std::mem::take(&mut request.copies);
         let asked = Asked { user: request.user.is_some(), cwd: request.cwd.is_some() };
         let (defers_services, is_fork) = (request.defer_services, original.is_some());
-        let forked_from = original.as_ref().map(|it| it.id.clone());
+        let forked_from = original.as_ref().and_then(|it| it.id.clone());
         let (relative, settings) = original.map(|it| (it.relative, it.settings)).unzip();
         let relative = relative.flatten();
         let (mut record, base_image) = self.new_record(request, settings, cancel).await?;

@@ -1,22 +1,67 @@
 //! Pulling, importing and removing images.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use futures_util::StreamExt;
 use sandbank_api::{
-    Error, ErrorCode, ImageInfo, ImportImage, PullEvent, PullImage, RemoveImage, Result,
+    Error, ErrorCode, ImageInfo, ImportImage, ListSnapshots, PullEvent, PullImage, RawPath,
+    RemoveImage, Result, SnapshotInfo,
 };
+use sandbank_image::own_platform;
 use tokio::sync::mpsc;
 
 use super::Engine;
 use crate::operations::Operation;
 use crate::outlet::{Inlet, on_own_thread};
+use crate::services::{BUILT_SIZE, built_name, without_latest};
 use crate::{Cancel, Outflow, Source};
 
 /// Progress that a slow client has not taken is dropped past this.
 const QUEUED_EVENTS: usize = 256;
 
+pub fn built_image(info: &SnapshotInfo) -> ImageInfo {
+    ImageInfo {
+        id: info.id.clone(),
+        names: info.name.iter().cloned().collect(),
+        platform: own_platform(),
+        size: info.metadata.get(BUILT_SIZE).and_then(|size| size.parse().ok()).unwrap_or(0),
+        added_at_ms: info.created_at_ms,
+    }
+}
+
 impl Engine {
+    /// The caller's builds and the server's OCI images, the newest first. A build that a later one
+    /// took the name of has none.
+    pub async fn list_images_and_builds(&self) -> Result<Vec<ImageInfo>> {
+        let (mut all, mut named) = (self.list_images(), HashSet::new());
+        for info in self.list_snapshots(ListSnapshots::default()).await?.iter().rev() {
+            if let Some(name) = built_name(info) {
+                let mut image = built_image(info);
+                image.names.truncate(named.insert(name.to_owned()).into());
+                all.push(image);
+            }
+        }
+        all.sort_by_key(|image| std::cmp::Reverse(image.added_at_ms));
+        Ok(all)
+    }
+
+    /// Removes the caller's build with this id, or all with this name. Gives whether there were any.
+    async fn remove_builds(&self, wanted: &str) -> Result<bool> {
+        let mut all = self.list_snapshots(ListSnapshots::default()).await?;
+        all.retain(|it| {
+            built_name(it).is_some_and(|name| name == without_latest(wanted) || it.id == wanted)
+        });
+        for info in &all {
+            match self.delete_snapshot(info.id.clone()).await {
+                // Each node of a cluster is asked.
+                Err(error) if error.code == ErrorCode::NotFound => {}
+                removed => removed?,
+            }
+        }
+        Ok(!all.is_empty())
+    }
+
     pub fn list_images(&self) -> Vec<ImageInfo> {
         self.services.images.list()
     }
@@ -81,7 +126,15 @@ impl Engine {
     }
 
     pub async fn remove_image(&self, request: RemoveImage) -> Result<()> {
-        self.require_main_key("remove an image")?;
+        let is_here = self.has_image(&request.name);
+        if !(is_here && self.viewer.owner().is_none()) && self.remove_builds(&request.name).await? {
+            return Ok(());
+        } else if is_here {
+            self.require_main_key("remove an image")?;
+        } else {
+            let message = format!("there is no image {:?}", RawPath::from(&*request.name));
+            return Err(Error::new(ErrorCode::NotFound, message));
+        }
         self.with_services(move |services| {
             services.images.remove(&request.name, &|image| {
                 let snapshots =

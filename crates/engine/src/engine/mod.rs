@@ -37,7 +37,9 @@ use crate::spares::{Pool, remove_old_spares};
 use crate::tenant::Viewer;
 use crate::volumes::{Keepers, Volumes};
 use crate::{Cancel, blocking, unless_cancelled};
+pub(crate) use copies::find_sent;
 pub use create::{DoorOptions, SetUp};
+pub(crate) use images::built_image;
 use readiness::Readiness;
 
 /// A handle on the engine. [`Engine::of`] gives one for a single tenant.

@@ -1,7 +1,7 @@
 //! Makes deletions final: removes deleted sandboxes' automatic snapshots, and every copy of their
 //! data that nothing else needs.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use sandbank_api::{Error, ErrorCode, Kept, PruneReport, Result, SnapshotInfo};
 use sandbank_store::{Snapshot, Stop};
@@ -10,7 +10,7 @@ use super::Engine;
 use super::copies::{folders_of, is_sent_folder};
 use crate::Cancel;
 use crate::sandbox::gone;
-use crate::services::{Services, Tombstones};
+use crate::services::{Services, Tombstones, built_name, is_build_cache};
 use crate::tenant::Viewer;
 
 impl Engine {
@@ -128,7 +128,7 @@ impl<'a> Prune<'a> {
         if only.is_none() && viewer.is(&None) {
             let is_left = |info: &&SnapshotInfo| {
                 let is_orphan = info.sandbox.as_ref().is_some_and(|id| !existing.contains(id));
-                (info.automatic && is_orphan) || is_sent_folder(info)
+                (info.automatic && is_orphan) || is_sent_folder(info) || is_build_cache(info)
             };
             for tenant in others.iter().filter(is_left).filter_map(|info| info.tenant.as_ref()) {
                 prune.keep(
@@ -155,6 +155,11 @@ impl<'a> Prune<'a> {
         let targets = std::mem::take(&mut self.targets);
         let is_target =
             |info: &SnapshotInfo| info.sandbox.as_ref().is_some_and(|id| targets.contains(id));
+        let newest: HashMap<_, _> = (snapshots.iter())
+            .filter_map(|info| Some((built_name(info)?.to_owned(), info.id.clone())))
+            .collect();
+        let is_replaced =
+            |info: &SnapshotInfo| built_name(info).is_some_and(|name| newest[name] != info.id);
         let (mut line, mut doomed) = (HashSet::new(), Vec::new());
         line.extend(
             holds.iter().filter(|(_, held)| is_target(held)).map(|(_, held)| held.id.clone()),
@@ -163,6 +168,11 @@ impl<'a> Prune<'a> {
             if is_sent_folder(&info) {
                 let is_own = |own: &HashSet<_>| folders_of(&info).any(|it| own.contains(&it));
                 let goes = self.folders.as_ref().is_none_or(is_own);
+                doomed.extend(goes.then_some(info));
+                continue;
+            } else if is_build_cache(&info) || is_replaced(&info) {
+                let is_held = holds.iter().any(|(_, held)| held.id == info.id);
+                let goes = !is_held && (self.folders.is_none() || is_target(&info));
                 doomed.extend(goes.then_some(info));
                 continue;
             } else if !is_target(&info)

@@ -27,6 +27,7 @@ use crate::lender::{Defaults, Lender, OwnerRef};
 use crate::machine::{GuestStream, MachineSlot};
 use crate::services::Services;
 use crate::{Cancel, Outflow};
+pub(crate) use checksum::Checksum;
 pub use members::{TarMember, TarMembers};
 pub use read::FileContent;
 pub use uploads::Commit;

@@ -51,6 +51,11 @@ impl Sandbox {
         Ok(())
     }
 
+    /// It then has no timeout, and the server's next start deletes it.
+    pub(crate) async fn make_temporary(&self) -> Result<()> {
+        self.update(|record| (record.is_half_made, record.expires_at_ms) = (true, None)).await
+    }
+
     /// Ends its create, and lets callers find it.
     pub(crate) fn finish_create(&self) {
         self.leave_phase(|phase| phase == Phase::Creating, self.stored_phase());

@@ -11,6 +11,7 @@ use sandbank_history::{Files, Image, Journals, Layers, Overlay, Plain, View};
 use sandbank_jail::{FIRST_HOST_ID, Jail, LAYERS, RootFolders, RootFs, make_private_folder};
 use sandbank_store::{Snapshot, Store, is_snapshot_id, no_such_snapshot};
 
+use super::builds::{built_name, without_latest};
 use super::images::BaseImage;
 use super::scans::Scans;
 use crate::machine::file_owners;
@@ -98,7 +99,8 @@ impl HistoryStore {
             return Ok(snapshot);
         }
         let named = |Snapshot { info, .. }: &Snapshot| {
-            info.name.as_deref() == Some(id_or_name)
+            (info.name.as_deref() == Some(id_or_name)
+                || built_name(info) == Some(without_latest(id_or_name)))
                 && viewer.is(&info.tenant)
                 && !info.has_expired()
         };

@@ -1,5 +1,6 @@
 //! What the whole server has one of. None of it knows of any running sandbox.
 
+mod builds;
 mod claims;
 mod cluster;
 mod history;
@@ -27,6 +28,7 @@ use crate::record::Record;
 use crate::room::{Room, Share};
 use crate::settings::Settings;
 use crate::state::State;
+pub use builds::{BUILD_STEP, BUILT_SIZE, built_name, is_build_cache, without_latest};
 pub use claims::{Claim, hold_of, name_key};
 use cluster::Cluster;
 pub use cluster::{Claimed, Presence, moved};

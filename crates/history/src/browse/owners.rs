@@ -64,7 +64,7 @@ fn names(text: &str, field_count: usize) -> HashMap<u32, String> {
 }
 
 /// Empty if there is no such file. A failure of the store is an error.
-fn read(view: &View, path: &str) -> Result<String> {
+pub fn read(view: &View, path: &str) -> Result<String> {
     use ErrorCode::{InvalidPath, IsADirectory, NotADirectory, NotAFile, NotFound};
     let mut bytes = Vec::new();
     match resolve(view, &path.into(), Follow::Yes)

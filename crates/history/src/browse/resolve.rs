@@ -20,9 +20,14 @@ pub struct Found {
 }
 
 pub fn resolve(view: &View, path: &RawPath, follow: Follow) -> Result<Found> {
+    resolve_below(view, view.root()?, path, follow)
+}
+
+/// With the folder `root` as `/`.
+pub fn resolve_below(view: &View, root: Node, path: &RawPath, follow: Follow) -> Result<Found> {
     let names_a_folder = path.as_bytes().ends_with(b"/") || path.as_bytes().ends_with(b"/.");
     let backwards = |path: &RawPath| path.names().rev().map(<[u8]>::to_vec).collect::<Vec<_>>();
-    let (root, mut ahead, mut links) = (view.root()?, backwards(&path.absolute()), 0);
+    let (mut ahead, mut links) = (backwards(&path.absolute()), 0);
     let mut behind: Vec<(Vec<u8>, Node)> = Vec::new();
     while let Some(name) = ahead.pop() {
         let folder = as_folder(behind.last().map_or(&root, |(_, node)| node))?;

@@ -5,6 +5,7 @@ mod place;
 mod receive;
 mod waiting;
 
+pub(crate) use place::finish;
 pub use place::{Placement, give, other_owner, place, put_back, real_path};
 pub use receive::receive;
 pub use waiting::{LeftBehind, Wanted, left_behind};

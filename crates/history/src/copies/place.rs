@@ -146,7 +146,7 @@ pub fn put_back(
     finish(draft, view.links()?.to_vec(), writer, stop)
 }
 
-fn finish(draft: Draft, links: Vec<Vec<RawPath>>, writer: &Writer, stop: Stop) -> Result<Root> {
+pub fn finish(draft: Draft, links: Vec<Vec<RawPath>>, writer: &Writer, stop: Stop) -> Result<Root> {
     let links = writer.put_links(&sound_links(&draft, links.into_iter())?)?;
     let (meta, tree) = draft.store(None, writer, stop)?;
     Ok(Root { meta, tree, links })

@@ -23,7 +23,7 @@ use sandbank_store::{Root, Writer};
 
 pub use changes::Sides;
 pub(crate) use changes::differences;
-pub(crate) use draft::Draft;
+pub(crate) use draft::{Draft, put_bytes};
 use merger::Merger;
 
 use crate::{Noise, Scope, Stop};

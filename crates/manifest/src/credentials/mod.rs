@@ -110,6 +110,10 @@ impl CredentialScreen {
 }
 
 impl Screen for CredentialScreen {
+    fn may_reconsider(&self, path: &[u8]) -> bool {
+        self.was_suspect(path)
+    }
+
     fn judge(&self, path: &[u8], file: &File, size: u64) -> Result<Screened> {
         let whole = self.top.join(OsStr::from_bytes(path));
         let lowered = whole.to_string_lossy().to_ascii_lowercase();

@@ -20,5 +20,6 @@ pub use config::{HeaderRule, HostSecret, Injection, Injector, SetHeader, check_i
 pub use connection::Session;
 pub use matcher::{PairMatch, RequestMatch, TextMatch};
 pub use scrub::{Scrubber, Swap, Swaps};
+pub use site::Site;
 pub use trust::Trust;
 pub use websocket::Frames;

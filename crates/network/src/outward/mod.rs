@@ -1,5 +1,6 @@
 //! Takes a sandbox's TCP connections, judges them, and makes them again from the host.
 
+mod download;
 mod link;
 mod opening;
 mod plain;
@@ -20,6 +21,7 @@ use crate::greeting::Greeting;
 use crate::inject::Session;
 use crate::relay::{self, Relay};
 use crate::{dns, kernel, limits};
+pub use download::download;
 use link::Link;
 use opening::Opened;
 use route::Target;

@@ -145,7 +145,7 @@ impl Router<'_> {
     }
 
     /// Only to addresses that the server itself found for `name`.
-    async fn by_name(&self, name: &String) -> Result<Vec<Route>, Refused> {
+    pub async fn by_name(&self, name: &String) -> Result<Vec<Route>, Refused> {
         let (state, target) = (self.state, self.target);
         let route = |hop| Route { host: name.clone(), hop };
         let proxied = self.through_proxy(name)?;

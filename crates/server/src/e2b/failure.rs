@@ -16,7 +16,7 @@ pub struct Failure {
     status: StatusCode,
     /// For programs, where E2B has one.
     error_code: Option<&'static str>,
-    error: Error,
+    error: Box<Error>,
 }
 
 impl Failure {
@@ -66,7 +66,7 @@ impl From<Error> for Failure {
             (_, 400 | 403 | 413 | 422) => StatusCode::BAD_REQUEST,
             _ => StatusCode::INTERNAL_SERVER_ERROR,
         };
-        Self { status, error_code: None, error }
+        Self { status, error_code: None, error: Box::new(error) }
     }
 }
 
@@ -74,7 +74,7 @@ impl IntoResponse for Failure {
     fn into_response(self) -> Response {
         let body = Json(self.body());
         // The extension is for the log.
-        (self.status, Extension(self.error), body).into_response()
+        (self.status, Extension(*self.error), body).into_response()
     }
 }
 

@@ -6,7 +6,9 @@ use axum::Json;
 use axum::extract::State;
 use axum::response::Response;
 use futures_util::StreamExt;
-use sandbank_api::{ImageInfo, ImportImage, PullEvent, PullImage, RemoveImage};
+use sandbank_api::{
+    BuildEvent, BuildImage, ImageInfo, ImportImage, PullEvent, PullImage, RemoveImage,
+};
 use sandbank_engine::Engine;
 use utoipa_axum::routes;
 
@@ -22,12 +24,13 @@ pub fn routes() -> Routes {
         .routes(Node::AllRemoving, routes!(remove_image))
         .routes(Node::Any, routes!(pull_image))
         .routes(Node::Any, routes!(import_image))
+        .routes(Node::Any, routes!(build_image))
 }
 
-/// Lists the OCI images that the server has.
+/// Lists the OCI images that the server has, and the caller's builds.
 #[utoipa::path(get, path = "/images", responses((status = OK, body = Vec<ImageInfo>)))]
-async fn list_images(State(engine): WithEngine) -> Json<Vec<ImageInfo>> {
-    Json(engine.list_images())
+async fn list_images(State(engine): WithEngine) -> Reply<Vec<ImageInfo>> {
+    Ok(Json(engine.list_images_and_builds().await?))
 }
 
 /// Pulls an image from its registry, with one line of JSON for each event.
@@ -41,7 +44,19 @@ async fn pull_image(
     Ok(streamed(LINES, events.map(|event| json_lines([event?]))))
 }
 
-/// Adds the images in the body, which is a tar of an OCI layout or from `docker save`.
+/// Builds a Dockerfile, with one line of JSON for each event. Send its context first, to `/folders`.
+/// Closing the reply cancels the build.
+#[utoipa::path(post, path = "/images/build", request_body = BuildImage, responses((status = OK, body = BuildEvent, content_type = LINES)))]
+async fn build_image(
+    State(engine): WithEngine,
+    tracked: Tracked,
+    Document(request): Document<BuildImage>,
+) -> Result<Response, Failure> {
+    let events = engine.build_image(request, tracked.begin()?);
+    Ok(streamed(LINES, events.map(|event| json_lines([event?]))))
+}
+
+/// Adds the images in the body: a tar of an OCI layout or a root filesystem, or from `docker save`.
 #[utoipa::path(post, path = "/images/import", params(ImportImage), request_body(content_type = BYTES), responses((status = OK, body = Vec<ImageInfo>)))]
 async fn import_image(
     State(engine): WithEngine,

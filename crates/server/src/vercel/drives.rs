@@ -210,7 +210,7 @@ pub async fn resume_with_mounts(
     // A 404 would say that the sandbox itself is missing.
     let (volumes, _locks) =
         claim(door, note).await.map_err(|failure| match failure.error.code {
-            ErrorCode::NotFound => Failure::new(400, "drive_not_found", failure.error),
+            ErrorCode::NotFound => Failure::new(400, "drive_not_found", *failure.error),
             _ => failure,
         })?;
     if !(volumes.is_empty() && turn.sandbox.info().volumes.is_empty()) {

@@ -14,12 +14,12 @@ pub type Reply = Outcome<Json<Value>>;
 pub struct Failure {
     status: u16,
     code: &'static str,
-    pub error: Error,
+    pub error: Box<Error>,
 }
 
 impl Failure {
     pub fn new(status: u16, code: &'static str, error: Error) -> Self {
-        Self { status, code, error }
+        Self { status, code, error: Box::new(error) }
     }
 
     /// For `map_err`: an error of the kind `when` gets this status and code.
@@ -56,7 +56,7 @@ impl From<Error> for Failure {
             NoSpace => (507, "no_space"),
             other => (other.http_status(), "sandbox_error"),
         };
-        Self { status, code, error }
+        Self { status, code, error: Box::new(error) }
     }
 }
 
@@ -65,6 +65,6 @@ impl IntoResponse for Failure {
         let status = StatusCode::from_u16(self.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
         let body = Json(json!({ "error": self.shape() }));
         // The extension is for the log.
-        (status, Extension(self.error), body).into_response()
+        (status, Extension(*self.error), body).into_response()
     }
 }

@@ -31,7 +31,7 @@ impl Hooks for SessionHooks {
     fn resume<'a>(&'a self, turn: &'a Turn, cancel: &'a Cancel) -> BoxFuture<'a, Result<()>> {
         Box::pin(async move {
             let door = self.door(turn).ok_or_else(Error::cancelled)?;
-            sessions::begin(&door, turn, cancel).await.map_err(|failure| failure.error)
+            sessions::begin(&door, turn, cancel).await.map_err(|failure| *failure.error)
         })
     }
 

@@ -96,7 +96,7 @@ async fn converse(door: Door, session: Session, socket: WebSocket) {
     let (mut outgoing, mut incoming) = socket.split();
     let Ok(Some(Ok(first))) = timeout(IDLE_CONNECTION, incoming.next()).await else { return };
     let started = match start_request(&session, first) {
-        Ok(request) => launch(&door, &session, request).await.map_err(|failure| failure.error),
+        Ok(request) => launch(&door, &session, request).await.map_err(|failure| *failure.error),
         Err(error) => Err(error),
     };
     let code = match started {

@@ -9,7 +9,7 @@ use serde_json::json;
 pub struct Fault {
     status: StatusCode,
     code: &'static str,
-    error: Error,
+    error: Box<Error>,
 }
 
 impl Fault {
@@ -31,7 +31,7 @@ impl From<Error> for Fault {
             Unavailable | Cancelled => (StatusCode::SERVICE_UNAVAILABLE, "unavailable"),
             _ => (StatusCode::INTERNAL_SERVER_ERROR, "internal"),
         };
-        Self { status, code, error }
+        Self { status, code, error: Box::new(error) }
     }
 }
 
@@ -39,6 +39,6 @@ impl IntoResponse for Fault {
     fn into_response(self) -> Response {
         let body = Json(json!({ "code": self.code, "message": self.error.message }));
         // The extension is for the log.
-        (self.status, Extension(self.error), body).into_response()
+        (self.status, Extension(*self.error), body).into_response()
     }
 }

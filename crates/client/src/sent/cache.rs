@@ -12,9 +12,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use sandbank_api::{Result, VERSION};
-use sandbank_client::Client;
 
 use super::scan::Stamp;
+use crate::Client;
 
 const MAGIC: &[u8] = b"sandbank stat cache 1\n";
 /// By then the server has dropped the snapshot.

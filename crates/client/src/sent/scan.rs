@@ -8,10 +8,9 @@ use std::thread;
 use rustix::fs::{AtFlags, FileType, Stat, statat};
 use rustix::io::Errno;
 use sandbank_api::{Context, RawPath, Result};
-use sandbank_archive::Exclude;
 use sandbank_folder::{STAGING_PREFIX, names, open_folder};
 
-use crate::signals;
+use crate::call::Call;
 
 const MAX_THREADS: usize = 8;
 
@@ -63,7 +62,10 @@ struct Shared {
     scan: Result<Scan>,
 }
 
-pub fn scan(top: BorrowedFd, exclude: &Exclude) -> Result<Scan> {
+/// Takes a path, and whether it is a folder.
+pub type Filter<'a> = &'a (dyn Fn(&[u8], bool) -> bool + Sync);
+
+pub(crate) fn scan(top: BorrowedFd, is_excluded: Filter, call: &Call) -> Result<Scan> {
     let jobs = vec![(Arc::new(top.try_clone_to_owned()?), RawPath::default())];
     let shared = Mutex::new(Shared { jobs, active: 0, scan: Ok(Scan::default()) });
     let (lock, changed) =
@@ -77,7 +79,10 @@ pub fn scan(top: BorrowedFd, exclude: &Exclude) -> Result<Scan> {
             };
             state.active += 1;
             drop(state);
-            let listed = list(parent, &path, exclude).during(format_args!("cannot read ./{path}"));
+            let listed = call
+                .check()
+                .and_then(|()| list(parent, &path, is_excluded))
+                .during(format_args!("cannot read ./{path}"));
             state = lock();
             let Shared { jobs, active, scan } = &mut *state;
             *active -= 1;
@@ -112,9 +117,8 @@ struct Listed {
     excluded: Vec<RawPath>,
 }
 
-fn list(parent: Arc<OwnedFd>, path: &RawPath, exclude: &Exclude) -> Result<Listed> {
+fn list(parent: Arc<OwnedFd>, path: &RawPath, is_excluded: Filter) -> Result<Listed> {
     use std::io::ErrorKind::{NotADirectory, NotFound};
-    signals::check()?;
     let mut listed = Listed::default();
     let opened = open_folder(parent.as_fd(), path.names().next_back().unwrap_or(b"."));
     let (names, folder) = match opened.and_then(|folder| Ok((names(folder.as_fd())?, folder))) {
@@ -127,7 +131,7 @@ fn list(parent: Arc<OwnedFd>, path: &RawPath, exclude: &Exclude) -> Result<Liste
             status => Stamp::of(&status.typed()?),
         };
         let path = path.join(name);
-        if exclude.matches(path.as_bytes(), stamp.is_folder()) {
+        if is_excluded(path.as_bytes(), stamp.is_folder()) {
             listed.excluded.push(path);
             continue;
         } else if stamp.is_folder() {
