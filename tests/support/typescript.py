@@ -12,6 +12,7 @@ from support.server import Server
 
 PACKAGE = CHECKOUT / "typescript"
 MODULES = PACKAGE / "node_modules"
+TSC = MODULES / ".bin" / "tsc"
 WIRE_TYPES = PACKAGE / "src" / "wire.ts"
 NPM = ["npm", "--offline", "--no-audit", "--no-fund", "--no-update-notifier"]
 
@@ -22,13 +23,14 @@ def wire_types(server):
 
 
 def install_package(top):
-    """Packs it and installs the tarball, once for all who name the folder `top`."""
+    """Installs the tarball and compiles the tests against it, once for all who name `top`."""
     project = top / "node-project"
     with open(top / "node-project.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if (project / "test").exists():
+        if (project / "test" / "support.js").exists():
             return project
-        project.mkdir(exist_ok=True)
+        shutil.rmtree(project, ignore_errors=True)
+        project.mkdir()
         subprocess.run([*NPM, "pack", "--pack-destination", project], cwd=PACKAGE, check=True)
         (project / "package.json").write_text(json.dumps({"type": "module"}))
         subprocess.run([*NPM, "install", *project.glob("*.tgz")], cwd=project, check=True)
@@ -36,6 +38,7 @@ def install_package(top):
             (project / "node_modules" / name).symlink_to(MODULES / name)
         for name in ("examples", "test"):
             shutil.copytree(PACKAGE / name, project / name)
+        subprocess.run([TSC, "-p", "test"], cwd=project, check=True)
     return project
 
 

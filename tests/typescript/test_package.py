@@ -16,10 +16,9 @@ from support import wait_until
 from support.images import archive_of, layout, saying
 from support.registry import Registry
 from support.server import PROGRAM, clean_environment
-from support.typescript import MODULES, PACKAGE, WIRE_TYPES, wire_types
+from support.typescript import PACKAGE, TSC, WIRE_TYPES, wire_types
 
 NODE = shutil.which("node")
-TSC = MODULES / ".bin" / "tsc"
 ROUND_TRIP = """
 import { randomBytes } from "node:crypto";
 import { Sandbox } from "sandbank";
@@ -88,7 +87,7 @@ def test_it_has_all_of_pythons_names(node):
     console.log(JSON.stringify(Object.fromEntries(Object.entries(sdk).map(members))));
     """
     found, missing = json.loads(node(script)), []
-    for name in ("Sandbox", "Files", "Command", "Watch", "Store", "Images", "Volume"):
+    for name in ("Sandbox", "Files", "Command", "Watch", "Store", "Images", "Volume", "Contexts"):
         for call, _ in inspect.getmembers(getattr(sandbank, name), inspect.isfunction):
             camel = re.sub("_(.)", lambda match: match[1].upper(), call)
             if not call.startswith("_") and camel not in found[name]:
@@ -107,18 +106,16 @@ def test_its_types_need_none_of_nodes(node_project):
     subprocess.run([TSC, "-p", "bare.json"], cwd=node_project, check=True)
 
 
-@pytest.fixture(scope="module")
-def compiled(node_project):
-    subprocess.run([TSC, "-p", "test"], cwd=node_project, check=True)
-    return node_project / "test"
-
-
 @pytest.mark.parametrize("name", ["files", "commands"])
-def test_calls(compiled, server, name):
-    subprocess.run([NODE, compiled / f"{name}.js"], env=server.env, check=True)
+def test_calls(node_project, server, name):
+    subprocess.run([NODE, node_project / f"test/{name}.js"], env=server.env, check=True)
 
 
-def test_sandboxes(compiled, start_server, minio, tmp_path):
+def test_builds(node_project, start_server):
+    subprocess.run([NODE, node_project / "test/builds.js"], env=start_server().env, check=True)
+
+
+def test_sandboxes(node_project, start_server, minio, tmp_path):
     (tmp_path / "image.tar").write_bytes(archive_of(layout({"one": saying("imported")})))
     (tmp_path / "registry").mkdir()
     with contextlib.closing(Registry(tmp_path / "registry")) as registry:
@@ -131,7 +128,7 @@ def test_sandboxes(compiled, start_server, minio, tmp_path):
             "IMAGE_NAME": registry.push("two:1", saying("pulled")),
         }
         env = start_server().env | variables
-        subprocess.run([NODE, compiled / "sandboxes.js"], env=env, check=True)
+        subprocess.run([NODE, node_project / "test/sandboxes.js"], env=env, check=True)
 
 
 def test_the_ai_sdk_example(node_project, server):

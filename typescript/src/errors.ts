@@ -1,5 +1,6 @@
 /** Every failure that Sandbank reports. */
 
+import type { Execution } from "./code.js";
 import type { CommandResult } from "./results.js";
 import type { Wire } from "./wire.js";
 
@@ -16,6 +17,8 @@ export class SandbankError extends Error {
   declare completed?: number;
   /** From a command that was killed at its timeout, or whose changes could not be learnt. */
   declare result?: CommandResult;
+  /** From code that was interrupted at its timeout. */
+  declare execution?: Execution;
 }
 
 /** There is nothing at the path, or no such program, command, upload or snapshot. */
@@ -130,6 +133,13 @@ export class MountFailed extends SandbankError {
 /** A service ended, or ran out of time, before it was ready. The message has its output. */
 export class ServiceFailed extends SandbankError {
   override readonly code = "service_failed";
+}
+
+/** A step of a build failed. The message has its line, and the end of its output. */
+export class BuildFailed extends SandbankError {
+  override readonly code = "build_failed";
+  /** The files as the step left them, for `Sandbox.create`. A failed FROM has none. */
+  snapshot: string | null = null;
 }
 
 /** Time ran out. */

@@ -27,6 +27,7 @@ const BY_CODE: Record<errors.ErrorCode, typeof errors.SandbankError> = {
   checksum_mismatch: errors.ChecksumMismatch,
   mount_failed: errors.MountFailed,
   service_failed: errors.ServiceFailed,
+  build_failed: errors.BuildFailed,
   timeout: errors.Timeout,
   cancelled: errors.Cancelled,
   outcome_unknown: errors.OutcomeUnknown,
@@ -47,6 +48,7 @@ export function fromReply(reply: Wire["Error"]): errors.SandbankError {
   if (reply.completed != null) error.completed = reply.completed;
   if (error instanceof errors.Conflict) error.paths = (reply.paths ?? []).map(fromWire);
   if (error instanceof errors.VersionConflict) error.currentVersion = reply.current_version ?? null;
+  if (error instanceof errors.BuildFailed) error.snapshot = reply.snapshot ?? null;
   return error;
 }
 

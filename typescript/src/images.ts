@@ -3,6 +3,7 @@
 import { createReadStream } from "node:fs";
 import { readdir, stat } from "node:fs/promises";
 
+import { type BuildOptions, build } from "./builds.js";
 import { InvalidArgument } from "./errors.js";
 import { locally } from "./failures.js";
 import { sendArchive, sendContent } from "./files/archives.js";
@@ -17,24 +18,33 @@ import { type Reply, refusal } from "./http/reply.js";
 import { post, query } from "./http/request.js";
 import {
   type CallOptions,
+  type Leading,
   PACE,
   type PaceOptions,
   type Progress,
   SERVER,
   type ServerOptions,
+  gather,
   known,
   only,
 } from "./options.js";
+import { optionalFromWire } from "./paths.js";
 import type { Wire } from "./wire.js";
 
 export interface ImageInfo {
-  /** The digest of its config, which is the same however it came. */
+  /** The digest of its config, which is the same however it came. If built, its snapshot. */
   id: string;
   names: string[];
   platform: string;
   /** Bytes, unpacked. */
   size: number;
   added: Date;
+  /** This and the next four are its ENV, USER, WORKDIR, ENTRYPOINT and CMD. */
+  env: Record<string, string>;
+  user: string | null;
+  cwd: string | null;
+  entrypoint: string[];
+  cmd: string[];
 }
 
 export interface PullOptions extends CallOptions {
@@ -45,8 +55,16 @@ export interface PullOptions extends CallOptions {
   progress?: Progress;
 }
 
-function imageInfo({ id, names, platform, size, added_at_ms }: Wire["ImageInfo"]): ImageInfo {
-  return { id, names, platform, size, added: new Date(added_at_ms) };
+function imageInfo(reply: Wire["ImageInfo"]): ImageInfo {
+  const { id, names, platform, size } = reply;
+  const { env = {}, user = null, cwd, entrypoint, cmd } = reply.settings ?? {};
+  return {
+    ...{ id, names, platform, size, env, user },
+    added: new Date(reply.added_at_ms),
+    cwd: optionalFromWire(cwd),
+    entrypoint: entrypoint ?? [],
+    cmd: cmd ?? [],
+  };
 }
 
 /** The images of a server, on which sandboxes can stand. */
@@ -62,6 +80,18 @@ export class Images {
     return (await this.#client.fetch<Wire["ImageInfo"][]>(Call.of(known(options)), "/images")).map(
       imageInfo,
     );
+  }
+
+  /**
+   * Builds a Dockerfile into a template, so that `Sandbox.create(name)` starts from it.
+   * A step that fails throws `BuildFailed`.
+   */
+  async build(
+    contextFolder: string | URL,
+    name: string,
+    ...args: Leading<string | URL, BuildOptions>
+  ): Promise<ImageInfo> {
+    return imageInfo(await build(this.#client, contextFolder, name, gather(args, ["dockerfile"])));
   }
 
   /** Has the server fetch an image from its registry. */

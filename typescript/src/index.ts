@@ -2,6 +2,16 @@
 
 /** Sandboxes for AI agents, on your own machines. */
 
+export type { BuildOptions } from "./builds.js";
+export {
+  type CodeContext,
+  type CodeError,
+  type CodeOptions,
+  type CodeResult,
+  type ContextOptions,
+  Contexts,
+  type Execution,
+} from "./code.js";
 export { Command } from "./commands/command.js";
 export type { OutputKind } from "./commands/frames.js";
 export { type Output, OutputStream } from "./commands/output.js";

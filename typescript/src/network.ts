@@ -40,6 +40,8 @@ export interface Refusal {
 export interface NetworkInfo extends Network {
   /** The latest, oldest first, since the server started. */
   refusals: Refusal[];
+  /** The latest hosts that it has contacted since the server started, sorted. */
+  contacted: string[];
 }
 
 export interface PortInfo {
@@ -56,9 +58,10 @@ export function networkRequest(network: NetworkRules | boolean): Wire["NetworkRu
   return new Network(typeof network === "boolean" ? { enabled: network } : network);
 }
 
-export function networkInfo({ enabled, allow, deny, refusals }: Wire["NetworkInfo"]): NetworkInfo {
+export function networkInfo(reply: Wire["NetworkInfo"]): NetworkInfo {
+  const { enabled, allow = null, deny, refusals, contacted = [] } = reply;
   const listed = refusals.map(({ at_ms, ...rest }) => ({ at: new Date(at_ms), ...rest }));
-  return { enabled, allow: allow ?? null, deny, refusals: listed };
+  return { enabled, allow, deny, refusals: listed, contacted };
 }
 
 export function portUrl(port: PortInfo, path: string): string {

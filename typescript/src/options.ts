@@ -78,6 +78,7 @@ export function known<O extends CallOptions>(options: O, ...names: (keyof O & st
 
 function isOptions(value: unknown): value is object {
   if (typeof value !== "object" || value === null || Symbol.iterator in value) return false;
+  if (value instanceof URL) return false;
   // These mark the sandboxes, snapshots, steps and results that calls take as arguments.
   return !("id" in value || "before" in value);
 }

@@ -34,11 +34,13 @@ export interface Snapshot {
   expires: Date | null;
   /** The rules that it was taken under, if they closed anything. */
   network: Network | null;
-  /** This and the next four are what a sandbox that starts from it has. */
+  /** This and the next six are what a sandbox that starts from it has. */
   env: Record<string, string>;
   user: string | null;
   cwd: string | null;
   sudo: boolean;
+  entrypoint: string[];
+  cmd: string[];
   services: Record<string, Service>;
   /** The variables that it left out, because they look like credentials. */
   withheld: string[];
@@ -67,6 +69,8 @@ export function snapshotInfo(reply: Wire["SnapshotInfo"]): Snapshot {
     network: reply.network ? new Network(reply.network) : null,
     cwd: optionalFromWire(cwd),
     sudo: sudo ?? true,
+    entrypoint: reply.settings?.entrypoint ?? [],
+    cmd: reply.settings?.cmd ?? [],
     services: mapValues("services", services, service),
   };
 }
@@ -106,12 +110,14 @@ export interface CommandInfo {
   exitCode: number | null;
   /** It was killed because its sandbox or the server stopped. */
   interrupted: boolean;
+  /** For a step of `runCode`, whose code is the `command`. */
+  language: string | null;
 }
 
 export function commandInfo(reply: Wire["CommandInfo"]): CommandInfo {
-  const { id, pid, user, pty } = reply;
+  const { id, pid, user, pty, language = null } = reply;
   return {
-    ...{ id, pid, user, pty },
+    ...{ id, pid, user, pty, language },
     command: optionalFromWire(reply.script) ?? reply.argv.map(fromWire),
     cwd: fromWire(reply.cwd),
     started: new Date(reply.started_at_ms),

@@ -1,3 +1,4 @@
+import { type CodeOptions, Contexts, type Execution, runCode } from "./code.js";
 import { Command } from "./commands/command.js";
 import {
   type CommandLine,
@@ -71,7 +72,7 @@ export type Step = { step: string } | { id: string } | string;
 export interface SnapshotOptions extends CallOptions {
   /** With one, it keeps the sandbox's variables too, less those that look like credentials. */
   name?: string;
-  /** Gitignore rules: `/a` starts at the root, `a/b` at /workspace, and `a` matches anywhere. */
+  /** Gitignore rules: `/a` starts at the root, `a/b` at its folder, and `a` matches anywhere. */
   exclude?: Iterable<string>;
   /** Seconds after which it is deleted. */
   retention?: number;
@@ -139,6 +140,8 @@ function changeRequest({ paths, stopProcesses, onConflict }: MergeOptions) {
 export class Sandbox {
   readonly id: string;
   readonly files: Files;
+  /** The kernels behind `runCode`. */
+  readonly contexts: Contexts;
   /** The snapshots on its server. */
   readonly store: Store;
   readonly #client: Client;
@@ -147,6 +150,7 @@ export class Sandbox {
   private constructor(client: Client, id: string) {
     [this.id, this.#client, this.#root] = [id, client, `/sandboxes/${segment(id)}`];
     this.files = new Files(client, this.#root);
+    this.contexts = new Contexts(client, this.#root);
     this.store = new Store(client as ServerOptions);
   }
 
@@ -243,6 +247,15 @@ export class Sandbox {
    */
   run(command: CommandLine, options: RunOptions = {}): Promise<CommandResult> {
     return run(this.#client, this.#root, command, options);
+  }
+
+  /**
+   * Runs code in one of the image's Jupyter kernels, which keeps its variables. An exception in the
+   * code is the result's `error`. At `timeout` this throws `Timeout`, with `execution` set.
+   */
+  async runCode(code: string, ...args: Leading<string, CodeOptions>): Promise<Execution> {
+    const options = gather<CodeOptions>(args, ["language", "timeout"]);
+    return runCode(this.#client, this.#root, code, options);
   }
 
   /** Starts a command in the background. `stdin: true` or `pty` keeps its input open. */

@@ -63,6 +63,42 @@ export interface components {
             conflicts: components["schemas"]["RawPath"][];
             refs: components["schemas"]["RawPath"][];
         };
+        BuildEvent: {
+            kind: "step";
+            line: number;
+            number: number;
+            steps: number;
+            text: string;
+        } | {
+            kind: "cached";
+        } | {
+            kind: "output";
+            text: string;
+        } | {
+            image: components["schemas"]["ImageInfo"];
+            kind: "done";
+        } | {
+            error: components["schemas"]["Error"];
+            kind: "failed";
+        } | {
+            kind: "keepalive";
+        };
+        BuildImage: {
+            args?: {
+                [key: string]: string;
+            };
+            context?: string | null;
+            dockerfile?: string;
+            ignore?: string | null;
+            limits?: components["schemas"]["Limits"];
+            name?: string;
+            network?: components["schemas"]["NetworkRules"] | null;
+            no_cache?: boolean;
+            secrets?: {
+                [key: string]: components["schemas"]["Secret"];
+            };
+            target?: string | null;
+        };
         Change: {
             file_kind: components["schemas"]["FileKind"];
             kind: components["schemas"]["ChangeKind"];
@@ -94,6 +130,55 @@ export interface components {
             roots?: components["schemas"]["RawPath"][];
             user?: string | null;
         };
+        CodeContext: {
+            cwd: components["schemas"]["RawPath"];
+            id: string;
+            language: string;
+            user: string;
+        };
+        CodeEvent: {
+            started: components["schemas"]["CommandInfo"];
+        } | {
+            stdout: string;
+        } | {
+            stderr: string;
+        } | {
+            result: components["schemas"]["CodeResult"];
+        } | {
+            exception: components["schemas"]["CodeException"];
+        } | {
+            keepalive: Record<string, unknown>;
+        } | {
+            finished: components["schemas"]["CodeOutcome"];
+        } | {
+            error: components["schemas"]["Error"];
+        };
+        CodeException: {
+            name: string;
+            traceback: string;
+            value: string;
+        };
+        CodeOutcome: {
+            command: components["schemas"]["CommandInfo"];
+            context: string;
+            count?: number | null;
+        };
+        CodeResult: {
+            chart?: Record<string, unknown> | null;
+            data?: Record<string, unknown> | null;
+            extra?: Record<string, unknown> | null;
+            html?: string | null;
+            is_main_result?: boolean;
+            javascript?: string | null;
+            jpeg?: string | null;
+            json?: unknown;
+            latex?: string | null;
+            markdown?: string | null;
+            pdf?: string | null;
+            png?: string | null;
+            svg?: string | null;
+            text?: string | null;
+        };
         CommandEvent: {
             started: components["schemas"]["CommandInfo"];
         } | {
@@ -118,6 +203,7 @@ export interface components {
             exit?: components["schemas"]["Exit"] | null;
             gap?: components["schemas"]["Error"] | null;
             id: string;
+            language?: string | null;
             pid: number;
             pty: boolean;
             script?: components["schemas"]["RawPath"] | null;
@@ -141,11 +227,17 @@ export interface components {
             exclude?: string[];
             include?: string[];
         };
+        CreateContext: {
+            cwd?: components["schemas"]["RawPath"] | null;
+            language?: string | null;
+            user?: string | null;
+        };
         CreateKey: {
             note?: string;
             tenant?: string;
         };
         CreateLink: {
+            operation?: string | null;
             route?: string;
         };
         CreateSandbox: {
@@ -225,8 +317,9 @@ export interface components {
             message: string;
             partial?: boolean;
             paths?: components["schemas"]["RawPath"][];
+            snapshot?: string | null;
         };
-        ErrorCode: "not_found" | "already_exists" | "permission_denied" | "outside_roots" | "read_only" | "is_a_directory" | "not_a_directory" | "not_a_file" | "not_empty" | "invalid_path" | "cross_device" | "busy" | "conflict" | "version_conflict" | "size_mismatch" | "checksum_mismatch" | "no_space" | "limit_exceeded" | "unsafe_archive" | "corrupt" | "mount_failed" | "service_failed" | "timeout" | "cancelled" | "outcome_unknown" | "unauthorized" | "sandbox_gone" | "not_running" | "invalid_argument" | "rolled_back" | "unsupported" | "unavailable" | "internal";
+        ErrorCode: "not_found" | "already_exists" | "permission_denied" | "outside_roots" | "read_only" | "is_a_directory" | "not_a_directory" | "not_a_file" | "not_empty" | "invalid_path" | "cross_device" | "busy" | "conflict" | "version_conflict" | "size_mismatch" | "checksum_mismatch" | "no_space" | "limit_exceeded" | "unsafe_archive" | "corrupt" | "mount_failed" | "service_failed" | "build_failed" | "timeout" | "cancelled" | "outcome_unknown" | "unauthorized" | "sandbox_gone" | "not_running" | "invalid_argument" | "rolled_back" | "unsupported" | "unavailable" | "internal";
         EventKind: "created" | "modified" | "removed" | "renamed" | "metadata" | "overflow";
         Exit: {
             code: number;
@@ -335,6 +428,7 @@ export interface components {
             id: string;
             names: string[];
             platform: string;
+            settings?: components["schemas"]["TemplateSettings"];
             size: number;
         };
         import_image_query: {
@@ -529,6 +623,7 @@ export interface components {
         };
         NetworkInfo: {
             allow?: string[] | null;
+            contacted?: string[];
             deny: string[];
             enabled: boolean;
             refusals: components["schemas"]["Refusal"][];
@@ -659,6 +754,7 @@ export interface components {
             user?: string;
         };
         read_screen_query: {
+            attach?: boolean;
             columns?: number;
             rows?: number;
         };
@@ -732,6 +828,16 @@ export interface components {
             snapshot?: string;
             stop_processes?: boolean;
         };
+        RunCode: {
+            code?: string;
+            context?: string | null;
+            env?: {
+                [key: string]: string;
+            };
+            language?: string | null;
+            timeout?: number | null;
+            track?: boolean;
+        };
         S3Source: {
             access_key_id?: components["schemas"]["Secret"] | null;
             bucket?: string;
@@ -778,11 +884,14 @@ export interface components {
         };
         SandboxState: "running" | "paused" | "stopped";
         Screen: {
+            answers: string;
             application_keys: boolean;
             bracketed_paste: boolean;
             cursor?: number[] | null;
+            replaces_scrolled: boolean;
             rows: components["schemas"]["Span"][][];
             scrolled: components["schemas"]["Span"][][];
+            wrapped: number[];
         };
         ScreenLine: {
             screen: components["schemas"]["Screen"];

@@ -1,4 +1,4 @@
-import { InvalidArgument, NotFound, SandboxGone } from "../errors.js";
+import { InvalidArgument, NotFound, SandboxGone, Timeout } from "../errors.js";
 import { messageOf, outcomeUnknown } from "../failures.js";
 import { type Data, encode } from "../files/content.js";
 import { Call, checkSeconds, kindOf } from "../http/call.js";
@@ -10,7 +10,7 @@ import { type CommandInfo, type CommandResult, commandInfo } from "../results.js
 import type { Wire } from "../wire.js";
 import { follow } from "./frames.js";
 import { OutputStream } from "./output.js";
-import { Collector, addChanges, unlessTimedOut } from "./result.js";
+import { Collector, addChanges } from "./result.js";
 
 /** By Linux's numbers, whatever this machine's are. */
 const SIGNALS = {
@@ -86,7 +86,8 @@ export class Command {
   async finish(call: Call, result: CommandResult, exit: Wire["Exit"]): Promise<CommandResult> {
     const describe = () => this.#describe(call);
     if (this.#isTracked) await addChanges(this.#client, call, result, describe, this.#asked);
-    return unlessTimedOut(result, exit, "the command was killed");
+    if (!exit.timed_out) return result;
+    throw Object.assign(new Timeout("the command was killed at its timeout"), { result });
   }
 
   /** Replays the output from byte `offset`, then follows it. */

@@ -1,7 +1,7 @@
 /** Turns a command's output and exit into its result. */
 
 import { diff } from "../compare.js";
-import { InvalidArgument, SandbankError, Timeout } from "../errors.js";
+import { InvalidArgument, SandbankError } from "../errors.js";
 import { fromReply } from "../failures.js";
 import { decoder } from "../files/content.js";
 import type { Call } from "../http/call.js";
@@ -49,12 +49,17 @@ export function untracked(step: string): Tracked {
   return { step, changes: null, before: null, after: null, uncovered: [], gap: null };
 }
 
+export function outputRoom({ maxOutput = DEFAULT_MAX_OUTPUT }: CaptureOptions): number {
+  const room = maxOutput ?? Infinity;
+  if (!(room >= 0)) throw new InvalidArgument(`maxOutput must not be negative, but is ${room}`);
+  return room;
+}
+
 export class Collector {
   readonly #streams;
 
-  constructor({ maxOutput = DEFAULT_MAX_OUTPUT, onStdout, onStderr }: CaptureOptions) {
-    const room = maxOutput ?? Infinity;
-    if (!(room >= 0)) throw new InvalidArgument(`maxOutput must not be negative, but is ${room}`);
+  constructor(options: CaptureOptions) {
+    const [room, { onStdout, onStderr }] = [outputRoom(options), options];
     this.#streams = { stdout: new Capture(room, onStdout), stderr: new Capture(room, onStderr) };
   }
 
@@ -94,9 +99,9 @@ export class Collector {
 export async function addChanges(
   client: Client,
   call: Call,
-  result: CommandResult,
+  result: Tracked,
   describe: () => Wire["CommandInfo"] | Promise<Wire["CommandInfo"]>,
-  asked: boolean | undefined,
+  asked?: boolean,
 ): Promise<void> {
   try {
     const { tracking, gap } = await describe();
@@ -114,13 +119,4 @@ export async function addChanges(
     if (asked) throw Object.assign(error, { result, partial: true });
     result.gap = error.message;
   }
-}
-
-export function unlessTimedOut<T>(
-  result: T,
-  exit: Wire["Exit"] | null | undefined,
-  what: string,
-): T {
-  if (exit?.timed_out) throw Object.assign(new Timeout(`${what} at its timeout`), { result });
-  return result;
 }

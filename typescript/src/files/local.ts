@@ -14,6 +14,7 @@ import type { Download } from "./download.js";
 import { RESUMABLE_ABOVE_BYTES, type Span, Upload, type WriteFile, writeBytes } from "./upload.js";
 
 const MAX_LINKS_FOLLOWED = 40;
+const WRITE_BYTES = 2 << 20;
 
 export function localPath(path: string | URL): string {
   if (path instanceof URL) return fileURLToPath(path);
@@ -57,6 +58,31 @@ export function asTime(seconds: number): string {
   return String(seconds + 2e-7);
 }
 
+/** Fills one buffer while the other is being written. */
+async function receiveInto(file: fs.FileHandle, download: Download): Promise<number> {
+  const buffers = [0, 1].map(() =>
+    Buffer.allocUnsafeSlow(Math.min(download.left ?? Infinity, WRITE_BYTES)),
+  );
+  let [position, filled, writing] = [0, 0, Promise.resolve()];
+  const flush = async () => {
+    await writing;
+    writing = writeAll(file, buffers[0]!.subarray(0, filled), position);
+    writing.catch(() => {});
+    [position, filled] = [position + filled, 0];
+    buffers.reverse();
+  };
+  try {
+    await download.copy(async (data) => {
+      if (filled + data.length > WRITE_BYTES) await flush();
+      filled += data.copy(buffers[0]!, filled);
+    });
+    await flush();
+  } finally {
+    await writing;
+  }
+  return position;
+}
+
 /** Makes `local` a copy of the file. It appears whole, or not at all. */
 export async function saveFile(download: Download, local: string): Promise<number> {
   const present = await fs.stat(local).catch(unlessMissing);
@@ -70,7 +96,7 @@ export async function saveFile(download: Download, local: string): Promise<numbe
   const staged = await stagingName(dirname(target));
   const file = await fs.open(staged, "wx", 0o600);
   try {
-    const bytes = await download.copy((data, offset) => writeAll(file, data, offset));
+    const bytes = await receiveInto(file, download);
     await file.chmod(download.mode & 0o777);
     await file.utimes(new Date(), asTime(Number(download.modifiedNs / 1000n) / 1e6));
     await file.close();

@@ -6,10 +6,11 @@ import type { Wire } from "../wire.js";
 import { type Call, Fault, broken } from "./call.js";
 import type { Connection, KeepWaiting } from "./connection.js";
 
-export function parseJson<T>(text: string): T {
+export function parseJson<T>(text: string, asItStands = false): T {
   try {
-    // Nanoseconds have more digits than a number holds.
-    return JSON.parse(text.replace(/"modified_ns":(-?\d+)/g, '"modified_ns":"$1"')) as T;
+    // A file's nanoseconds have more digits than a number holds.
+    if (!asItStands) text = text.replace(/"modified_ns":(-?\d+)/g, '"modified_ns":"$1"');
+    return JSON.parse(text) as T;
   } catch {
     throw foreign("it is not JSON");
   }
@@ -128,7 +129,7 @@ export class Reply {
   }
 
   /** The JSON of each line. These streams say when they are over, so a bare end is a fault. */
-  async *lines<T>(): AsyncGenerator<T, never> {
+  async *lines<T>({ holdsUsersJson = false } = {}): AsyncGenerator<T, never> {
     const decoder = new TextDecoder();
     let rest = "";
     for (let data; (data = await this.read());) {
@@ -136,7 +137,7 @@ export class Reply {
       lines[0] = rest + lines[0];
       rest = lines.pop()!;
       // An empty one is a keep-alive.
-      for (const line of lines) if (line) yield parseJson(line);
+      for (const line of lines) if (line) yield parseJson(line, holdsUsersJson);
     }
     throw broken("the reply ended early");
   }
