@@ -137,6 +137,15 @@ install_typescript() {
         --ignore-scripts && cp typescript/package-lock.json typescript/node_modules/.installed.json
 }
 
+# Installs LangChain's backend for E2B with its tests, whose pytest plugins must stay out of ours.
+install_langchain() {
+    local folder=$CARGO_TARGET_DIR/tools/langchain backend=0.0.6 tests=1.1.9
+    [[ -e $folder/installed-$backend-$tests ]] && return
+    .venv/bin/uv pip install -q --python .venv/bin/python --target "$folder" \
+        -c tests/requirements.txt "langchain-e2b==$backend" "langchain-tests==$tests" &&
+        touch "$folder/installed-$backend-$tests"
+}
+
 # Installs all that the tests run, but for Sandbank itself.
 install_test_tools() {
     local browser=chromium
@@ -144,7 +153,7 @@ install_test_tools() {
     install_packages attr build-essential busybox-static curl e2fsprogs fuse3 git iproute2 \
         libarchive-tools musl openssl procps python3 python3-pip python3-venv rsync sqlite3 \
         uidmap wget zstd $browser
-    install_packages firefox-esr fontconfig gnupg iputils-ping libcap2-bin netbase rpm
+    install_packages adduser firefox-esr fontconfig gnupg iputils-ping libcap2-bin netbase rpm
     install_packages bubblewrap default-jdk-headless redis-tools
     # Sandboxes see only the host's /usr.
     [[ -x /usr/bin/npm || -x /usr/local/bin/npm ]] || install_packages nodejs npm
@@ -156,6 +165,7 @@ install_test_tools() {
     install_codex
     install_typescript
     install_kernels
+    install_langchain
     install_registry
     scripts/emulator-image stable
 }
