@@ -53,9 +53,11 @@ class Snapshot:
     network: Network | None = None
     """The rules that it was taken under, if they closed anything."""
     env: dict[str, str] = field(default_factory=dict)
-    """This and the next four are what a sandbox that starts from it has."""
+    """This and the next six are what a sandbox that starts from it has."""
     user: str | None = None
     cwd: str | None = None
+    entrypoint: list[str] = field(default_factory=list)
+    cmd: list[str] = field(default_factory=list)
     sudo: bool = True
     services: dict[str, Service] = field(default_factory=dict)
     withheld: list[str] = field(default_factory=list)
@@ -93,6 +95,8 @@ def snapshot_info(reply: Reply) -> Snapshot:
         env=settings.get("env", {}),
         user=settings.get("user"),
         cwd=_path(settings["cwd"]) if "cwd" in settings else None,
+        entrypoint=settings.get("entrypoint", []),
+        cmd=settings.get("cmd", []),
         sudo=settings.get("sudo", True),
         services={name: service(one) for name, one in settings.get("services", {}).items()},
         withheld=settings.get("withheld", []),

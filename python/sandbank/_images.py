@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import TYPE_CHECKING
 
@@ -15,7 +15,7 @@ from sandbank._network import Network, network_request
 from sandbank._options import DEFAULT_TIMEOUT, PaceOptions, Progress, pace_options
 from sandbank._settings import size
 from sandbank._streams import Readable
-from sandbank._types import AnyPath, Reply, _time
+from sandbank._types import AnyPath, Reply, _optional_path, _time
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -30,11 +30,28 @@ class ImageInfo:
     size: int
     """Bytes, unpacked."""
     added: datetime
+    env: dict[str, str] = field(default_factory=dict)
+    """This and the next four are its ENV, USER, WORKDIR, ENTRYPOINT and CMD."""
+    user: str | None = None
+    cwd: str | None = None
+    entrypoint: list[str] = field(default_factory=list)
+    cmd: list[str] = field(default_factory=list)
 
 
 def _image_info(reply: Reply) -> ImageInfo:
-    added = _time(reply["added_at_ms"])
-    return ImageInfo(reply["id"], reply["names"], reply["platform"], reply["size"], added)
+    settings = reply.get("settings", {})
+    return ImageInfo(
+        id=reply["id"],
+        names=reply["names"],
+        platform=reply["platform"],
+        size=reply["size"],
+        added=_time(reply["added_at_ms"]),
+        env=settings.get("env", {}),
+        user=settings.get("user"),
+        cwd=_optional_path(settings.get("cwd")),
+        entrypoint=settings.get("entrypoint", []),
+        cmd=settings.get("cmd", []),
+    )
 
 
 class Images:
@@ -104,6 +121,12 @@ class Images:
         """
         request = {"name": name, "username": username, "password": password}
         return _image_info(self._client.pull_image(request, (DEFAULT_TIMEOUT, None, progress)))
+
+    def _pull_if_missing(self, name: str) -> ImageInfo | None:
+        """Finds what a create would. None for `host` and for a template."""
+        request = {"name": name, "if_missing": True}
+        reply = self._client.pull_image(request, (DEFAULT_TIMEOUT, None, None))
+        return _image_info(reply) if reply else None
 
     def import_archive(
         self, source: AnyPath | Readable, *, name: str | None = None, **options: Unpack[PaceOptions]

@@ -322,7 +322,7 @@ class Sandbox:
     ) -> Snapshot:
         """Records all its changes to its image. The snapshot is durable, and outlives it.
 
-        `exclude` has gitignore rules: `/a` starts at the root, `a/b` at /workspace, and a bare
+        `exclude` has gitignore rules: `/a` starts at the root, `a/b` at its folder, and a bare
         name matches anywhere. After `retention` seconds, if given, it is deleted.
         With a `name` it keeps the sandbox's variables too, less those that look like credentials
         and are not in `keep_env`.

@@ -158,6 +158,18 @@ def test_two_clients_share_a_private_server_that_ends_by_itself(private):
     cli("rm", *ids)
 
 
+def test_a_service_keeps_a_private_server_until_its_sandbox_stops(private):
+    cli, data_dir = private
+    # It outlasts the idle time, and then crashes, which leaves a moment with no process.
+    made = cli.text("create", "--service", "beat=sleep 1.5; echo >>/tmp/beats; false")
+    beats = f"sandboxes/{made}/upper/**/tmp/beats"
+    wait_until(lambda: any(file.stat().st_size >= 2 for file in data_dir.glob(beats)))
+    cli("stop", made)
+    wait_until(lambda: not is_served(data_dir))
+    assert cli.json("services", made)[0]["state"] == "stopped"
+    cli("rm", made)
+
+
 def test_a_private_server_that_cannot_start_says_why(private):
     cli, data_dir = private
     (data_dir / "config.toml").write_text("misspelt = 1")

@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from sandbank import Images, Sandbox, Secret, Service, Store, errors
+from sandbank import Grant, Images, S3Mount, Sandbox, Secret, Service, Store, Volume, errors
 from sandbank.openai_agents import SandbankSandboxClient, SandbankSandboxClientOptions
 from support.cli import Cli
 from support.data import member, sh, tar_of
@@ -88,6 +88,55 @@ def test_every_door_follows_the_image(server, app, e2b_of, tmp_path):
     assert cli.text("ls", made).split()[-1] == "mine"
     assert cli.text("exec", made, "--", "stat", "-c%U", "/opt/new/mine") == "root"
     cli("rm", made)
+
+
+def test_an_image_tells_its_settings(server, app):
+    [info] = [info for info in Images(**server.access).list() if info.user == "app"]
+    assert (info.cwd, info.env, info.cmd) == ("/srv/app", {"MODE": "image"}, [])
+
+
+def test_mounts_and_exclusions_start_at_the_images_folder(start_server, minio, tmp_path):
+    server = start_server(config=f"[[grants]]\npath = {json.dumps(str(tmp_path))}")
+    (tmp_path / "granted").touch()
+    tmp_path.chmod(0o755)
+    keys = {"access_key_id": minio.key, "secret_access_key": minio.secret}
+    bucket = S3Mount(minio.name, prefix="settings", endpoint_url=minio.url, **keys)
+    box = server.create(
+        load(server, "odd:1", User="app", WorkingDir="/srv/[app]"),
+        grants=[Grant(tmp_path, "grant")],
+        volumes={"volume": Volume.create("first", **server.access)},
+        mounts={"bucket": bucket},
+    )
+    assert box.mount("later", bucket).path == "/srv/[app]/later"
+    assert sh(box, "echo * grant/*") == "bucket grant later volume grant/granted\n"
+    box.flush("later")
+    box.unmount("later")
+    box.stop()
+    assert list(box.set_volumes({"moved": "first"}).volumes) == ["/srv/[app]/moved"]
+    box.resume()
+    sh(box, "mkdir out; touch out/key out/kept")
+    snapshot = box.snapshot(exclude=["out/key"])
+    assert [info.name for info in box.store.files(snapshot).list("out")] == ["kept"]
+
+
+def test_copies_go_to_the_images_folder(server, app, tmp_path):
+    (tmp_path / "src").mkdir()
+    (tmp_path / "src/a").write_text("a")
+    (tmp_path / "b").write_text("b")
+    cli, copies = Cli(server.env, tmp_path), ["--copy", "src", "--copy", "b", "--copy", "src:sub"]
+    with server.create(app, cwd="inner") as box:
+        box.snapshot("inner")
+    for options, folder_ in [
+        (["--image", app], "/srv/app"),
+        (["--image", "inner", "--cwd", "new"], "/srv/app/inner/new"),
+        (["--cwd", "/opt/mine"], "/opt/mine"),
+    ]:
+        with Sandbox.connect(cli.text("create", *options, *copies), **server.access) as box:
+            assert sh(box, "touch a new; cat a b sub/a; pwd") == f"aba{folder_}\n"
+    cli("run", "--image", app, "--copy", "src", "--copy-back", "--", "sh", "-c", "pwd >a")
+    assert (tmp_path / "src/a").read_text() == "/srv/app\n"
+    with pytest.raises(errors.NotADirectory, match="/etc/passwd is not a folder"):
+        server.create(cwd="/etc/passwd")
 
 
 def test_the_agents_sdk_acts_as_the_images_user(server, app):

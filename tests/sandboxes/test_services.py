@@ -11,6 +11,7 @@ from support.cli import Cli
 from support.data import member, sh, tar_of
 from support.images import Image, busybox_layer, saved_by_new_docker
 from support.services import WEB, fetch
+from support.vercel import Project
 
 # Debian's redis-tools has the server under this name. Its redis-server would start one on the host.
 REDIS = Service("exec -a redis-server redis-check-rdb --save ''", ready="redis-cli ping")
@@ -143,6 +144,41 @@ def test_a_restore_that_stops_one_brings_it_back(server):
         assert box.files.read("/dev/shm/seen") == "old"
 
 
+@pytest.mark.without_root("single")
+def test_an_undo_or_a_merge_that_stops_one_brings_it_back_also_after_a_pause(server):
+    holder = Service(f"exec 3<>data; cat <&3 >/dev/shm/seen; exec {WEB.command}", ready=8000)
+    with server.create(services={"db": holder}, track=True) as box:
+        box.files.write("data", "old")
+        changed = box.run("printf new >data")
+        with pytest.raises(errors.Busy):
+            box.undo(changed)
+        assert box.undo(changed, stop_processes=True).stopped
+        assert is_back(box, "db", 1) and box.files.read("/dev/shm/seen") == "old"
+        with box.fork() as fork:
+            fork.files.write("data", "forked")
+            merged = box.merge(fork, stop_processes=True)
+        assert is_back(box, "db", 2) and box.files.read("/dev/shm/seen") == "forked"
+        box.pause()
+        box.undo(merged, stop_processes=True)
+        box.resume()
+        assert is_back(box, "db", 3) and box.files.read("/dev/shm/seen") == "old"
+
+
+def test_a_templates_services_run_through_e2b_and_vercel(server, e2b):
+    from e2b import Sandbox as E2bSandbox
+
+    with server.create(services={"web": WEB}) as box:
+        template = box.snapshot("served")
+    connect = "echo >/dev/tcp/127.0.0.1/8000 && echo up"
+    with E2bSandbox.create("served") as sbx:
+        assert (sbx.commands.run(connect).stdout, sbx.commands.list()) == ("up\n", [])
+    with Project(server).tidy_client() as client:
+        made = client.create_sandbox(image="served")
+        made.stop()
+        assert made.run_process("bash", ["-c", connect], capture_output=True).stdout == "up\n"
+    box.store.delete(template)
+
+
 def test_services_are_not_steps_or_commands(server):
     with server.create(track=True, services={"db": REDIS}) as box:
         box.restart_service("db")
@@ -236,4 +272,5 @@ def test_the_command_line_and_async_python(server, tmp_path):
     assert asyncio.run(restarts()) == 2
     failed = cli("create", "--service", "db=echo why; false", status=1)
     assert b"why" in failed.stderr
+    assert b"twice" in cli("create", "--service", "a=b", "--service", "a=c", status=1).stderr
     assert b"no --service" in cli("create", "--ready", "db=1", status=1).stderr

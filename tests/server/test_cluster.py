@@ -327,6 +327,7 @@ def test_a_killed_nodes_sandboxes_resume_from_their_last_snapshots(cluster):
     box, store = through(a, box), Store(**a.access)
     assert box.files.read("f") == "first"
 
+    sleeper = box.start("sleep 600")
     # Once a second automatic snapshot has begun, the first is the one to resume from.
     for text in ["second", "third"]:
         box.files.write("f", text)
@@ -337,6 +338,7 @@ def test_a_killed_nodes_sandboxes_resume_from_their_last_snapshots(cluster):
     with pytest.raises(errors.RolledBack, match=moved.info().snapshot):
         moved.files.read("f")
     assert moved.files.read("f") in ("second", "third")
+    assert [(info.id, info.interrupted) for info in moved.commands()] == [(sleeper.id, True)]
     assert moved.info().snapshot in through(c, box).info().warnings[0]
     assert listed(c) == {box.id: moved.info().node}
 
@@ -446,9 +448,14 @@ def test_services_and_templates_move_between_nodes(cluster):
     box = a.create(services={"web": WEB}, env={"MODE": "kept"}, cwd="/tmp/site", sudo=False)
     url, b = box.url(8000), cluster.start("b")
     box.snapshot("site")
+    box.run("true")
+    sleeper = box.start("sleep 600")
     assert a.stop() == 0
     wait_until(lambda: through(b, box).services()["web"].state == "ready")
     assert fetch(b, url) == 200
+    [ended] = through(b, box).commands()
+    assert (ended.id, ended.exit_code, ended.interrupted) == (sleeper.id, 137, True)
+    assert through(b, box).attach(sleeper.id).wait().exit_code == 137
     with b.create("site") as made:
         assert sh(made, "echo $MODE $PWD; sudo true || echo no") == "kept /tmp/site\nno\n"
         assert made.services()["web"].state == "ready"

@@ -64,7 +64,7 @@ impl SnapshotInfo {
 pub struct TakeSnapshot {
     pub name: Option<String>,
     /// Gitignore rules. One that starts with `/` starts at the sandbox's root, one with a slash
-    /// further in at `/workspace`, and any other matches anywhere.
+    /// further in at the sandbox's folder, and any other matches anywhere.
     pub exclude: Vec<String>,
     /// The caller's own notes, shown in listings.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use crate::{Error, Secret};
+use crate::{Error, Secret, TemplateSettings};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct ImageInfo {
@@ -16,6 +16,9 @@ pub struct ImageInfo {
     pub size: u64,
     /// When it was pulled, imported or built, in milliseconds since the Unix epoch.
     pub added_at_ms: u64,
+    /// Its `ENV`, `USER`, `WORKDIR`, `ENTRYPOINT` and `CMD`.
+    #[serde(default)]
+    pub settings: TemplateSettings,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]

@@ -21,10 +21,7 @@ impl Exclusions {
     /// Takes each snapshot's `exclude`, and the absolute paths at which something is mounted.
     pub fn new(rule_sets: &[&[String]], mut mounts: Vec<RawPath>) -> Result<Self> {
         mounts.sort();
-        let compile = |rules: &Vec<String>| {
-            let lines = rules.iter().flat_map(|text| text.trim_start_matches('\u{feff}').lines());
-            Exclude::new(&lines.map(from_root).collect::<Vec<_>>())
-        };
+        let compile = |rules: &Vec<String>| Exclude::new(&Self::anchored(rules, &WORKSPACE.into()));
         let rule_sets = rule_sets.iter().filter(|rules| !rules.is_empty());
         let rule_sets: Vec<_> = rule_sets.map(|rules| rules.to_vec()).collect();
         let rules = rule_sets.iter().map(compile).collect::<Result<_>>()?;
@@ -56,6 +53,17 @@ impl Exclusions {
             || self.rules.iter().any(|rules| rules.excluded_part(below_root, false).is_some())
     }
 
+    /// The same rules, one a line, with each relative path starting at `folder`.
+    pub fn anchored(rules: &[String], folder: &RawPath) -> Vec<String> {
+        let mut start = String::new();
+        for letter in String::from_utf8_lossy(folder.as_bytes()).trim_end_matches('/').chars() {
+            start.extend(r"\*?[".contains(letter).then_some('\\'));
+            start.push(letter);
+        }
+        let lines = rules.iter().flat_map(|text| text.trim_start_matches('\u{feff}').lines());
+        lines.map(|line| from_root(line, &start)).collect()
+    }
+
     pub fn has_mount_within(&self, folder: &RawPath) -> bool {
         self.terms.mounts.iter().any(|mount| mount.is_within(folder))
     }
@@ -69,13 +77,13 @@ impl Exclusions {
     }
 }
 
-/// Rules are matched from `/`, but a relative path starts at the workspace, as everywhere else.
-fn from_root(line: &str) -> String {
+/// Rules are matched from `/`, so a relative path needs its folder before it.
+fn from_root(line: &str, folder: &str) -> String {
     let (sign, rule) = line.strip_prefix('!').map_or(("", line), |rule| ("!", rule));
     let is_relative_path = rule.trim_end().trim_end_matches('/').contains('/')
         && !["/", "**/", "#"].iter().any(|start| rule.starts_with(start));
     match is_relative_path {
-        true => format!("{sign}{WORKSPACE}/{}", rule.trim_start_matches("./")),
+        true => format!("{sign}{folder}/{}", rule.trim_start_matches("./")),
         false => line.to_owned(),
     }
 }

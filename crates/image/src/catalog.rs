@@ -189,6 +189,7 @@ impl Catalog {
             platform: image.platform.clone(),
             size: image.size,
             added_at_ms: image.added_at_ms,
+            settings: image.settings(),
         }
     }
 }

@@ -27,8 +27,8 @@ impl Manifest {
     }
 
     /// Where [`Self::fill`] puts something.
-    pub fn paths(&self) -> impl Iterator<Item = RawPath> {
-        self.entries.iter().map(|entry| entry.path.absolute())
+    pub fn paths(&self) -> impl Iterator<Item = &RawPath> {
+        self.entries.iter().map(|entry| &entry.path)
     }
 
     /// Then starts the services, which may need the files. Gives a warning for each entry that left

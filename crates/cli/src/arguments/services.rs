@@ -1,5 +1,7 @@
 //! The options that declare a new sandbox's services.
 
+use std::collections::BTreeSet;
+
 use sandbank_api::{CreateSandbox, Error, Ready, Result, Service};
 
 use super::parse_seconds;
@@ -30,8 +32,12 @@ impl ServiceArguments {
         if self.entrypoint || (request.entrypoint && !self.ready.is_empty()) {
             request.services.entry("entrypoint".into()).or_insert(Some(Service::default()));
         }
+        let mut named = BTreeSet::new();
         for text in &self.service {
             let (name, command) = split("--service", text)?;
+            if !named.insert(name) {
+                return Err(Error::invalid(format!("--service names {name:?} twice")));
+            }
             let service = Service { command: Some(command.into()), ..Service::default() };
             request.services.insert(name.into(), Some(service));
         }

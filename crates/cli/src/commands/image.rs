@@ -102,12 +102,15 @@ pub fn main(action: Action) -> Result<u8> {
 }
 
 /// Making the sandbox would pull it too, but with no bars and without the user's credentials.
-pub fn pull_if_missing(client: &Client, image: Option<&str>) -> Result<()> {
-    let Some(name) = image.filter(|name| *name != "host") else { return Ok(()) };
+pub fn pull_if_missing(client: &Client, image: Option<&str>) -> Result<Option<ImageInfo>> {
+    let Some(name) = image.filter(|name| *name != "host") else { return Ok(None) };
     // Most often the server has it, and then no credential need be unlocked or sent.
-    let Err(error) = pull(client, name, None, true) else { return Ok(()) };
+    let error = match pull(client, name, None, true) {
+        Err(error) => error,
+        found => return found,
+    };
     signals::check()?;
-    pull(client, name, Some(login_for(name).ok_or(error)?), true).map(drop)
+    pull(client, name, Some(login_for(name).ok_or(error)?), true)
 }
 
 /// Tenants and clusters take no logins, which must not keep them from public images.

@@ -5,22 +5,24 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use sandbank_api::{Context, CreateSandbox, ErrorCode, RawPath, Result, WORKSPACE};
+use sandbank_api::{Context, CreateSandbox, ErrorCode, RawPath, Result};
 use sandbank_client::{Client, Control, Sandbox, UploadOptions};
 use sandbank_manifest::{CredentialScreen, Manifest, give_to_user};
 
 use super::{Folder, Sent};
 use crate::arguments::{local_name, raw, split_at_last_colon};
 use crate::commands::cp::remote_file_path;
+use crate::commands::image::pull_if_missing;
 use crate::progress::{tell_skipped, tell_withheld, with_bar_in};
+use crate::signals;
 
 /// Every sandbox has something mounted on these.
 const SYSTEM_MOUNTS: [&str; 3] = ["/dev", "/proc", "/sys"];
 
 #[derive(clap::Args)]
 pub struct CopyArguments {
-    /// Copy a file, or a folder's contents, to REMOTE [default: /workspace]. Of a folder, only what
-    /// changed since it was last sent travels
+    /// Copy a file, or a folder's contents, to REMOTE [default: the image's WORKDIR, or /workspace].
+    /// Of a folder, only what changed since it was last sent travels
     #[arg(long, value_name = "LOCAL[:REMOTE]")]
     copy: Vec<OsString>,
     /// Leave out of the copies what this .gitignore line matches
@@ -52,9 +54,7 @@ impl CopyArguments {
         let mounts = request.mounts.iter().map(|mount| &mount.path);
         let mounts = mounts.chain(request.grants.iter().map(|grant| &grant.path));
         let mounts = mounts.chain(request.volumes.iter().map(|volume| &volume.path));
-        let mut later: Vec<_> = mounts.map(RawPath::absolute).chain(manifest.paths()).collect();
-        later.extend(SYSTEM_MOUNTS.map(RawPath::from));
-        let mut copies = Vec::new();
+        let mut given = Vec::new();
         for text in &self.copy {
             // A local name may hold a colon itself.
             let halves = split_at_last_colon(text.as_bytes()).filter(|_| !Path::new(text).exists());
@@ -62,14 +62,25 @@ impl CopyArguments {
             let local = PathBuf::from(OsStr::from_bytes(local));
             let step = format!("--copy {}", raw(local.as_os_str()));
             let is_folder = fs::metadata(&local).during(step)?.is_dir();
-            let remote = if remote.is_empty() { WORKSPACE.into() } else { remote.into() };
+            given.push((local, RawPath::from(remote), is_folder));
+        }
+        if given.is_empty() {
+            return Ok(Copies(Vec::new()));
+        }
+        let cwd = folder_of(request)?;
+        let place = |path: &RawPath| path.clone().starting_at(Some(&cwd));
+        let mut later: Vec<_> =
+            mounts.chain(manifest.paths()).map(|it| place(it).absolute()).collect();
+        later.extend(SYSTEM_MOUNTS.map(RawPath::from));
+        let mut copies = Vec::new();
+        for (local, remote, is_folder) in given {
+            let remote = if remote.is_empty() { cwd.clone() } else { place(&remote) };
             let (exclude, include) = (self.exclude.clone(), self.include.clone());
             let source = Folder { local, remote, exclude, include };
             let is_in_start = may_store && is_folder && !later.iter().any(|it| source.meets(it));
             if !is_in_start {
                 let (remote, name) = (source.remote.absolute(), local_name(&source.local));
-                let is_inside =
-                    source.remote.as_bytes().ends_with(b"/") || remote == WORKSPACE.into();
+                let is_inside = source.remote.as_bytes().ends_with(b"/") || remote == cwd;
                 later.push(if !is_folder && is_inside { remote.join(name) } else { remote });
             }
             copies.push(Copy { source, is_folder, is_in_start });
@@ -77,10 +88,26 @@ impl CopyArguments {
         Ok(Copies(copies))
     }
 
-    /// For one folder that goes to the workspace.
+    /// For one folder that goes to the sandbox's own.
     pub fn of_folder(local: Option<PathBuf>, include: Vec<String>) -> Self {
         Self { copy: local.into_iter().map(Into::into).collect(), exclude: Vec::new(), include }
     }
+}
+
+/// Where relative paths will start in the sandbox that `request` makes.
+fn folder_of(request: &CreateSandbox) -> Result<RawPath> {
+    let asked = request.cwd.clone().unwrap_or(".".into());
+    let name = request.snapshot.as_deref().or(request.image.as_deref());
+    let Some(name) = name.filter(|name| *name != "host" && !asked.is_absolute()) else {
+        return Ok(asked.absolute());
+    };
+    let client = crate::client()?;
+    let image = request.image.as_deref().filter(|_| request.snapshot.is_none());
+    let settings = match pull_if_missing(&client, image)? {
+        Some(image) => image.settings,
+        None => client.snapshot(name).info(&signals::control())?.settings,
+    };
+    Ok(asked.starting_at(settings.cwd.as_ref()).absolute())
 }
 
 impl Folder {

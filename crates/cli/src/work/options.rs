@@ -1,6 +1,6 @@
 //! What the options of a new sandbox mean for one that exists. What is left out stays as it is.
 
-use sandbank_api::{CreateSandbox, Error, Mount, Result, SandboxInfo, VolumeMount};
+use sandbank_api::{CreateSandbox, Error, Mount, RawPath, Result, SandboxInfo, VolumeMount};
 use sandbank_client::Sandbox;
 
 use crate::signals;
@@ -18,7 +18,8 @@ pub fn check<'a>(
         true => Vec::new(),
         false => sandbox.mounts(&signals::control())?,
     };
-    let at_its_path = |mount: &Mount| present.iter().find(|it| it.path == mount.path.absolute());
+    let place = |path: &RawPath| path.clone().starting_at(Some(&info.cwd)).absolute();
+    let at_its_path = |mount: &Mount| present.iter().find(|it| it.path == place(&mount.path));
     let is_other_mount = |mount: &Mount| {
         at_its_path(mount)
             .is_some_and(|it| it.url != mount.source.url() || it.read_only != mount.read_only)
@@ -26,7 +27,7 @@ pub fn check<'a>(
     let has_volume = |wanted: &VolumeMount| {
         info.volumes.iter().any(|it| {
             (&it.volume, it.path.absolute(), it.read_only, it.frozen)
-                == (&wanted.volume, wanted.path.absolute(), wanted.read_only, wanted.frozen)
+                == (&wanted.volume, place(&wanted.path), wanted.read_only, wanted.frozen)
         })
     };
     let running = match wanted.services.is_empty() && !wanted.entrypoint {

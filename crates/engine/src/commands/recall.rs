@@ -1,10 +1,10 @@
-//! Commands that an earlier server was running when it ended.
+//! Commands that an earlier server, or another node, was running when it let the sandbox go.
 
 use std::sync::Arc;
 
 use rustix::process::Signal;
 use sandbank_api::limits::MAX_FINISHED_COMMANDS;
-use sandbank_api::{Exit, LogEvent, Result};
+use sandbank_api::{CommandInfo, Exit, LogEvent, Result};
 
 use super::output::OutputLog;
 use super::{Command, Commands};
@@ -17,8 +17,15 @@ impl Commands {
         let _ = tokio::task::spawn_blocking(move || log.save()).await;
     }
 
-    /// Lists them as ended, here and in the log. Their output is gone. It blocks.
-    pub(crate) fn recall(&self, state: &State, sandbox: &str, created_at_ms: u64) -> Result<()> {
+    /// The latest of those that run or were interrupted, oldest first.
+    pub(crate) fn unended(&self) -> Vec<CommandInfo> {
+        let mut found = self.list();
+        found.retain(|info| info.exit.is_none_or(|exit| exit.interrupted));
+        found.split_off(found.len().saturating_sub(MAX_FINISHED_COMMANDS))
+    }
+
+    /// For one whose process and output are gone. It gets an exit if it has none.
+    pub(crate) fn list_as_ended(&self, info: &mut CommandInfo) {
         let signal = Signal::KILL.as_raw();
         let killed = Exit {
             code: 128 + signal,
@@ -27,18 +34,23 @@ impl Commands {
             out_of_memory: false,
             interrupted: true,
         };
+        let exit = *info.exit.get_or_insert(killed);
+        let command = Command::new(info.clone(), None, None, OutputLog::new(None));
+        command.note_exit(info.clone());
+        command.log.close(Ok(exit));
+        self.known.lock().by_id.insert(command.id.clone(), Arc::clone(&command));
+        self.note_finished(command);
+    }
+
+    /// Lists the last server's as ended, here and in the log. It blocks.
+    pub(crate) fn recall(&self, state: &State, sandbox: &str, created_at_ms: u64) -> Result<()> {
         let mut unended = Vec::new();
         // A fork's log begins with its parent's commands.
         let found = state.interrupted_steps(sandbox, created_at_ms, MAX_FINISHED_COMMANDS)?;
         for mut step in found.into_iter().rev() {
             let LogEvent::Command { command: info } = &mut step.entry.event else { continue };
             let was_running = info.exit.is_none();
-            let exit = *info.exit.get_or_insert(killed);
-            let command = Command::new((**info).clone(), None, None, OutputLog::new(None));
-            command.note_exit((**info).clone());
-            command.log.close(Ok(exit));
-            self.known.lock().by_id.insert(command.id.clone(), Arc::clone(&command));
-            self.note_finished(command);
+            self.list_as_ended(info);
             step.entry.running = false;
             unended.extend(was_running.then_some(step));
         }

@@ -20,6 +20,10 @@ const OVERDUE_INTERVAL: Duration = Duration::from_secs(5);
 impl Supervisor {
     /// Past the time limit it notes a fault, and goes on trying. Safe to drop midway.
     pub(super) async fn until_ready(&self) {
+        // A process that was killed in a pause may keep its port open until just after the thaw.
+        if self.machine.is_paused() {
+            self.sleep(MOMENT).await;
+        }
         if self.daemon.service.ready.is_none() {
             return self.sleep(MOMENT).await;
         }

@@ -160,8 +160,8 @@ impl Engine {
     ) -> Result<SandboxInfo> {
         let timeout = check_timeout(request.timeout)?.or(self.settings().default_timeout);
         self.services.room.settled().await;
-        let mounts = std::mem::take(&mut request.mounts);
-        let copies = std::mem::take(&mut request.copies);
+        let mut mounts = std::mem::take(&mut request.mounts);
+        let mut copies = std::mem::take(&mut request.copies);
         let asked = Asked { user: request.user.is_some(), cwd: request.cwd.is_some() };
         let (defers_services, is_fork) = (request.defer_services, original.is_some());
         let forked_from = original.as_ref().and_then(|it| it.id.clone());
@@ -169,6 +169,8 @@ impl Engine {
         let relative = relative.flatten();
         let (mut record, base_image) = self.new_record(request, settings, cancel).await?;
         let TemplateSettings { user, cwd, services, .. } = &record.settings;
+        let paths = mounts.iter_mut().map(|it| &mut it.path);
+        record.anchor(paths.chain(copies.iter_mut().map(|it| &mut it.path)));
         let has_set_up =
             set_up.is_some() || user.is_some() || cwd.is_some() || !services.is_empty();
         (record.notes, record.is_half_made, record.forked_from) = (notes, has_set_up, forked_from);
@@ -292,8 +294,6 @@ fn new_record(
     }
     services.check_tools(&tenant, &request.tools)?;
     let viewer = Viewer::Of(tenant.clone());
-    let granted = request.grants.iter().map(|grant| grant.path.absolute()).collect();
-    let volumes = volumes.settle(&viewer, std::mem::take(&mut request.volumes), granted)?;
     let limits = services.limits_for(&tenant, request.limits, services.default_limits())?;
     if services.stands_for_host(&viewer, request.image.as_deref().unwrap_or_default())? {
         request.image = None;
@@ -351,10 +351,10 @@ fn new_record(
         image_path,
         settings,
         metadata: request.metadata,
-        grants: request.grants,
+        grants: Vec::new(),
         tools: request.tools,
         mounts: Vec::new(),
-        volumes,
+        volumes: Default::default(),
         network,
         secrets: StoredSecrets::default(),
         sealed_secrets: None,
@@ -369,6 +369,11 @@ fn new_record(
         moves: services.cluster.as_ref().map(|_| 0),
         unreported_loss: None,
     };
+    let paths = request.grants.iter_mut().map(|it| &mut it.path);
+    record.anchor(paths.chain(request.volumes.iter_mut().map(|it| &mut it.path)));
+    let granted = request.grants.iter().map(|grant| grant.path.absolute()).collect();
+    record.volumes = volumes.settle(&viewer, request.volumes, granted)?;
+    record.grants = request.grants;
     record.set_secrets(secrets);
     Ok((record, base_image))
 }

@@ -27,6 +27,7 @@ pub fn built_image(info: &SnapshotInfo) -> ImageInfo {
         platform: own_platform(),
         size: info.metadata.get(BUILT_SIZE).and_then(|size| size.parse().ok()).unwrap_or(0),
         added_at_ms: info.created_at_ms,
+        settings: info.settings.clone(),
     }
 }
 

@@ -69,6 +69,7 @@ fn take_over(engine: &Engine, found: Claimed, mut record: Record) -> Result<Opti
     remove_path(&services.settings.data_dir.join(sandbox.folder()))?;
     services.state.save(&record)?;
     sandbox.open_mounts();
+    taken.commands.into_iter().for_each(|mut info| sandbox.commands.list_as_ended(&mut info));
     tracing::info!(sandbox = id, from = claim.node, snapshot = record.head, "took over a sandbox");
     Ok(Some(sandbox))
 }
@@ -141,10 +142,12 @@ impl Engine {
                 sandbox.save_files(&never).await?;
             }
             sandbox.mounts.flush_all(false, &never).await?;
-            let record = sandbox.record().clone();
+            let (record, commands) = (sandbox.record().clone(), sandbox.commands.unended());
             self.with_services(move |services| {
-                let change =
-                    |claim: &mut Claim| (claim.node, claim.record) = (None, Some(record.clone()));
+                let change = |claim: &mut Claim| {
+                    (claim.node, claim.record) = (None, Some(record.clone()));
+                    claim.commands.clone_from(&commands);
+                };
                 let before = services.cluster()?.claims.update(
                     &record.id,
                     record.moves.unwrap_or(0),

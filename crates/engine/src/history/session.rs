@@ -88,13 +88,16 @@ pub fn plain_path(path: &RawPath) -> Result<RawPath> {
 }
 
 impl Session {
-    pub fn take(&mut self, request: TakeSnapshot, occasion: Occasion) -> Result<Snapshot> {
+    pub fn take(&mut self, mut request: TakeSnapshot, occasion: Occasion) -> Result<Snapshot> {
         let (services, tenant) = (&self.history.services, &self.record.tenant);
         if !matches!(occasion, Occasion::Upkeep | Occasion::Rescue) {
             services.require_snapshot_room(tenant, occasion != Occasion::Asked)?;
         }
         let _loan =
             (self.bound.is_some() && services.room.is_used_up()).then(|| services.room.lend());
+        if let Some(cwd) = &self.record.settings.cwd {
+            request.exclude = Exclusions::anchored(&request.exclude, cwd);
+        }
         let exclusions = Exclusions::new(&[&request.exclude], self.mounts())?;
         let writer = self.writer()?;
         // The sandbox runs on while the store makes the snapshot durable.

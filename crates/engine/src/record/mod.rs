@@ -134,6 +134,13 @@ impl Record {
         grants.chain(buckets).chain(self.volumes.paths()).collect()
     }
 
+    /// Has the relative ones start at its folder.
+    pub fn anchor<'a>(&self, paths: impl IntoIterator<Item = &'a mut RawPath>) {
+        for path in paths {
+            *path = std::mem::take(path).starting_at(self.settings.cwd.as_ref());
+        }
+    }
+
     pub fn has_sudo(&self) -> bool {
         self.settings.sudo != Some(false)
     }

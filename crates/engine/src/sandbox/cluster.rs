@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use sandbank_api::{Error, ErrorCode, Result, TakeSnapshot};
+use sandbank_api::{CommandInfo, Error, ErrorCode, Result, TakeSnapshot};
 use sandbank_store::Snapshot;
 
 use super::Sandbox;
@@ -16,12 +16,19 @@ use crate::{Cancel, blocking};
 pub struct Saving {
     pub is_record_behind: bool,
     snapshot: Option<String>,
+    /// Those that had not ended when its files were last saved.
+    commands: Vec<CommandInfo>,
     tried_at: Instant,
 }
 
 impl Default for Saving {
     fn default() -> Self {
-        Self { is_record_behind: false, snapshot: None, tried_at: Instant::now() }
+        Self {
+            is_record_behind: false,
+            snapshot: None,
+            commands: Vec::new(),
+            tried_at: Instant::now(),
+        }
     }
 }
 
@@ -136,7 +143,8 @@ impl Sandbox {
         let saved = blocking(move || {
             let claims = &sandbox.services.cluster()?.claims;
             claims.update(&sandbox.id, moves, |claim| {
-                claim.record = Some(sandbox.record.lock().clone())
+                claim.record = Some(sandbox.record.lock().clone());
+                claim.commands.clone_from(&sandbox.saving.lock().commands);
             })
         });
         let saved = saved.await.inspect_err(|_| self.saving.lock().is_record_behind = true);
@@ -160,6 +168,9 @@ impl Sandbox {
             .gate
             .is_touched
             .fetch_or(taken.is_err() || self.slot.has_processes(), Ordering::AcqRel);
+        let (commands, mut saving) = (self.commands.unended(), self.saving.lock());
+        saving.is_record_behind |= saving.commands != commands;
+        saving.commands = commands;
         taken.map(drop)
     }
 }

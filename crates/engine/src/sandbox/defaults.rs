@@ -40,9 +40,14 @@ impl Sandbox {
         };
         let prepared = match (cwd, account) {
             (Some(cwd), _) => {
-                let mut request = MakeFolder::new(cwd);
+                let mut request = MakeFolder::new(cwd.clone());
                 request.privileged = true;
-                self.files.make_folder(request, cancel).await.map(drop)
+                match self.files.make_folder(request, cancel).await {
+                    Err(error) if error.code == ErrorCode::AlreadyExists => {
+                        Err(Error::new(ErrorCode::NotADirectory, format!("{cwd} is not a folder")))
+                    }
+                    made => made.map(drop),
+                }
             }
             (None, Some(account)) if ![0, USER_ID].contains(&account.uid) => {
                 self.hand_over_workspace(&account, cancel).await

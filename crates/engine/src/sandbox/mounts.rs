@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use sandbank_api::{
-    Error, ErrorCode, Mount, MountInfo, Result, SandboxInfo, SandboxState, Unmount, VolumeMount,
+    Error, ErrorCode, FlushMounts, Mount, MountInfo, Result, SandboxInfo, SandboxState, Unmount,
+    VolumeMount,
 };
 use sandbank_jail::remove_path;
 
@@ -15,8 +16,10 @@ use crate::volumes::frozen_copies;
 use crate::{Cancel, blocking, unless_cancelled};
 
 impl Sandbox {
-    fn settle(&self, mount: Mount) -> Result<Mount> {
-        let (failure, record) = (cannot_mount(&mount), self.record.lock());
+    fn settle(&self, mut mount: Mount) -> Result<Mount> {
+        let record = self.record.lock();
+        record.anchor([&mut mount.path]);
+        let failure = cannot_mount(&mount);
         let others = record.mounts.iter().map(|stored| &stored.mount);
         self.services.settle_mount(mount, &record, others).map_err(failure)
     }
@@ -51,7 +54,13 @@ impl Sandbox {
         Ok(mounted.info())
     }
 
-    pub async fn unmount_bucket(&self, request: Unmount, cancel: &Cancel) -> Result<()> {
+    pub async fn flush_buckets(&self, mut request: FlushMounts, cancel: &Cancel) -> Result<()> {
+        self.record.lock().anchor(&mut request.path);
+        self.mounts.flush(request, cancel).await
+    }
+
+    pub async fn unmount_bucket(&self, mut request: Unmount, cancel: &Cancel) -> Result<()> {
+        self.record.lock().anchor([&mut request.path]);
         let unmount = async {
             let mounted = self.mounts.mounted_at(&request.path)?;
             let mut _seal = None;
@@ -76,10 +85,11 @@ impl Sandbox {
     }
 
     /// Replaces its volumes: at once if it is stopped, and otherwise when it next stops.
-    pub async fn set_volumes(&self, mounts: Vec<VolumeMount>) -> Result<SandboxInfo> {
+    pub async fn set_volumes(&self, mut mounts: Vec<VolumeMount>) -> Result<SandboxInfo> {
         let _no_snapshot = self.slot.lock().await;
         let held = self.changing.lock().await;
         let record = self.record.lock().clone();
+        record.anchor(mounts.iter_mut().map(|it| &mut it.path));
         let buckets = record.mounts.iter().map(|stored| stored.mount.path.clone());
         let taken = record.grants.iter().map(|grant| grant.path.absolute()).chain(buckets);
         let settled =

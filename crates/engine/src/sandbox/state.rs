@@ -137,6 +137,9 @@ impl Sandbox {
         }
         if before == SandboxState::Stopped {
             cancel.run_until_cancelled(self.await_services()).await;
+        } else if before == SandboxState::Paused {
+            // A restore may have killed one meanwhile.
+            cancel.run_until_cancelled(self.await_services_briefly()).await;
         }
         Ok(before)
     }

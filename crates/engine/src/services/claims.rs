@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
-use sandbank_api::{Error, ErrorCode, Result, is_volume_id};
+use sandbank_api::{CommandInfo, Error, ErrorCode, Result, is_volume_id};
 use sandbank_store::{Ledger, Store, Tag};
 use serde::{Deserialize, Serialize};
 
@@ -32,6 +32,9 @@ pub struct Claim {
     pub record: Option<Record>,
     /// What it would resume from. A hold keeps that in the store.
     pub last: Option<Base>,
+    /// The commands that have not ended by themselves, for the next node to list as interrupted.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub commands: Vec<CommandInfo>,
 }
 
 pub struct Claims {

@@ -38,7 +38,7 @@ async fn flush(
     tracked: Tracked,
     Document(request): Document<FlushMounts>,
 ) -> Reply<()> {
-    tracked.run(|cancel| async move { sandbox.mounts.flush(request, &cancel).await }).await
+    tracked.run(|cancel| async move { sandbox.flush_buckets(request, &cancel).await }).await
 }
 
 /// Flushes a mount and takes it away.
