@@ -103,20 +103,20 @@ def test_mounts_and_exclusions_start_at_the_images_folder(start_server, minio, t
     bucket = S3Mount(minio.name, prefix="settings", endpoint_url=minio.url, **keys)
     box = server.create(
         load(server, "odd:1", User="app", WorkingDir="/srv/[app]"),
-        grants=[Grant(tmp_path, "grant")],
+        grants=[Grant(tmp_path, "out/grant")],
         volumes={"volume": Volume.create("first", **server.access)},
         mounts={"bucket": bucket},
     )
     assert box.mount("later", bucket).path == "/srv/[app]/later"
-    assert sh(box, "echo * grant/*") == "bucket grant later volume grant/granted\n"
+    assert sh(box, "echo * out/*/*") == "bucket later out volume out/grant/granted\n"
     box.flush("later")
     box.unmount("later")
     box.stop()
     assert list(box.set_volumes({"moved": "first"}).volumes) == ["/srv/[app]/moved"]
     box.resume()
-    sh(box, "mkdir out; touch out/key out/kept")
+    sh(box, "touch new out/key out/kept")
     snapshot = box.snapshot(exclude=["out/key"])
-    assert [info.name for info in box.store.files(snapshot).list("out")] == ["kept"]
+    assert list(map(box.store.files(snapshot).exists, ["out/key", "out/kept"])) == [False, True]
 
 
 def test_copies_go_to_the_images_folder(server, app, tmp_path):

@@ -6,7 +6,8 @@
 use std::collections::BTreeMap;
 
 use sandbank_api::{
-    Error, ErrorCode, FolderCopy, Result, SendFolder, SentFolder, SnapshotInfo, now_ms, random_hex,
+    Error, ErrorCode, FolderCopy, RawPath, Result, SendFolder, SentFolder, SnapshotInfo, now_ms,
+    random_hex,
 };
 use sandbank_history::copies::{Placement, give, other_owner, place, real_path, receive};
 use sandbank_history::{Stop, View};
@@ -178,6 +179,20 @@ impl Engine {
                 Some(_) => send(&stop),
             }
         })?
+        .await
+    }
+
+    /// Whether a new sandbox's folder is missing, and will be made on the way to a mount.
+    pub(super) async fn mount_makes_folder(&self, record: &Record) -> Result<bool> {
+        let has_mount = |cwd: &RawPath| record.mounted_paths().iter().any(|it| it.is_within(cwd));
+        let Some(cwd) = record.settings.cwd.clone().filter(has_mount) else { return Ok(false) };
+        let record = record.clone();
+        self.with_snapshots(move |access| {
+            let trees = Trees::new(access, &record, &|| false)?;
+            let base = record.base.as_ref().map(|base| Snapshot::from(base).root);
+            let view = trees.image.bare.with_root(base);
+            Ok(view.lookup(&real_path(&view, &cwd)?)?.is_none())
+        })
         .await
     }
 

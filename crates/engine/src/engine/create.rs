@@ -177,6 +177,7 @@ impl Engine {
         record.secrets.header_rules = header_rules.unwrap_or_default();
         record.mounts = self.check_mounts(mounts, &record, cancel).await?;
         let relative = self.start_with(copies, &mut record, cancel).await?.or(relative);
+        let mount_makes_folder = !is_fork && self.mount_makes_folder(&record).await?;
         record.clock.run_ms = timeout.map(|one| one.as_millis() as u64);
         let spare = self.pool.take(&self.services, &record);
         record.id = id.or(spare.as_ref().map(|spare| spare.id.clone())).unwrap_or(record.id);
@@ -199,6 +200,9 @@ impl Engine {
             sandbox.start_new(spare, cancel).await?;
             if !is_fork {
                 sandbox.prepare_defaults(asked, cancel).await?;
+            }
+            if mount_makes_folder {
+                sandbox.hand_over_ways_to_mounts(cancel).await?;
             }
             if let Some(set_up) = set_up {
                 set_up(Arc::clone(&sandbox), cancel.clone()).await?;

@@ -1,8 +1,8 @@
 //! The user and the folder that a sandbox's calls have unless they name others.
 
 use sandbank_api::{
-    ChangeOwner, Context, Error, ErrorCode, MakeFolder, Result, StatFile, TemplateSettings,
-    WORKSPACE,
+    ChangeOwner, Context, DEFAULT_USER, Error, ErrorCode, MakeFolder, RawPath, Result, StatFile,
+    TemplateSettings, WORKSPACE,
 };
 use sandbank_guest::{Account, USER_ID};
 
@@ -98,7 +98,28 @@ impl Sandbox {
         if self.files.stat(StatFile::new(WORKSPACE)).await?.uid != USER_ID {
             return Ok(());
         }
-        let mut request = ChangeOwner::new(WORKSPACE);
+        self.hand_over(WORKSPACE.into(), account, cancel).await
+    }
+
+    /// For a folder that was missing. Mounts come first, and what they made is root's.
+    pub(crate) async fn hand_over_ways_to_mounts(&self, cancel: &Cancel) -> Result<()> {
+        let Defaults { user, cwd: Some(cwd) } = self.defaults() else { return Ok(()) };
+        let account = self.files.account(user.as_deref().unwrap_or(DEFAULT_USER)).await?;
+        let mounted = self.record().mounted_paths();
+        for mount in mounted.iter().filter(|mount| mount.is_within(&cwd)) {
+            let mut way = cwd.clone();
+            for name in mount.names().skip(cwd.names().count()) {
+                if !mounted.iter().any(|other| way.is_within(other)) {
+                    self.hand_over(way.clone(), &account, cancel).await?;
+                }
+                way = way.join(name);
+            }
+        }
+        Ok(())
+    }
+
+    async fn hand_over(&self, folder: RawPath, account: &Account, cancel: &Cancel) -> Result<()> {
+        let mut request = ChangeOwner::new(folder);
         (request.owner, request.group) =
             (Some(account.uid.to_string()), Some(account.gid.to_string()));
         request.privileged = true;
