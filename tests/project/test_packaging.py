@@ -70,6 +70,8 @@ def test_the_wheel_has_a_real_program_and_types(venv):
     (site,) = venv.glob("lib/*/site-packages")
     assert (site / "sandbank/py.typed").exists() and (site / "sandbank/_native.pyi").exists()
     assert "Tag: cp310-abi3-" in next(site.glob("sandbank-*.dist-info/WHEEL")).read_text()
+    entry_points = next(site.glob("sandbank-*.dist-info/entry_points.txt")).read_text()
+    assert "[inspect_ai]\nsandbank = sandbank.inspect_ai" in entry_points
 
 
 def test_the_package_starts_its_own_server(venv, bare_environment, tmp_path):
