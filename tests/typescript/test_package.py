@@ -99,14 +99,22 @@ def test_it_has_all_of_pythons_names(node):
 
 
 def test_its_types_need_none_of_nodes(node_project):
-    (node_project / "bare.cts").write_text('export * from "sandbank";')
+    (node_project / "bare.cts").write_text("""
+    import type { Command, FileReader } from "sandbank";
+    export async function* read(command: Command, file: FileReader): AsyncGenerator<Uint8Array> {
+      for await (const { data } of command.output()) yield data;
+      for await (const data of file) yield data;
+    }
+    """)
     options = {"strict": True, "noEmit": True, "module": "node16", "target": "es2022", "types": []}
-    config = {"compilerOptions": options | {"skipDefaultLibCheck": True}, "files": ["bare.cts"]}
+    # As in a Next.js project, which lacks dom.asynciterable.
+    options |= {"lib": ["es2022", "dom"], "skipDefaultLibCheck": True}
+    config = {"compilerOptions": options, "files": ["bare.cts"]}
     (node_project / "bare.json").write_text(json.dumps(config))
     subprocess.run([TSC, "-p", "bare.json"], cwd=node_project, check=True)
 
 
-@pytest.mark.parametrize("name", ["files", "commands"])
+@pytest.mark.parametrize("name", ["files", "commands", "proxied"])
 def test_calls(node_project, server, name):
     subprocess.run([NODE, node_project / f"test/{name}.js"], env=server.env, check=True)
 

@@ -89,6 +89,9 @@ export async function locally<T>(path: string, work: () => Promise<T>): Promise<
 }
 
 export function messageOf(error: unknown): string {
+  // What a name with several addresses, such as localhost, fails with.
+  if (error instanceof AggregateError && !error.message)
+    return error.errors.map(messageOf).join(", ");
   return error instanceof Error ? error.message || error.name : String(error);
 }
 

@@ -12,7 +12,7 @@ export interface CallOptions {
 /** Which server to use. With no URL, a private one is started on this machine. */
 export interface ServerOptions {
   /** The default is SANDBANK_URL. */
-  url?: string;
+  url?: string | URL;
   /** The default is SANDBANK_API_KEY. */
   apiKey?: string;
   /** Certificates to trust for an https URL, in PEM. The default is SANDBANK_CA_FILE. */

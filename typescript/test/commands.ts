@@ -1,5 +1,6 @@
 import assert from "node:assert/strict";
 import { randomBytes } from "node:crypto";
+import { getEventListeners } from "node:events";
 
 import { errors } from "sandbank";
 
@@ -82,4 +83,5 @@ withBox("many calls share one sandbox and one signal", async (box) => {
     results.map((result) => result.stdout),
     numbers,
   );
+  assert.deepEqual(getEventListeners(signal, "abort"), []);
 });

@@ -2,7 +2,7 @@ import assert from "node:assert/strict";
 import { execSync } from "node:child_process";
 import { createHash, randomBytes } from "node:crypto";
 import * as fs from "node:fs";
-import { Readable } from "node:stream";
+import { PassThrough, Readable, Writable } from "node:stream";
 
 import { errors } from "sandbank";
 
@@ -217,6 +217,54 @@ withBox("archives stream out and in", async ({ files }, folder) => {
   await files.exportTar("d", fs.createWriteStream(`${folder}/tar`));
   assert.equal((await files.importTar("f", fs.readFileSync(`${folder}/tar`))).entries, 2);
   await assert.rejects(files.importTar("g", randomBytes(2000)), errors.Corrupt);
+});
+
+withBox("an export is whole in any Node stream, or has that stream's error", async ({ files }) => {
+  await files.write("d/a", "a");
+  const unread = new PassThrough({ highWaterMark: 1 << 20 });
+  await files.exportTar("d", unread);
+  const tar = unread.read() as Buffer;
+
+  // It is full from the start, and gets room only when the export writes.
+  const full = new PassThrough({ highWaterMark: 1 });
+  full.write("x");
+  let reading: Promise<Buffer[]> | undefined;
+  const progress = () => void setImmediate(() => (reading ??= all(full)));
+  await files.exportTar("d", full, { progress, preventClose: true });
+  await files.exportTar("d", full);
+  assert.deepEqual(Buffer.concat(await reading!), Buffer.concat([Buffer.from("x"), tar, tar]));
+
+  await assert.rejects(files.exportTar("d", fs.createWriteStream("/no/ne")), { code: "ENOENT" });
+  await assert.rejects(files.exportTar("d", unread), /has ended/);
+  const closing: Writable = new Writable({ write: () => void closing.destroy() });
+  await assert.rejects(files.exportTar("d", closing), { code: "ERR_STREAM_PREMATURE_CLOSE" });
+  const unused = new PassThrough();
+  await assert.rejects(files.exportTar("none", unused), errors.NotFound);
+  assert.ok(unused.destroyed);
+});
+
+withBox("a folder downloads through the link that names its target", async ({ files }, folder) => {
+  await files.write("d/a", "a");
+  bash("mkdir real && ln -s real link", folder);
+  await files.download("d", `${folder}/link/`);
+  assert.deepEqual(fs.readdirSync(`${folder}/real`), ["a"]);
+});
+
+withBox("as if on Windows, a download makes no link or device", async ({ files }, folder) => {
+  await files.batch({ "d/console.log": "a" });
+  await files.symlink("d/link", "/tmp");
+  Object.defineProperty(process, "platform", { value: "win32" });
+  try {
+    const { skipped } = await files.download("d", folder);
+    assert.deepEqual(skipped, [{ path: "link", reason: "a symlink" }]);
+    for (const [at, name] of ["..\\up", "a:b", "NUL", "com1.txt", ".. ", "a."].entries()) {
+      await files.write(`${at}/${name}`, "");
+      await assert.rejects(files.download(`${at}`, folder), /on Windows/);
+    }
+  } finally {
+    Object.defineProperty(process, "platform", { value: "linux" });
+  }
+  assert.deepEqual(fs.readdirSync(folder), ["console.log"]);
 });
 
 withBox("a watch loses no event to a timeout, and ends when it is closed", async ({ files }) => {

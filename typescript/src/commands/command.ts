@@ -12,6 +12,8 @@ import { follow } from "./frames.js";
 import { OutputStream } from "./output.js";
 import { Collector, addChanges } from "./result.js";
 
+const BETWEEN_WAITS_MS = 50;
+
 /** By Linux's numbers, whatever this machine's are. */
 const SIGNALS = {
   SIGHUP: 1,
@@ -75,9 +77,15 @@ export class Command {
         const request = get(`${this.route}?wait=true`);
         if ((await this.#client.once<Wire["CommandInfo"]>(call, request)).exit) return;
       } catch (fault) {
-        if (kindOf(fault) !== "idle") await retry.after(fault);
-        // A quick answer shows that a silent server is alive.
-        else await this.#describe(call).then(() => retry.renew());
+        const isIdle = kindOf(fault) === "idle";
+        if (!isIdle) await retry.after(fault).then(() => call.pause(BETWEEN_WAITS_MS));
+        // A quick answer shows that the server is alive, if silent or cut off by a proxy's time limit.
+        try {
+          if ((await this.#describe(call)).exit) return;
+          retry.renew();
+        } catch (error) {
+          if (isIdle) throw error;
+        }
       }
     }
   }

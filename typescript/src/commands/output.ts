@@ -18,6 +18,8 @@ export class OutputStream extends ReadableStream<Output> {
   offset: number;
   /** How many bytes were passed over because the server no longer had them. */
   dropped = 0;
+  /** Some of TypeScript's libraries leave this out of `ReadableStream`. */
+  declare [Symbol.asyncIterator]: () => AsyncGenerator<Output, undefined>;
   readonly #closer: AbortController;
   readonly #outputs: AsyncGenerator<Output, void>;
 

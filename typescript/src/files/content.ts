@@ -1,7 +1,7 @@
 /** The caller's text, bytes and streams. */
 
 import { isUtf8 } from "node:buffer";
-import { Writable } from "node:stream";
+import { type Writable, finished } from "node:stream";
 import { isAnyArrayBuffer } from "node:util/types";
 
 import { Corrupt, InvalidArgument } from "../errors.js";
@@ -148,6 +148,41 @@ export function streamed(call: Call, source: Source): Body {
   return { pieces: () => source.pieces(call), repeatable: false };
 }
 
+type Writer = Pick<
+  WritableStreamDefaultWriter<Uint8Array>,
+  "write" | "close" | "abort" | "releaseLock"
+>;
+
+/**
+ * Not `Writable.toWeb`, which drops what is written to a stream that is full, hides the stream's
+ * error, and ends a duplex only once its other side has been read.
+ */
+function writerOf(stream: Writable): Writer {
+  if (typeof stream?.write !== "function") {
+    throw new TypeError(`expected a web or Node stream, not ${typeof stream}`);
+  }
+  let failure: Error | undefined;
+  let settle: (error?: Error | null) => void = () => {};
+  const unlisten = finished(stream, { readable: false }, (error) => {
+    failure = error ?? new InvalidArgument("the stream has ended");
+    settle(error);
+  });
+  const step = (begin: () => void) =>
+    new Promise<void>((resolve, reject) => {
+      settle = (error) => (error ? reject(stream.errored ?? error) : resolve());
+      if (failure) reject(failure);
+      else begin();
+    });
+  let isAborted = false;
+  return {
+    write: (data) => step(() => stream.write(data, settle)),
+    close: () => step(() => stream.end()),
+    abort: (error) => ((isAborted = true), stream.destroy(error as Error), Promise.resolve()),
+    // The listener stays for the error that an abort is about to emit.
+    releaseLock: () => isAborted || unlisten(),
+  };
+}
+
 /** @internal Lets `produce` write to the caller's stream. Then closes that, or aborts it. */
 export async function writingTo<T>(
   call: Call,
@@ -155,8 +190,7 @@ export async function writingTo<T>(
   preventClose: boolean | undefined,
   produce: (write: (data: Uint8Array) => Promise<void>) => Promise<T>,
 ): Promise<T> {
-  const web = into instanceof WritableStream ? into : Writable.toWeb(into as Writable);
-  const writer = web.getWriter();
+  const writer = into instanceof WritableStream ? into.getWriter() : writerOf(into as Writable);
   try {
     const result = await produce((data) => call.race(writer.write(Buffer.from(data))));
     if (!preventClose) await call.race(writer.close());

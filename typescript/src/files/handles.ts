@@ -26,6 +26,8 @@ export class FileReader<T extends string | Uint8Array = Uint8Array> extends Read
   readonly version: string;
   /** Of the whole file, in bytes. Null for a generated one, as in /proc. */
   readonly size: number | null;
+  /** Some of TypeScript's libraries leave this out of `ReadableStream`. */
+  declare [Symbol.asyncIterator]: () => AsyncGenerator<T, undefined>;
   readonly #download: Download;
   readonly #closer: AbortController;
   readonly #text: TextOptions | undefined;
@@ -37,7 +39,13 @@ export class FileReader<T extends string | Uint8Array = Uint8Array> extends Read
     super(
       {
         pull: async (stream) => {
-          const piece = await this.#turns.take(() => this.#piece());
+          const piece = await this.#turns
+            .take(() => this.#piece())
+            .catch((error: unknown) => {
+              // A stream that has failed is never cancelled.
+              download.close();
+              throw error;
+            });
           if (piece.length > 0) stream.enqueue(piece);
           else stream.close();
         },

@@ -10,6 +10,7 @@ import { InvalidPath, IsADirectory, NotAFile, VersionConflict } from "../errors.
 import { errnoOf } from "../failures.js";
 import type { Call } from "../http/call.js";
 import type { Client } from "../http/client.js";
+import { LONE_SURROGATE, bytesOf } from "../paths.js";
 import type { Download } from "./download.js";
 import { RESUMABLE_ABOVE_BYTES, type Span, Upload, type WriteFile, writeBytes } from "./upload.js";
 
@@ -30,9 +31,11 @@ export function unlessMissing(error: unknown): undefined {
 /** The absolute path that a link at `path` leads to, whether or not anything is there. */
 export async function followLinks(path: string): Promise<string> {
   for (let links = 0; links <= MAX_LINKS_FOLLOWED; links++) {
-    const target = await fs.readlink(path).catch(() => undefined);
     const folder = await fs.realpath(dirname(path)).catch(() => dirname(path));
-    if (target === undefined) return resolve(folder, basename(path));
+    // Without a final slash, which would hide that it is a link.
+    const place = resolve(folder, basename(path));
+    const target = await fs.readlink(place).catch(() => undefined);
+    if (target === undefined) return place;
     path = isAbsolute(target) ? target : folder + sep + target;
   }
   throw new InvalidPath(`the local path ${path} runs into a loop of links`);
@@ -44,6 +47,17 @@ export async function stagingName(folder: string): Promise<string> {
     folder = dirname(folder);
   }
   return join(folder, `.sandbank-${randomUUID()}`);
+}
+
+export async function makeFolder(path: string): Promise<void> {
+  // Windows refuses the top of a drive, although it exists.
+  if (dirname(path) !== path) await fs.mkdir(path, { recursive: true });
+}
+
+/** Text where that will do, since only then does Node allow long paths on Windows. */
+export function below(top: string, path = ""): string | Buffer {
+  const whole = path ? `${top}/${path}` : top;
+  return LONE_SURROGATE.test(whole) ? bytesOf(whole) : whole;
 }
 
 export async function writeAll(file: fs.FileHandle, data: Uint8Array, position: number) {
@@ -101,7 +115,7 @@ export async function saveFile(download: Download, local: string): Promise<numbe
     await file.utimes(new Date(), asTime(Number(download.modifiedNs / 1000n) / 1e6));
     await file.close();
     download.call.check();
-    await fs.mkdir(dirname(target), { recursive: true });
+    await makeFolder(dirname(target));
     await fs.rename(staged, target);
     return bytes;
   } catch (error) {

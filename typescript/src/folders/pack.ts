@@ -2,10 +2,11 @@
 
 import { type BigIntStats, constants } from "node:fs";
 import * as fs from "node:fs/promises";
+import { sep } from "node:path";
 
-import { changed, modeOf, openLocal, unlessMissing } from "../files/local.js";
+import { below, changed, modeOf, openLocal, unlessMissing } from "../files/local.js";
 import { type TransferReport, skip } from "../files/types.js";
-import { bytesOf, textOf } from "../paths.js";
+import { textOf } from "../paths.js";
 import type { Excludes } from "./exclude.js";
 import { BLOCK, type Member, header, padding } from "./tar.js";
 
@@ -39,8 +40,8 @@ class Packer {
     private readonly report: TransferReport,
   ) {}
 
-  #local(path: string): Buffer {
-    return bytesOf(`${this.top}/${path}`);
+  #local(path: string): string | Buffer {
+    return below(this.top, path);
   }
 
   async *folder(folder: string, status: BigIntStats): AsyncGenerator<Uint8Array> {
@@ -55,8 +56,8 @@ class Packer {
       else if (status.isFile()) yield* this.#file(path);
       else if (status.isFIFO()) yield headerOf(path, "fifo", status);
       else if (status.isSymbolicLink()) {
-        const target = await fs.readlink(this.#local(path), { encoding: "buffer" });
-        yield headerOf(path, "symlink", status, textOf(target));
+        const target = textOf(await fs.readlink(this.#local(path), { encoding: "buffer" }));
+        yield headerOf(path, "symlink", status, target.replaceAll(sep, "/"));
       } else skip(this.report, path, status.isSocket() ? "a socket" : "a device");
     }
   }

@@ -12,14 +12,23 @@ import { dirname } from "node:path";
 import { IsADirectory, NotADirectory, SandbankError, UnsafeArchive } from "../errors.js";
 import { messageOf } from "../failures.js";
 import type { Export } from "../files/archives.js";
-import { asTime, followLinks, stagingName, unlessMissing, writeAll } from "../files/local.js";
+import {
+  asTime,
+  below,
+  followLinks,
+  makeFolder,
+  stagingName,
+  unlessMissing,
+  writeAll,
+} from "../files/local.js";
 import { type TransferReport, combined, newReport, skip } from "../files/types.js";
 import type { Call } from "../http/call.js";
 import { bytesOf, textOf } from "../paths.js";
 import type { Excludes } from "./exclude.js";
 import { type Found, TarReader } from "./tar.js";
 
-const UNSAFE_NAME = process.platform === "win32" ? /^\.\.$|[\0\\:]/ : /^\.\.$|\0/;
+/** Separators, streams, devices, and endings that it drops. */
+const NOT_ON_WINDOWS = /[\\:]|^(con|prn|aux|nul|(com|lpt)[\d¹²³]|conin\$|conout\$) *(\.|$)|[. ]$/i;
 
 function unsafe(path: string, why: string): UnsafeArchive {
   return new UnsafeArchive(`${JSON.stringify(path)} is refused: ${why}`);
@@ -27,21 +36,24 @@ function unsafe(path: string, why: string): UnsafeArchive {
 
 function clean(path: string): string {
   const names = path.split("/").filter((name) => name && name !== ".");
-  if (path.startsWith("/") || names.some((name) => UNSAFE_NAME.test(name))) {
+  if (path.startsWith("/") || path.includes("\0") || names.includes("..")) {
     throw unsafe(path, "it would land outside the target");
+  }
+  if (process.platform === "win32" && names.some((name) => NOT_ON_WINDOWS.test(name))) {
+    throw unsafe(path, "no file can have this name on Windows");
   }
   return names.join("/");
 }
 
 const parentOf = (path: string) => path.slice(0, Math.max(path.lastIndexOf("/"), 0));
-const below = (top: string, path: string) => bytesOf(path ? `${top}/${path}` : top);
+type Place = ReturnType<typeof below>;
 
 class Unpacker {
   readonly report = newReport();
   readonly #tree: string;
   /** Those that were made, each before its content. */
   readonly #folders = new Map<string, Found | undefined>([["", undefined]]);
-  readonly #moves: [from: Buffer, to: Buffer][] = [];
+  readonly #moves: [from: Place, to: Place][] = [];
 
   constructor(
     private readonly staging: string,
@@ -63,6 +75,9 @@ class Unpacker {
         throw unsafe(member.path, "it is in no folder of the archive");
       } else if (member.kind === "fifo") {
         skip(this.report, path, "a FIFO");
+      } else if (member.kind === "symlink" && process.platform === "win32") {
+        // Making one takes a privilege, and Node would first visit its target, even on another host.
+        skip(this.report, path, "a symlink");
       } else if (member.kind === "hardLink" && excludes(clean(member.link), false)) {
         skip(this.report, path, "a hard link to a file that was left out");
       } else {
@@ -110,7 +125,7 @@ class Unpacker {
     }
   }
 
-  async #move(from: Buffer, to: Buffer): Promise<void> {
+  async #move(from: Place, to: Place): Promise<void> {
     await fs.rename(from, to);
     this.#moves.push([from, to]);
   }
@@ -120,7 +135,7 @@ class Unpacker {
     const present = await fs.lstat(to).catch(unlessMissing);
     if (!this.#folders.has(path)) {
       if (present?.isDirectory())
-        throw new IsADirectory(`the local path ${textOf(to)} is a folder`);
+        throw new IsADirectory(`the local path ${String(to)} is a folder`);
       if (present) await this.#move(to, below(this.staging, `replaced-${this.#moves.length}`));
       return this.#move(from, to);
     }
@@ -128,7 +143,7 @@ class Unpacker {
     // A link may be one that an earlier download made, so it is never followed.
     if (present.isSymbolicLink()) throw unsafe(path, "the local folder has a link in its place");
     if (!present.isDirectory())
-      throw new NotADirectory(`the local path ${textOf(to)} is no folder`);
+      throw new NotADirectory(`the local path ${String(to)} is no folder`);
     for (const name of await fs.readdir(from, { encoding: "buffer" })) {
       await this.#merge(path ? `${path}/${textOf(name)}` : textOf(name));
     }
@@ -136,10 +151,10 @@ class Unpacker {
 
   /** Says whether the target is new. After a failure it is as it was, unless `partial` is set. */
   async commit(): Promise<boolean> {
-    await fs.mkdir(dirname(this.target), { recursive: true });
+    await makeFolder(dirname(this.target));
     try {
       await this.#merge("");
-      return this.#moves[0]?.[1].equals(bytesOf(this.target)) ?? false;
+      return String(this.#moves[0]?.[1]) === String(below(this.target));
     } catch (cause) {
       for (const [from, to] of this.#moves.reverse()) {
         await fs.rename(to, from).catch(() => {

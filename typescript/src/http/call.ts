@@ -41,13 +41,20 @@ export function errorOf(thrown: unknown): unknown {
 // One listener for each signal, since Node warns of a leak when many calls share one.
 const waiters = new WeakMap<AbortSignal, Set<() => void>>();
 
-function waitersOf(signal: AbortSignal): Set<() => void> {
-  if (!waiters.has(signal)) {
-    const all = new Set<() => void>();
-    waiters.set(signal, all);
-    signal.addEventListener("abort", () => all.forEach((wake) => wake()), { once: true });
-  }
-  return waiters.get(signal)!;
+function wakeAll(this: AbortSignal): void {
+  waiters.get(this)?.forEach((wake) => wake());
+}
+
+function listen(signal: AbortSignal, wake: () => void): void {
+  waiters.set(signal, (waiters.get(signal) ?? new Set<() => void>()).add(wake));
+  signal.addEventListener("abort", wakeAll);
+}
+
+function unlisten(signal: AbortSignal, wake: () => void): void {
+  const all = waiters.get(signal)!;
+  all.delete(wake);
+  // Node never frees a signal from `AbortSignal.any` that has a listener.
+  if (all.size === 0) signal.removeEventListener("abort", wakeAll);
 }
 
 export function checkSeconds(timeout: number | null): void {
@@ -115,11 +122,11 @@ export class Call {
         // If the event loop was blocked meanwhile, what has arrived gets its turn first.
         timer = setTimeout(() => setImmediate(resolve, false), seconds * 1000);
       }
-      for (const signal of this.#signals) waitersOf(signal).add(wake);
+      for (const signal of this.#signals) listen(signal, wake);
       arm(wake);
     });
     clearTimeout(timer);
-    for (const signal of this.#signals) waitersOf(signal).delete(wake);
+    for (const signal of this.#signals) unlisten(signal, wake);
     this.check();
     return inTime;
   }

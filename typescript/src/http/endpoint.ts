@@ -51,7 +51,7 @@ export class Endpoint {
   readonly #idle: { connection: Connection; since: number }[] = [];
 
   constructor(options: ServerOptions) {
-    const text = options.url?.trim() ?? variable("SANDBANK_URL");
+    const text = options.url?.toString().trim() ?? variable("SANDBANK_URL");
     const key = options.apiKey ?? variable("SANDBANK_API_KEY");
     if (text === undefined) {
       const server = new PrivateServer();
@@ -82,8 +82,9 @@ export class Endpoint {
     };
   }
 
-  async take(call: Call): Promise<Connection> {
-    for (let kept; (kept = this.#idle.pop()); kept.connection.close()) {
+  /** A kept connection may have just been closed, so what cannot be sent again needs a new one. */
+  async take(call: Call, mustBeNew: boolean): Promise<Connection> {
+    for (let kept; !mustBeNew && (kept = this.#idle.pop()); kept.connection.close()) {
       if (kept.connection.isSilent && performance.now() - kept.since < MAX_IDLE_MS) {
         kept.connection.use();
         return kept.connection;

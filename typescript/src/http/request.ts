@@ -141,7 +141,7 @@ export async function send(
     throw new Fault("final", reason);
   }
   const { method, route, json, body } = request;
-  const connection = await endpoint.take(call);
+  const connection = await endpoint.take(call, body?.repeatable === false);
   let head = `${method} ${endpoint.prefix}/api/v1${route} HTTP/1.1\r\n${connection.headers}`;
   if (operation) head += `sandbank-operation: ${operation.begin()}\r\n`;
   try {
