@@ -13,6 +13,7 @@ import pytest
 import sandbank
 from sandbank import Sandbox, errors
 from support import wait_until
+from support.data import member, tar_of
 from support.images import archive_of, layout, saying
 from support.registry import Registry
 from support.server import PROGRAM, clean_environment
@@ -101,9 +102,10 @@ def test_it_has_all_of_pythons_names(node):
 def test_its_types_need_none_of_nodes(node_project):
     (node_project / "bare.cts").write_text("""
     import type { Command, FileReader } from "sandbank";
-    export async function* read(command: Command, file: FileReader): AsyncGenerator<Uint8Array> {
+    export async function* read(command: Command, file: FileReader): AsyncGenerator<BlobPart> {
       for await (const { data } of command.output()) yield data;
       for await (const data of file) yield data;
+      file.pipeThrough(new CompressionStream("gzip"));
     }
     """)
     options = {"strict": True, "noEmit": True, "module": "node16", "target": "es2022", "types": []}
@@ -171,6 +173,49 @@ def test_tls_needs_a_trusted_certificate(node, start_server, tmp_path):
     assert node(ROUND_TRIP, server.env | {"SANDBANK_CA_FILE": str(certificate)}) == "true"
     socket = f"unix://{server.data_dir}/sandbank.sock"
     assert node(ROUND_TRIP, server.env | {"SANDBANK_URL": socket}) == "true"
+
+
+UNPACK = """
+import * as fs from "node:fs";
+import { unpack } from "./node_modules/sandbank/dist/folders/unpack.js";
+const top = process.env.TOP;
+for (const name of fs.readdirSync(`${top}/tars`).sort()) {
+  let rest = fs.readFileSync(`${top}/tars/${name}`);
+  const read = (most) => ([, rest] = [rest.subarray(0, most), rest.subarray(most)])[0];
+  const tar = { read, report: () => ({ skipped: [] }) };
+  const unpacking = unpack({ check() {} }, tar, `${top}/target`, () => false);
+  console.log(await unpacking.catch((error) => error.code));
+}
+"""
+
+
+def test_no_archive_writes_outside_a_downloads_target(node, tmp_path):
+    for name in ("tars", "target", "outside"):
+        (tmp_path / name).mkdir()
+    kept = tmp_path / "outside/kept"
+    kept.write_text("old")
+
+    def link(name, target, kind=tarfile.SYMTYPE):
+        return member(name, type=kind, linkname=str(target))
+
+    out, folder = link("out", kept.parent), member("out", type=tarfile.DIRTYPE)
+    archives = [
+        ("unsafe_archive", [member("../../../outside/kept", b"new")]),
+        ("unsafe_archive", [member(str(kept), b"new")]),
+        ("unsafe_archive", [link(".", kept.parent)]),
+        ("unsafe_archive", [out, member("out/kept", b"new")]),
+        ("unsafe_archive", [out, link("hard", "out/kept", tarfile.LNKTYPE)]),
+        ("unsafe_archive", [link("hard", kept, tarfile.LNKTYPE)]),
+        ("EEXIST", [out, folder, member("out/kept", b"new")]),
+        ("EEXIST", [folder, out, member("out/kept", b"new")]),
+        ("EEXIST", [link("f", kept), member("f", b"new")]),
+    ]
+    for number, (_, members) in enumerate(archives):
+        (tmp_path / f"tars/{number}").write_bytes(tar_of(*members))
+    outcomes = node(UNPACK, clean_environment(TOP=tmp_path)).split()
+    assert outcomes == [code for code, _ in archives]
+    assert [*(tmp_path / "target").iterdir(), *kept.parent.iterdir()] == [kept]
+    assert (kept.read_text(), kept.stat().st_nlink) == ("old", 1)
 
 
 LARGE_FILE = """

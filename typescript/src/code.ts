@@ -2,6 +2,7 @@
 
 import { type CaptureOptions, addChanges, outputRoom, untracked } from "./commands/result.js";
 import { Cancelled, Timeout, Unavailable } from "./errors.js";
+import type { Bytes } from "./files/content.js";
 import { Call } from "./http/call.js";
 import type { Client } from "./http/client.js";
 import { type Reply, refusal } from "./http/reply.js";
@@ -19,9 +20,9 @@ export interface CodeResult {
   html: string | null;
   markdown: string | null;
   svg: string | null;
-  png: Uint8Array | null;
-  jpeg: Uint8Array | null;
-  pdf: Uint8Array | null;
+  png: Bytes | null;
+  jpeg: Bytes | null;
+  pdf: Bytes | null;
   latex: string | null;
   javascript: string | null;
   json: unknown;

@@ -19,7 +19,7 @@ export type { CommandLine, CommandOptions, RunOptions, StartOptions } from "./co
 export * from "./errors.js";
 export * as errors from "./errors.js";
 export type { ArchiveOptions } from "./files/archives.js";
-export type { Content, Data, Destination, TextOptions } from "./files/content.js";
+export type { Bytes, Content, Data, Destination, TextOptions } from "./files/content.js";
 export * from "./files/files.js";
 export { FileReader, FileWriter } from "./files/handles.js";
 export {

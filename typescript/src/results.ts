@@ -1,5 +1,6 @@
 /** The values that commands and the history calls give. */
 
+import type { Bytes } from "./files/content.js";
 import { type Skipped, type FileKind, skipped } from "./files/types.js";
 import { Network } from "./network.js";
 import { mapValues } from "./options.js";
@@ -147,8 +148,8 @@ export interface CommandResult extends Tracked {
   stdout: string;
   stderr: string;
   /** The exact bytes. These two are not enumerable, so that a result prints well. */
-  stdoutBytes: Uint8Array;
-  stderrBytes: Uint8Array;
+  stdoutBytes: Bytes;
+  stderrBytes: Bytes;
   signal: number | null;
   outOfMemory: boolean;
   /** How many bytes of output are missing here. */

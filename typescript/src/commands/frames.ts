@@ -3,6 +3,7 @@
  * any that are lost are counted.
  */
 
+import type { Bytes } from "../files/content.js";
 import { type Call, broken } from "../http/call.js";
 import type { Client } from "../http/client.js";
 import { type Reply, parseJson, refusal } from "../http/reply.js";
@@ -12,7 +13,7 @@ import type { Wire } from "../wire.js";
 
 export type OutputKind = "stdout" | "stderr";
 export type Piece =
-  { kind: OutputKind; data: Uint8Array } | { dropped: number } | { exit: Wire["Exit"] };
+  { kind: OutputKind; data: Bytes } | { dropped: number } | { exit: Wire["Exit"] };
 
 type Kind = Wire["CommandFrame"]["kind"];
 

@@ -1,10 +1,10 @@
-import { decoder } from "../files/content.js";
+import { type Bytes, decoder } from "../files/content.js";
 import type { OutputKind, Piece } from "./frames.js";
 
 /** A piece of a command's output. */
 export interface Output {
   kind: OutputKind;
-  data: Uint8Array;
+  data: Bytes;
   /** `data` as UTF-8. A character that is split between two pieces comes with the second. */
   text: string;
 }

@@ -9,6 +9,9 @@ import type { Call } from "../http/call.js";
 import type { Body } from "../http/request.js";
 import { LONE_SURROGATE, asBuffer, bytesOf, textOf } from "../paths.js";
 
+/** `Uint8Array<ArrayBuffer>`, which the web's types ask for, spelt so that TypeScript 5.2 reads it. */
+export type Bytes = ReturnType<Uint8Array["slice"]>;
+
 export type Data = string | ArrayBufferView | ArrayBuffer;
 
 /** Text, bytes, a Blob, a web or Node stream, or any iterable of pieces. */

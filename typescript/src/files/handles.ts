@@ -1,7 +1,7 @@
 /** Open files, as web streams that also have the calls of a file. */
 
 import { Cancelled, InvalidArgument, Unsupported } from "../errors.js";
-import { type Data, type TextOptions, decoder, encode } from "./content.js";
+import { type Bytes, type Data, type TextOptions, decoder, encode } from "./content.js";
 import type { Download } from "./download.js";
 import { type FileInfo, fileInfo } from "./types.js";
 import type { Upload } from "./upload.js";
@@ -21,7 +21,7 @@ class Turns {
 }
 
 /** A file open for reading: a stream of bytes or, in a text mode, of strings. */
-export class FileReader<T extends string | Uint8Array = Uint8Array> extends ReadableStream<T> {
+export class FileReader<T extends string | Uint8Array = Bytes> extends ReadableStream<T> {
   /** The version of the file that was opened. */
   readonly version: string;
   /** Of the whole file, in bytes. Null for a generated one, as in /proc. */

@@ -20,7 +20,7 @@ import {
 import type { Path } from "../paths.js";
 import type { Wire } from "../wire.js";
 import { receiveArchive } from "./archives.js";
-import { TEXT, type TextOptions, decoder } from "./content.js";
+import { type Bytes, TEXT, type TextOptions, decoder } from "./content.js";
 import { Download } from "./download.js";
 import { localPath, saveFile } from "./local.js";
 import {
@@ -72,7 +72,7 @@ export class ReadableFiles {
 
   /** Reads a file, or `length` bytes from `offset`. `encoding: null` gives bytes. */
   read(path: Path, options?: ReadOptions & TextOptions): Promise<string>;
-  read(path: Path, options: ReadOptions & { encoding: null }): Promise<Uint8Array>;
+  read(path: Path, options: ReadOptions & { encoding: null }): Promise<Bytes>;
   async read(
     path: Path,
     options: ReadOptions & Omit<TextOptions, "encoding"> & { encoding?: string | null } = {},

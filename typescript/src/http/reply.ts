@@ -108,7 +108,7 @@ export class Reply {
     return data;
   }
 
-  async exactly(count: number): Promise<Buffer> {
+  async exactly(count: number): Promise<Buffer<ArrayBuffer>> {
     const whole = Buffer.allocUnsafe(count);
     for (let done = 0; done < count;) {
       const data = await this.read(count - done);
