@@ -99,7 +99,8 @@ install_e2b_sdks() {
 # Installs the Jupyter kernels that the tests put in a template, and E2B's code interpreter for Node.js.
 install_kernels() {
     local folder=$CARGO_TARGET_DIR/tools/kernels javascript=2.8.0
-    local packages=(ipykernel==7.4.0 matplotlib==3.11.2 pandas==3.1.2 bash_kernel==0.10.0 deno==2.9.9)
+    local packages=(ipykernel==7.4.0 matplotlib==3.11.2 pandas==3.1.2)
+    packages+=(bash_kernel==0.10.0 deno==2.9.9 jjava==1.0a8)
     [[ $(cat "$folder/installed" 2>/dev/null) == "$javascript ${packages[*]}" ]] && return
     rm -rf "$folder/python"
     .venv/bin/pip --python /usr/bin/python3 install -q --no-compile --root-user-action=ignore \

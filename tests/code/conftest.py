@@ -2,9 +2,8 @@ import json
 
 import pytest
 
-from support.paths import TARGET
+from support.paths import KERNELS
 
-KERNELS = TARGET / "tools/kernels"
 INSIDE = "/home/user/kernels"
 # As `deno jupyter --install` and `python -m bash_kernel.install` write them.
 SPECS = {
@@ -15,9 +14,13 @@ SPECS = {
 
 @pytest.fixture(scope="package")
 def server(start_lasting_server):
-    """It has the template `code-interpreter-v1`, with kernels for Python, Deno and Bash."""
+    """It has the template `code-interpreter-v1`, with kernels for Python, Deno, Java and Bash."""
     server = start_lasting_server()
-    env = {"PYTHONPATH": INSIDE, "DENO_NO_UPDATE_CHECK": "1"}
+    env = {
+        "PYTHONPATH": INSIDE,
+        "JUPYTER_PATH": f"{INSIDE}/share/jupyter",
+        "DENO_NO_UPDATE_CHECK": "1",
+    }
     with server.create(env=env, network=False, durable=False) as box:
         box.files.upload(KERNELS / "python", INSIDE)
         for name, (language, argv) in SPECS.items():

@@ -3,13 +3,14 @@
 import asyncio
 import json
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from sandbank import AsyncSandbox, Sandbox, errors
+from sandbank import AsyncSandbox, Grant, Sandbox, errors
 from support.cli import Cli
-from support.paths import TARGET
+from support.paths import KERNELS
 from support.waiting import PATIENCE
 
 PNG = b"\x89PNG"
@@ -43,6 +44,7 @@ def test_exceptions_are_results(shared):
     assert (failed.stdout, str(failed.error)) == ("before\n", "ZeroDivisionError: division by zero")
     assert "return 1 / 0" in failed.error.traceback and "\x1b" not in failed.error.traceback
     assert shared.run_code("if").error.name == "SyntaxError"
+    assert shared.run_code("exit(); print('on')").error.name == "SystemExit"
     assert shared.run_code("input()").error.name == "StdinNotImplementedError"
 
 
@@ -51,6 +53,17 @@ def test_output_streams_while_the_code_runs(shared):
     code += "while not os.path.exists('go'): time.sleep(.01)"
     done = shared.run_code(code, on_stdout=lambda _: shared.files.write("go", ""), timeout=PATIENCE)
     assert done.stdout == "waiting\n"
+
+
+@pytest.mark.long
+def test_a_slow_caller_is_no_timeout(shared):
+    late = time.monotonic() + 3
+
+    def dawdle(_):
+        time.sleep(max(0, late - time.monotonic()))
+
+    done = shared.run_code("print('x' * 12_000_000)", timeout=2.5, on_stdout=dawdle)
+    assert (len(done.stdout), done.error) == (12_000_001, None)
 
 
 def test_large_output_is_whole_or_counted(shared):
@@ -131,6 +144,10 @@ def test_bar_pie_and_box_charts(shared):
     [
         ("python", "import os; print(os.environ['PLACE'], os.environ.get('ONCE', '-'))"),
         ("js", "console.log(process.env.PLACE, process.env.ONCE ?? '-')"),
+        (
+            "java",
+            'System.out.println(System.getProperty("PLACE") + " " + System.getProperty("ONCE", "-"));',
+        ),
         ("bash", 'echo "$PLACE ${ONCE--}"'),
     ],
 )
@@ -235,7 +252,7 @@ def test_code_that_ignores_an_interrupt_loses_its_kernel(box):
 
 
 def test_a_kernel_that_is_missing_or_does_not_start(shared, start_server):
-    with pytest.raises(errors.Unsupported, match=r"cobol \(it has bash, deno, python3\)"):
+    with pytest.raises(errors.Unsupported, match=r"cobol \(it has bash, deno, java, python3\)"):
         shared.run_code("1", "cobol")
     spec = json.dumps({"argv": ["sh", "-c", "echo no licence >&2; exit 9"], "language": "x"})
     shared.files.write("/home/user/.local/share/jupyter/kernels/broken/kernel.json", spec)
@@ -288,20 +305,15 @@ def test_a_caller_can_leave_a_paused_run(shared):
 
 
 def test_a_restart_of_the_server_and_a_tenant(start_server):
-    kernels = TARGET / "tools/kernels/python"
-    first = start_server()
-    box = first.create(env={"PYTHONPATH": "/workspace"}, durable=False)
-    box.files.upload(
-        kernels,
-        "/workspace",
-        exclude=["/bin", "/pandas", "/numpy*", "/matplotlib", "/fontTools", "/[Pp]illow*", "/PIL"],
-    )
+    config = f"[[grants]]\npath = {json.dumps(str(KERNELS.resolve()))}"
+    first = start_server(config=config)
+    box = first.create(env={"PYTHONPATH": "/k/python"}, grants=[Grant(KERNELS.resolve(), "/k")])
     context = box.contexts.create()
     running = in_background(box, f"lost = 1; {FOREVER}", context=context)
     assert first.stop() == 0
     with pytest.raises(errors.SandbankError):
         running.result(PATIENCE)
-    second = start_server(data_dir=first.data_dir, key=first.key)
+    second = start_server(config=config, data_dir=first.data_dir, key=first.key)
     box = Sandbox.connect(box.id, **second.access)
     assert box.contexts.list() == [context]
     after = box.run_code("lost", context=context)

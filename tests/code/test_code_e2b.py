@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support.paths import TARGET
+from support.paths import KERNELS
 from support.waiting import wait_until
 
 FOREVER = "import time; print('begun', flush=True); time.sleep(600)"
@@ -121,4 +121,4 @@ def test_with_no_template_it_is_the_host_image(start_server, e2b_of):
 
 def test_javascript(e2b):
     script = Path(__file__).with_name("scripts") / "tour.mjs"
-    assert e2b.javascript(script, cwd=TARGET / "tools/kernels") == "toured\n"
+    assert e2b.javascript(script, cwd=KERNELS) == "toured\n"

@@ -26,7 +26,7 @@ from support.cluster import Cluster, listed, through
 from support.data import MIB, contents, is_running, noise, sh
 from support.e2b import E2b
 from support.host import descendants
-from support.paths import TARGET
+from support.paths import KERNELS, TARGET
 from support.s3 import Prefix
 from support.services import WEB, fetch
 from support.stores.quirks import OneWriteASecond
@@ -484,3 +484,27 @@ def test_a_build_and_its_cache_serve_on_every_node(cluster, tmp_path):
     assert sorted(built) == sorted([image.id, newer.id])
     first.images.remove(first.name)
     assert not any(one.names for one in second.images.list())
+
+
+@pytest.mark.long
+def test_code_runs_through_any_node_and_its_contexts_move(cluster):
+    from e2b import TimeoutException
+    from e2b_code_interpreter import Sandbox as Interpreter
+
+    a = cluster.start("a")
+    box = a.create(env={"PYTHONPATH": "/workspace"})
+    large = ["/bin", "/pandas", "/numpy*", "/matplotlib", "/fontTools", "/pillow*", "/PIL"]
+    box.files.upload(KERNELS / "python", "/workspace", exclude=large)
+    b = cluster.start("b")
+    box, forever = through(b, box), "import time; print(x, flush=True); time.sleep(600)"
+    box.run_code("x = 1")
+    with pytest.raises(ZeroDivisionError):
+        box.run_code(forever, on_stdout=lambda _: 1 / 0)
+    with E2b(b).in_this_process():
+        sbx = Interpreter.connect(box.id)
+        with pytest.raises(TimeoutException):
+            sbx.run_code(forever, timeout=1)
+        assert sbx.run_code("x", timeout=PATIENCE).text == "1"
+    contexts = box.contexts.list()
+    assert a.stop() == 0
+    assert box.contexts.list() == contexts and "no variables" in box.run_code("x").stderr

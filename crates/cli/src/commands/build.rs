@@ -3,14 +3,15 @@
 use std::path::{Path, PathBuf};
 
 use sandbank_api::{
-    BuildEvent, BuildImage, Context, Error, ErrorCode, Limits, NetworkRules, Result, Secret,
-    parse_size,
+    BuildEvent, BuildImage, CODE_TEMPLATE, Context, Error, ErrorCode, Limits, NetworkRules, Result,
+    Secret, parse_size,
 };
 use sandbank_client::read_dockerfile;
 
 use crate::progress::with_bar;
 use crate::stdio::{STDERR, Stdin, print_json, print_line, printable};
 
+const CODE_DOCKERFILE: &str = include_str!("../../templates/code-interpreter-v1/Dockerfile");
 const MAX_SECRET_BYTES: u64 = 1 << 20;
 
 #[derive(clap::Args)]
@@ -20,7 +21,11 @@ pub struct Arguments {
     folder: PathBuf,
     /// What to call it; the name then serves wherever an image's does
     #[arg(short = 't', long = "tag", visible_alias = "name", value_name = "NAME")]
-    name: String,
+    #[arg(required_unless_present = "builtin")]
+    name: Option<String>,
+    /// Build a Dockerfile that comes with Sandbank, by default under its own name
+    #[arg(long, value_name = "NAME", value_parser = [CODE_TEMPLATE], conflicts_with_all = ["folder", "file"])]
+    builtin: Option<String>,
     /// The Dockerfile, or - for standard input [default: FOLDER/Dockerfile]
     #[arg(short, long, visible_alias = "dockerfile", value_name = "FILE")]
     file: Option<PathBuf>,
@@ -68,6 +73,7 @@ pub struct Arguments {
 pub fn main(arguments: Arguments) -> Result<u8> {
     let Arguments { folder, name, file, target, no_cache, quiet, .. } = arguments;
     let Arguments { memory, cpus, processes, disk, .. } = arguments;
+    let name = name.or(arguments.builtin.clone()).unwrap_or_default();
     let limits = Limits { memory, cpus, processes, disk };
     let mut request = BuildImage { name, target, no_cache, limits, ..BuildImage::default() };
     let arg = |text: &String| match text.split_once('=') {
@@ -94,8 +100,13 @@ pub fn main(arguments: Arguments) -> Result<u8> {
             STDERR.send(format!("{line}\n").as_bytes())
         }
     };
-    let built =
-        with_bar(|it| client.build_image_at(request, (&folder, file.as_deref()), &mut show, it));
+    let built = with_bar(|it| match arguments.builtin {
+        Some(_) => {
+            request.dockerfile = CODE_DOCKERFILE.into();
+            client.build_image(&request, &mut show, it)
+        }
+        None => client.build_image_at(request, (&folder, file.as_deref()), &mut show, it),
+    });
     let image = built.map_err(|mut error| {
         // The rest is the end of the output, which was shown.
         if error.code == ErrorCode::BuildFailed && !quiet {

@@ -1,15 +1,15 @@
-# Kernels for Python, JavaScript, TypeScript, R and Bash, and the usual libraries for data work.
+# Kernels for Python, JavaScript, TypeScript, R, Java and Bash, and the usual libraries for data work.
 # The sandbank program carries this file: sandbank image build --builtin code-interpreter-v1
 ARG BASE=python:3.13-slim
 FROM ${BASE}
 
 RUN apt-get update \
  && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-    ca-certificates curl git jq procps r-cran-irkernel unzip \
+    ca-certificates curl default-jdk-headless git jq procps r-cran-irkernel unzip \
  && rm -rf /var/lib/apt/lists/*
 
 RUN pip install --no-cache-dir --root-user-action=ignore \
-    'ipykernel<8' bash_kernel 'deno<3' \
+    'ipykernel<8' bash_kernel 'deno<3' jjava \
     aiohttp beautifulsoup4 bokeh matplotlib nltk numpy opencv-python-headless openpyxl pandas \
     pillow plotly pyarrow pytest python-docx requests scikit-image scikit-learn scipy seaborn \
     sympy xarray xlrd

@@ -37,7 +37,10 @@ pub enum Message {
     Stderr(String),
     Result(Box<CodeResult>),
     Exception(CodeException),
-    Done(Option<u64>),
+    Done {
+        count: Option<u64>,
+        was_interrupted: bool,
+    },
     #[serde(skip)]
     Exited(Exit),
 }
@@ -153,7 +156,7 @@ fn missing(language: &str, others: &[String]) -> Error {
     let message = format!(
         "the sandbox has no Jupyter kernel for {language}{others}. Install one in its image, or \
          make new sandboxes from the template {CODE_TEMPLATE}, which has Python, JavaScript, \
-         TypeScript, R and Bash. Build it with: sandbank image build --builtin {CODE_TEMPLATE}"
+         TypeScript, R, Java and Bash. Build it with: sandbank image build --builtin {CODE_TEMPLATE}"
     );
     Error::new(ErrorCode::Unsupported, message)
 }

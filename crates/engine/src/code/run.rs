@@ -39,6 +39,8 @@ pub struct Run {
 #[derive(Default)]
 struct Progress {
     has_raised: bool,
+    /// An interrupt that comes while a slow caller reads the last output stops nothing.
+    was_interrupted: bool,
     timed_out: bool,
     count: Option<u64>,
     death: Option<Exit>,
@@ -94,7 +96,7 @@ impl Run {
             let is_heard = followed.is_ok() && !self.cancel.is_cancelled();
             self.context.has_state.fetch_and(!is_heard, Ordering::AcqRel);
         }
-        let Progress { has_raised, timed_out, count, death } = progress;
+        let Progress { has_raised, timed_out, count, death, .. } = progress;
         info.exit = Some(Exit {
             code: (has_raised || followed.is_err()).into(),
             signal: followed.is_err().then_some(Signal::KILL.as_raw()),
@@ -145,7 +147,13 @@ impl Run {
         let watch = async {
             timed_out = interrupt.run_until_cancelled(machine.until(deadline)).await.is_some();
             interrupt.cancel();
-            machine.until(Some(machine.clock() + LAST_RESORT)).await;
+            loop {
+                machine.until(Some(machine.clock() + LAST_RESORT)).await;
+                let is_caller_behind = self.events.capacity() == 0 && !self.cancel.is_cancelled();
+                if !is_caller_behind {
+                    break;
+                }
+            }
             kernel::kill(Arc::clone(&process)).await;
         };
         let write_down = async {
@@ -160,7 +168,7 @@ impl Run {
             outcome = self.pass_on(kernel, progress) => outcome,
             never = beside => never,
         };
-        progress.timed_out = timed_out;
+        progress.timed_out = timed_out && (progress.was_interrupted || progress.death.is_some());
         outcome?;
         let (name, value) = match progress.death {
             Some(_) if !self.context.holds(kernel) => {
@@ -171,7 +179,7 @@ impl Run {
             }
             Some(exit) => (KERNEL_DIED, kernel::ending(exit)),
             // Not every kernel reports it.
-            None if interrupt.is_cancelled() && !progress.has_raised => {
+            None if progress.was_interrupted && !progress.has_raised => {
                 ("KeyboardInterrupt", String::new())
             }
             None => return Ok(()),
@@ -196,8 +204,8 @@ impl Run {
                     progress.has_raised = true;
                     CodeEvent::Exception(exception)
                 }
-                Message::Done(count) => {
-                    progress.count = count;
+                Message::Done { count, was_interrupted } => {
+                    (progress.count, progress.was_interrupted) = (count, was_interrupted);
                     return Ok(());
                 }
                 Message::Exited(exit) => {

@@ -413,10 +413,10 @@ class Bridge:
         if env:
             self.set_variables(env)
         count = None if self.is_interrupted else self.execute(code, silent=False)
-        self.is_interrupted = False
+        was_interrupted, self.is_interrupted = self.is_interrupted, False
         if env:
             self.set_variables({name: os.environ.get(name) for name in env})
-        self.say("done", count)
+        self.say("done", {"count": count, "was_interrupted": was_interrupted})
 
     def serve(self) -> NoReturn:
         self.start()

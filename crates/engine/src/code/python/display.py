@@ -116,6 +116,8 @@ def install(describe_figure: Callable[[Any], Any], *, shows_saved_images: bool) 
     chart.describe = describe_figure
     formatters.update({"application/json": Json(), "e2b/data": Table(), "e2b/chart": chart})
     formatters["text/plain"].max_seq_length = 0
+    # IPython's own would let the code go on, and end the kernel during the next run.
+    shell.user_ns.update(exit=sys.exit, quit=sys.exit)
     hook = PillowHook(shows_saved_images)
     if "PIL.Image" in sys.modules:
         hook.patch(sys.modules["PIL.Image"].Image)
