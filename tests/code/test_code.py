@@ -146,7 +146,8 @@ def test_bar_pie_and_box_charts(shared):
         ("js", "console.log(process.env.PLACE, process.env.ONCE ?? '-')"),
         (
             "java",
-            'System.out.println(System.getProperty("PLACE") + " " + System.getProperty("ONCE", "-"));',
+            'System.out.println(System.getProperty("PLACE") + " "'
+            ' + System.getProperty("ONCE", "-"));',
         ),
         ("bash", 'echo "$PLACE ${ONCE--}"'),
     ],
@@ -348,3 +349,18 @@ def test_cli(server, shared, tmp_path):
     for action in ["interrupt", "restart", "rm"]:
         cli("context", action, shared.id, context)
     assert context not in cli.text("context", "ls", shared.id)
+
+
+def test_the_command_in_the_error_builds_a_template(server, box, tmp_path):
+    """With stand-ins for the installers, on a base that has what they would install."""
+    script = """
+        cd /usr/local/bin && ln -s /home/user/kernels/bin/deno . && rm -r ../share/jupyter
+        for name in apt-get pip; do rm -f $name; echo 'echo $0 $*' >$name; chmod +x $name; done
+    """
+    assert box.run(script, user="root").exit_code == 0
+    box.snapshot("base-for-code")
+    cli, options = Cli(server.env, tmp_path), ["--build-arg", "BASE=base-for-code", "--no-network"]
+    assert b"ipykernel" in cli(*BUILD.split()[1:], *options, "-t", "built-for-code").stderr
+    with server.create("built-for-code") as built:
+        assert built.run_code("1 + 1", "js").text == "2"
+        assert built.run_code("echo 3", "bash").stdout == "3\n"
