@@ -354,10 +354,11 @@ def test_cli(server, shared, tmp_path):
 def test_the_command_in_the_error_builds_a_template(server, box, tmp_path):
     """With stand-ins for the installers, on a base that has what they would install."""
     script = """
-        cd /usr/local/bin && ln -s /home/user/kernels/bin/deno . && rm -r ../share/jupyter
-        for name in apt-get pip; do rm -f $name; echo 'echo $0 $*' >$name; chmod +x $name; done
+        rm -r /usr/local/share/jupyter && cd /home/user/kernels/bin || exit
+        for name in apt-get pip; do echo 'echo $0 $*' >$name; chmod +x $name; done
     """
     assert box.run(script, user="root").exit_code == 0
+    box.update(env={"PATH": "/home/user/kernels/bin:/usr/bin:/bin"})
     box.snapshot("base-for-code")
     cli, options = Cli(server.env, tmp_path), ["--build-arg", "BASE=base-for-code", "--no-network"]
     assert b"ipykernel" in cli(*BUILD.split()[1:], *options, "-t", "built-for-code").stderr
