@@ -84,6 +84,7 @@ def test_a_secret_is_in_no_snapshot_and_no_key(project, server):
             --mount=type=secret,id=absent \\
             printf $TOKEN | cmp /run/secrets/token && echo ${#TOKEN} >/length \\
             && test ! -e /run/secrets/absent
+        RUN --mount=type=secret,id=token --mount=type=tmpfs,target=/keys cp /run/secrets/* /keys
         USER app
         RUN --mount=type=secret,id=token,target=/etc/token,uid=77 grep -q . /etc/token
         RUN test ! -e /etc/token && test -z "$(ls -A /dev/shm)$TOKEN"

@@ -63,7 +63,7 @@ impl Images {
         let folder = Scratch::folder_in(&self.folder)?;
         let mut source = with_xz_and_bzip2(source)?;
         let mut source = Recorded::new(&mut source, &folder.0.join("whole"))?;
-        if source.is_root_filesystem(stop)? {
+        if source.is_root_filesystem(name.is_some(), stop)? {
             return Ok(vec![self.info(&*self.import_root_filesystem(source, name, stop)?)]);
         }
         let mut spool = Spool { folder, files: HashMap::new(), count: 0, bytes: 0 };
@@ -192,7 +192,7 @@ impl Spool {
         }
         if images.is_empty() {
             let message = "the archive holds no image; it must be from `docker save`, an OCI \
-                layout with index.json at its top, or a root filesystem with bin, etc or usr there";
+                layout with index.json at its top, or a root filesystem with bin or usr there";
             return Err(Error::invalid(message));
         }
         Ok(images)

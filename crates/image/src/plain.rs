@@ -17,7 +17,7 @@ use crate::name::Name;
 use crate::stage::stage;
 use crate::{Image, Images, Stop};
 
-const SYSTEM_FOLDERS: [&str; 5] = ["bin", "etc", "lib", "sbin", "usr"];
+const SYSTEM_FOLDERS: [&str; 4] = ["bin", "lib", "sbin", "usr"];
 const IMAGE_ARCHIVE_NAMES: [&str; 4] = ["blobs", "index.json", "manifest.json", "oci-layout"];
 
 /// Keeps all that is read through it in a file.
@@ -46,14 +46,15 @@ impl<'a> Recorded<'a> {
         Ok(Self { source, file: File::create_new(place)?, bytes: 0, failure: None })
     }
 
-    /// Reads as far as the first member that tells.
-    pub fn is_root_filesystem(&mut self, stop: Stop) -> Result<bool> {
+    /// Reads as far as the first member that tells. An `etc` may be only a backup of settings, so
+    /// it tells only if the image is to have a name.
+    pub fn is_root_filesystem(&mut self, is_named: bool, stop: Stop) -> Result<bool> {
         let mut is_root = false;
         let judge = |member: Member, _: Remarks, _: &mut dyn Read| {
             let path = without_dots(&member.path).unwrap_or_default();
             let first = path.split(|byte| *byte == b'/').next().unwrap_or_default();
             let first = &*String::from_utf8_lossy(first);
-            is_root = SYSTEM_FOLDERS.contains(&first);
+            is_root = SYSTEM_FOLDERS.contains(&first) || (is_named && first == "etc");
             let is_digest = first.get(..64).is_some_and(is_hex);
             match is_root || is_digest || IMAGE_ARCHIVE_NAMES.contains(&first) {
                 true => Err(Error::cancelled()),

@@ -10,6 +10,7 @@ use sandbank_store::Snapshot;
 use super::Stage;
 use super::copy::Origin;
 use super::store::{Job, key_of};
+use crate::history::rule_for;
 
 #[derive(Clone)]
 pub struct Mount {
@@ -31,6 +32,7 @@ pub enum MountKind {
     Cache {
         id: String,
         first: Option<(Origin, String)>,
+        is_read_only: bool,
     },
     Empty,
     Secret {
@@ -82,6 +84,13 @@ impl Layout {
         self.mounts.is_empty() && !self.hides_user
     }
 
+    /// Rules that keep what a `tmpfs` holds out of every snapshot, since it may be a credential.
+    pub fn exclusions(&self) -> Vec<String> {
+        let all = self.mounts.iter().zip(&self.covered);
+        let empty = all.filter(|((mount, _), _)| matches!(mount.kind, MountKind::Empty));
+        empty.map(|(_, place)| format!("{}/*", rule_for(&place.path))).collect()
+    }
+
     fn pick(&mut self, job: &Job, from: &Origin, path: &str) -> Result<(Option<Picked>, String)> {
         let opened = from.open(job)?;
         self.sources.extend(opened.snapshot);
@@ -92,7 +101,7 @@ impl Layout {
     /// Gives the snapshot that the command is to start from.
     pub fn lay_out(&mut self, job: &Job, stage: &Stage) -> Result<Snapshot> {
         for index in 0..self.mounts.len() {
-            let MountKind::Cache { id, first } = self.mounts[index].0.kind.clone() else {
+            let MountKind::Cache { id, first, .. } = self.mounts[index].0.kind.clone() else {
                 continue;
             };
             self.mounts[index].1 = match (job.cached(&cache_key(&id))?, first) {
@@ -128,7 +137,7 @@ impl Layout {
     pub fn keep_caches(&self, job: &Job, after: &Stage) -> Result<()> {
         let (view, bare) = (after.view(), Stage { snapshot: None, ..after.clone() });
         for ((mount, _), Covered { path }) in self.mounts.iter().zip(&self.covered) {
-            let MountKind::Cache { id, .. } = &mount.kind else { continue };
+            let MountKind::Cache { id, is_read_only: false, .. } = &mount.kind else { continue };
             let source = Source { top: path.clone(), ..Source::whole(view.clone(), "/") };
             let is_there = view.lookup(path)?.is_some_and(|node| node.folder().is_some());
             let all = is_there.then(|| source.pick("", false, &DockerIgnore::default(), job.stop));

@@ -99,6 +99,8 @@ impl Builder {
 
         let mut request = TakeSnapshot::default();
         request.metadata = marked(if layout.is_empty() && failure.is_none() { &key } else { "" });
+        request.exclude = layout.exclusions();
+        let is_tainted = is_tainted || !request.exclude.is_empty();
         request.settings = failure.is_some().then_some(settings);
         let taken = sandbox.history.take_snapshot(request, Occasion::Passing, &self.cancel).await?;
         during.snapshot = Some(taken.clone());

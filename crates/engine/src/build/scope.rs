@@ -174,7 +174,8 @@ impl Scope {
                 let place = self.stage.absolute(target.as_deref().unwrap_or_default());
                 let id = field("id")?.unwrap_or(place.to_string());
                 let first = fields.get("from").map(|_| (from, source.unwrap_or_default()));
-                (MountKind::Cache { id, first }, 0o755)
+                let is_read_only = field("ro")?.is_some_and(|it| it != "false");
+                (MountKind::Cache { id, first, is_read_only }, 0o755)
             }
             _ => {
                 let name =

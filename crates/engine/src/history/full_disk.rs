@@ -18,7 +18,7 @@ pub fn exclusions(
 }
 
 /// In the syntax of `.gitignore`. What a rule cannot spell, it matches by a wildcard.
-fn rule_for(file: &RawPath) -> String {
+pub fn rule_for(file: &RawPath) -> String {
     let mut rule = String::new();
     for character in String::from_utf8_lossy(file.as_bytes()).chars() {
         match character {

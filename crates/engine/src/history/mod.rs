@@ -23,6 +23,7 @@ use crate::log::EventLog;
 use crate::machine::MachineSlot;
 use crate::services::{Services, files_of, has_unfinished_writes};
 use crate::{Cancel, blocking, unless_cancelled};
+pub use full_disk::rule_for;
 pub use recording::OpenStep;
 pub use session::plain_path;
 use session::{ScanCache, Session};
