@@ -147,6 +147,15 @@ install_langchain() {
         touch "$folder/installed-$backend-$tests"
 }
 
+# Installs Harbor, which needs a newer Python than Debian has.
+install_harbor() {
+    local folder=$CARGO_TARGET_DIR/tools/harbor version=0.26.0
+    [[ -e $folder/installed-$version ]] && return
+    [[ -x $folder/bin/python ]] || conda_install "$folder" python=3.13 || return
+    .venv/bin/uv pip install -q --python "$folder/bin/python" "harbor[e2b]==$version" e2b==2.68.0 &&
+        touch "$folder/installed-$version"
+}
+
 # Installs all that the tests run, but for Sandbank itself.
 install_test_tools() {
     local browser=chromium
@@ -167,6 +176,7 @@ install_test_tools() {
     install_typescript
     install_kernels
     install_langchain
+    install_harbor
     install_registry
     scripts/emulator-image stable
 }

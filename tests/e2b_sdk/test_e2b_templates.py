@@ -1,33 +1,20 @@
 """E2B's snapshots and templates."""
 
 import io
-import secrets
 import select
 import socket
 
 import pytest
-from e2b import BuildException, Sandbox, SandboxException, Template, TemplateException
+from e2b import Sandbox, SandboxException, Template, TemplateException
 
 from sandbank import Images
-from support.e2b import E2b
+from support.e2b import E2b, listed
 from support.images import saved_by_new_docker, saying
-
-
-@pytest.fixture
-def name():
-    return f"saved-{secrets.token_hex(4)}"
 
 
 @pytest.fixture
 def note_in(make_sbx, native):
     return lambda template: native(make_sbx(template)).files.read("note")
-
-
-def listed(paginator):
-    found = []
-    while paginator.has_next:
-        found += paginator.next_items()
-    return found
 
 
 def test_a_snapshot_with_no_name_goes_by_its_id_and_outlives_its_sandbox(sbx, native, make_sbx):
@@ -113,8 +100,3 @@ def test_an_unknown_template_is_never_pulled(start_server):
                 with pytest.raises(SandboxException, match=r"404: template .* not found"):
                     Sandbox.create(template)
         assert select.select([registry], [], [], 0)[0] == []
-
-
-def test_builds_say_what_to_use_instead(e2b):
-    with pytest.raises(BuildException, match="create_snapshot"):
-        Template.build(Template().from_base_image(), "built")

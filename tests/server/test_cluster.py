@@ -279,6 +279,30 @@ def test_tenants_volumes_and_the_other_doors_hold_on_every_node(cluster):
     assert [one["name"] for one in page["sandboxes"] + rest["sandboxes"]] == ["one", "three", "two"]
 
 
+def test_any_node_answers_for_a_build_of_e2bs_and_for_its_template(cluster, tmp_path):
+    from e2b import Sandbox as E2bSandbox
+    from e2b import Template
+
+    a, b = map(cluster.start, "ab")
+    (tmp_path / "note").write_text("shared")
+    template = Template(tmp_path).from_base_image().copy("note", "note")
+    with E2b(a).in_this_process():
+        built = Template.build(template, "app:v1")
+        endless = Template.build_in_background(template.run_cmd("echo begun; sleep 999"), "app")
+    with E2b(b).in_this_process():
+
+        def said(build):
+            return [entry.message for entry in Template.get_build_status(build).log_entries]
+
+        assert "COPY note note" in "".join(said(built))
+        wait_until(lambda: "begun" in said(endless), "the step's output")
+        a.stop()
+        assert Template.get_build_status(endless).status == "error"
+        assert Template.get_build_status(built).status == "ready"
+        assert E2bSandbox.create(f"app:{built.build_id}").files.read("note") == "shared"
+        assert listed(b).keys() == {one.sandbox_id for one in E2bSandbox.list().next_items()}
+
+
 def test_a_drain_moves_every_byte_and_keeps_the_ids(cluster):
     a = cluster.start("a")
     stored, volume = Prefix(cluster.minio), Volume.create("stays", **a.access)

@@ -70,7 +70,9 @@ class Estate:
             "port": ["8000"],
             "tenant": ["ann"],
             "key": ["ky0000000000000000"],
-            "*rest": ["x"],
+            "context": ["python"],
+            "hash": ["x"],
+            "build": ["x"],
         }
 
     def paths(self, route):

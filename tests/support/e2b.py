@@ -37,6 +37,13 @@ def evaluated(env, *options):
     return {name: value for name, value in pairs if "E2B_" in name or "VERCEL_" in name}
 
 
+def listed(paginator):
+    found = []
+    while paginator.has_next:
+        found += paginator.next_items()
+    return found
+
+
 class E2b:
     """`variables` default to those that `sandbank env` gives for `server`."""
 

@@ -77,7 +77,9 @@ pub use sandbank_network::{
 pub use sandbank_store::is_snapshot_id;
 pub use sandbox::{Hooks, Sandbox, Turn};
 pub use services::{Claimed, Presence, Scans, VaultSecret, VaultSecrets};
-pub use settings::{BucketSettings, Node, Profile, Secrets, Settings, check_quota};
+pub use settings::{
+    BucketSettings, Node, Profile, Secrets, Settings, check_quota, looks_like_credential,
+};
 pub use state::write_private;
 pub use tenant::Owner;
 pub use tokio_util::sync::CancellationToken as Cancel;

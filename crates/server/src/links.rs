@@ -1,4 +1,5 @@
-//! Signed URLs for downloads. A browser cannot add a key to one that it streams to disk.
+//! Signed URLs. A browser cannot add a key to a download that it streams to disk, and E2B's SDKs add
+//! none to the upload of a template's files.
 
 use axum::extract::Request;
 use axum::http::{HeaderValue, Method, Uri};
@@ -10,7 +11,10 @@ use crate::tenants::Book;
 const MARK: &str = "&sandbank-link=";
 /// A browser cannot set the header either.
 const OPERATION_MARK: &str = "&sandbank-operation=";
-const VALID_MS: u64 = 60_000;
+const DOWNLOADS: &str = "/api/v1/";
+const DOWNLOAD_VALID_MS: u64 = 60_000;
+/// A client packs its files only once it has the URL.
+const UPLOAD_VALID_MS: u64 = 3_600_000;
 /// In place of the id of a tenant's key.
 const MAIN: &str = "main";
 
@@ -25,7 +29,7 @@ pub fn sign(request: CreateLink, caller: &Caller, book: &Book) -> Result<String>
     let is_download = |uri: Uri| {
         let path = uri.path();
         uri.query().is_some()
-            && route.starts_with("/api/v1/")
+            && route.starts_with(DOWNLOADS)
             && (path.ends_with("/files/content") || path.ends_with("/tar"))
     };
     if route.contains('#') || !route.parse().is_ok_and(is_download) {
@@ -33,14 +37,25 @@ pub fn sign(request: CreateLink, caller: &Caller, book: &Book) -> Result<String>
             "route must start with /api/v1/, read a file's content or a tar, and have a query",
         ));
     }
-    let (expiry, key) = (now_ms() + VALID_MS, book.key(&caller.key.into()));
+    Ok(signed(route, DOWNLOAD_VALID_MS, caller, book))
+}
+
+/// For a `PUT` to a path outside the native API.
+pub fn sign_upload(path: &str, caller: &Caller, book: &Book) -> String {
+    signed(&format!("{path}?upload"), UPLOAD_VALID_MS, caller, book)
+}
+
+fn signed(route: &str, valid_ms: u64, caller: &Caller, book: &Book) -> String {
+    let (expiry, key) = (now_ms() + valid_ms, book.key(&caller.key.into()));
     let id = key.map_or(MAIN, |key| &key.id);
-    Ok(format!("{route}{MARK}{id}.{expiry}.{}", signature(&caller.key, route, expiry)))
+    format!("{route}{MARK}{id}.{expiry}.{}", signature(&caller.key, route, expiry))
 }
 
 /// Who signed the request's URL, if that holds. The signature is then taken off it.
 pub fn redeem(request: &mut Request, keys: &Keys, book: &Book) -> Option<Caller> {
-    let whole = request.uri().path_and_query().filter(|_| request.method() == Method::GET)?;
+    let method =
+        if request.uri().path().starts_with(DOWNLOADS) { Method::GET } else { Method::PUT };
+    let whole = request.uri().path_and_query().filter(|_| request.method() == method)?;
     let (route, ticket) = whole.as_str().rsplit_once(MARK)?;
     let [id, expiry, given] = ticket.split('.').collect::<Vec<_>>()[..] else { return None };
     let expiry = expiry.parse().ok().filter(|expiry| *expiry > now_ms())?;

@@ -37,6 +37,8 @@ pub enum Node {
     OfOperation,
     /// The one with the sandbox that signed a URL for E2B's envd.
     OfSigner,
+    /// The one that runs the build of a template that the path names.
+    OfBuild,
     ForNewSandbox,
     ForNewVolume,
     /// All of them, and their lists are merged.
@@ -57,8 +59,7 @@ pub enum Listing {
 
 #[derive(Clone)]
 pub struct Declared {
-    /// `None` is every method.
-    pub method: Option<Method>,
+    pub method: Method,
     pub node: Node,
     /// It needs no key, but a token that only its node can check.
     pub takes_token: bool,
@@ -99,18 +100,12 @@ impl Routes {
     }
 
     methods!(
-        get: Some(Method::GET), post: Some(Method::POST), put: Some(Method::PUT),
-        patch: Some(Method::PATCH), delete: Some(Method::DELETE), any: None
+        get: Method::GET, post: Method::POST, put: Method::PUT,
+        patch: Method::PATCH, delete: Method::DELETE
     );
     layers!(layer, route_layer);
 
-    fn route(
-        mut self,
-        path: &str,
-        method: Option<Method>,
-        node: Node,
-        to: MethodRouter<State>,
-    ) -> Self {
+    fn route(mut self, path: &str, method: Method, node: Node, to: MethodRouter<State>) -> Self {
         self.declared.push((path.to_owned(), Declared { method, node, takes_token: false }));
         Self { router: self.router.route(path, to), ..self }
     }
@@ -128,10 +123,7 @@ impl Routes {
                 (Method::DELETE, &item.delete),
             ];
             for (method, _) in methods.into_iter().filter(|(_, described)| described.is_some()) {
-                declared.push((
-                    path.clone(),
-                    Declared { method: Some(method), node, takes_token: false },
-                ));
+                declared.push((path.clone(), Declared { method, node, takes_token: false }));
             }
         }
         self.merge(Self { router, description, declared })

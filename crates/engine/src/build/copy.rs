@@ -40,6 +40,8 @@ pub struct CopyStep {
     pub exclude: Vec<String>,
     /// Keep the folders above each source, from the top or from a `/./` in it.
     pub keeps_parents: bool,
+    /// Copy a source that is a link as it is, and not what it leads to.
+    pub keeps_link: bool,
     /// Unpack the sources that are tars.
     pub unpacks_sources: bool,
     pub unpacks_urls: bool,
@@ -133,6 +135,7 @@ fn gather(job: &Job, step: &CopyStep) -> Result<Inputs> {
     let mut inputs = Inputs::default();
     if !step.sources.is_empty() {
         let Opened { source, snapshot, image_id } = step.from.open(job)?;
+        let source = Source { keeps_link: step.keeps_link, ..source };
         let exclude = DockerIgnore::new(&step.exclude.join("\n"))?;
         for pattern in &step.sources {
             let above = pattern.split_once("/./").map_or("", |(above, _)| above);

@@ -11,6 +11,7 @@ mod mounts;
 mod run;
 mod scope;
 mod store;
+mod trial;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -21,7 +22,7 @@ use sandbank_api::{
 };
 use sandbank_dockerfile::Expander;
 use sandbank_history::View;
-use sandbank_history::build::owner_ids;
+use sandbank_history::build::{home_of, owner_ids};
 use sandbank_history::copies::real_path;
 use sandbank_store::Snapshot;
 use tokio::sync::mpsc;
@@ -163,6 +164,12 @@ impl Builder {
         self.make_folder(stage, path.clone(), stage.settings.user.clone()).await?;
         stage.settings.cwd = Some(path);
         Ok(())
+    }
+
+    /// That of the stage's user.
+    pub async fn home(&self, stage: &Stage) -> Result<String> {
+        let (view, user) = (stage.view(), stage.settings.user.clone());
+        self.work(move |_| home_of(&view, user.as_deref().unwrap_or("root"))).await
     }
 
     async fn make_folder(

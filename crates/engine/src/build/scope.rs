@@ -132,6 +132,7 @@ impl Scope {
             mode: self.optional(copy.mode.as_ref())?,
             exclude: words(&copy.exclude)?,
             keeps_parents: copy.keeps_parents,
+            keeps_link: false,
             unpacks_sources: copy.unpacks.unwrap_or(copy.is_add),
             unpacks_urls: copy.unpacks.unwrap_or(false),
         })

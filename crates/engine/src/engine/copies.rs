@@ -23,6 +23,8 @@ use crate::{Cancel, Source};
 
 /// In a snapshot's metadata: an id for each folder, which all versions of that folder share.
 const FOLDERS: &str = "sandbank.folders";
+/// In that of a sent folder: the text by which a door finds it again.
+const LABEL: &str = "sandbank.label";
 /// In that of a snapshot from which a sandbox started: where the folders are.
 const PLACES: &str = "sandbank.places";
 /// In that of a held snapshot: the others that a sandbox's links need.
@@ -169,10 +171,45 @@ impl Engine {
         source: impl Source + 'static,
         cancel: Cancel,
     ) -> Result<SentFolder> {
+        self.store_folder(request, None, source, cancel).await
+    }
+
+    /// For a client that knows its folder by a name of its own, and never learns the id.
+    pub async fn send_labelled_folder(
+        &self,
+        label: String,
+        source: impl Source + 'static,
+        cancel: Cancel,
+    ) -> Result<SentFolder> {
+        self.store_folder(SendFolder::default(), Some(label), source, cancel).await
+    }
+
+    /// The newest that has this label.
+    pub async fn labelled_folder(&self, label: String) -> Result<Option<SnapshotInfo>> {
+        self.with_snapshots(move |access| {
+            let found = access.history.store.newest_snapshot(|Snapshot { info, .. }| {
+                info.metadata.get(LABEL) == Some(&label)
+                    && is_sent_folder(info)
+                    && access.viewer.is(&info.tenant)
+            });
+            Ok(found?.map(|snapshot| snapshot.info))
+        })
+        .await
+    }
+
+    async fn store_folder(
+        &self,
+        request: SendFolder,
+        label: Option<String>,
+        source: impl Source + 'static,
+        cancel: Cancel,
+    ) -> Result<SentFolder> {
         let access = self.access()?;
         on_own_thread(move || {
             let mut source = Inlet::new(source, cancel.clone());
-            let mut send = |stop: Stop| send(&access, &access.viewer, &request, &mut source, stop);
+            let mut send = |stop: Stop| {
+                send(&access, &access.viewer, &request, label.clone(), &mut source, stop)
+            };
             let stop = || cancel.is_cancelled();
             match access.settings.store {
                 None => access.room.bounded(&stop, send),
@@ -229,6 +266,7 @@ fn send(
     services: &Services,
     viewer: &Viewer,
     request: &SendFolder,
+    label: Option<String>,
     source: &mut dyn std::io::Read,
     stop: Stop,
 ) -> Result<SentFolder> {
@@ -243,13 +281,14 @@ fn send(
     let view = bare.with_root(last.as_ref().map(|last| last.root.clone()));
     let (root, report) = receive(&view, source, &writer, stop)?;
     let is_fresh = |info: &SnapshotInfo| now_ms().abs_diff(info.created_at_ms) < REUSE_WITHIN_MS;
-    let metadata = match last {
+    let mut metadata = match last {
         Some(last) if last.root == root && is_fresh(&last.info) => {
             return Ok(SentFolder { snapshot: last.info.id, report });
         }
         Some(last) => last.info.metadata,
         None => [(FOLDERS.into(), random_hex(8))].into(),
     };
+    metadata.extend(label.map(|label| (LABEL.into(), label)));
     let info = SnapshotInfo {
         id: new_snapshot_id(),
         automatic: true,

@@ -66,6 +66,12 @@ impl Engine {
         self.services.default_limits()
     }
 
+    /// Fails as a create with these would, if they are out of range or over the quota.
+    pub fn check_limits(&self, limits: Limits) -> Result<()> {
+        check_limits(&limits)?;
+        self.services.limits_for(&self.viewer.owner(), limits, self.default_limits()).map(drop)
+    }
+
     pub async fn create(&self, request: CreateSandbox, cancel: &Cancel) -> Result<SandboxInfo> {
         self.create_with(request, DoorOptions::default(), cancel).await
     }

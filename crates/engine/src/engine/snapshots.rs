@@ -1,5 +1,6 @@
 //! What can be done with snapshots while no sandbox runs.
 
+use std::collections::BTreeMap;
 use std::io::Read;
 use std::ops::Deref;
 use std::sync::Arc;
@@ -142,7 +143,17 @@ impl Engine {
         request: NameSnapshot,
         cancel: Cancel,
     ) -> Result<SnapshotInfo> {
-        check_name(Some(&request.name))?;
+        self.name_snapshot_with(snapshot, request.name, BTreeMap::new(), cancel).await
+    }
+
+    pub async fn name_snapshot_with(
+        &self,
+        snapshot: String,
+        name: String,
+        metadata: BTreeMap<String, String>,
+        cancel: Cancel,
+    ) -> Result<SnapshotInfo> {
+        check_name(Some(&name))?;
         self.with_snapshots(move |access| {
             access.require_snapshot_room(&access.viewer.owner(), false)?;
             let writer = access.history.store.writer(&|| cancel.is_cancelled())?;
@@ -153,11 +164,11 @@ impl Engine {
             }
             let info = SnapshotInfo {
                 id: new_snapshot_id(),
-                name: Some(request.name),
+                name: Some(name),
                 parent: Some(original.info.id.clone()),
                 automatic: false,
                 created_at_ms: now_ms(),
-                metadata: Default::default(),
+                metadata,
                 expires_at_ms: None,
                 lineage: crate::record::lineage::of_copy(&original.info),
                 ..original.info

@@ -17,6 +17,7 @@ use sandbank_jail::{CgroupChoice, GrantRule, MIN_DISK_BYTES, machine_memory};
 use sandbank_network::HostSettings;
 
 pub use buckets::{BucketSettings, refresh_of};
+pub use credentials::looks_like_credential;
 pub use profile::Profile;
 pub use template::{check_settings, settings_to_keep, settle_settings};
 

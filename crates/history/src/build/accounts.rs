@@ -30,6 +30,14 @@ pub fn owner_ids(view: &View, owner: &str) -> Result<(u32, u32)> {
     Ok((uid, if group.is_empty() { gid } else { find(FILES[1], group)?.0 }))
 }
 
+/// For `USER` or `USER:GROUP`. One with no account has `/`.
+pub fn home_of(view: &View, owner: &str) -> Result<String> {
+    let (text, user) = (read(view, FILES[0])?, owner.split(':').next().unwrap_or_default());
+    let mut lines = text.lines().map(|line| line.split(':').collect::<Vec<_>>());
+    let fields = lines.find(|it| it.len() > 5 && (it[0] == user || it[2] == user));
+    Ok(fields.map(|it| it[5]).filter(|home| home.starts_with('/')).unwrap_or("/").into())
+}
+
 /// The lines of `user`, while they are out of the way of a `useradd -u 1000`.
 #[derive(Clone, Default)]
 pub struct HiddenAccount(Vec<(&'static str, String)>);

@@ -7,7 +7,7 @@ mod mode;
 mod pick;
 mod unpack;
 
-pub use accounts::{HiddenAccount, owner_ids};
+pub use accounts::{HiddenAccount, home_of, owner_ids};
 pub use edit::{Covered, Destination, Editor};
 pub use mode::ModeChange;
 pub use pick::{Picked, Source};

@@ -20,6 +20,8 @@ pub struct Source {
     pub ignore: DockerIgnore,
     /// Only the snapshot's own files, and none of the image's.
     pub hides_image: bool,
+    /// A path that ends in a link means the link itself.
+    pub keeps_link: bool,
 }
 
 /// A file, or a folder with what is in it.
@@ -40,7 +42,13 @@ pub(super) struct Item {
 
 impl Source {
     pub fn whole(view: View, top: &str) -> Self {
-        Self { view, top: top.into(), ignore: DockerIgnore::default(), hides_image: false }
+        Self {
+            view,
+            top: top.into(),
+            ignore: DockerIgnore::default(),
+            hides_image: false,
+            keeps_link: false,
+        }
     }
 
     /// The text of its own `.dockerignore`.
@@ -54,7 +62,8 @@ impl Source {
 
     fn find(&self, path: &RawPath) -> Result<Option<Found>> {
         let Some(top) = self.view.lookup(&self.top)? else { return Ok(None) };
-        match resolve_below(&self.view, top, path, Follow::Yes) {
+        let follow = if self.keeps_link { Follow::No } else { Follow::Yes };
+        match resolve_below(&self.view, top, path, follow) {
             Err(error) if matches!(error.code, ErrorCode::NotFound | ErrorCode::NotADirectory) => {
                 Ok(None)
             }

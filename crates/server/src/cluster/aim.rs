@@ -40,7 +40,7 @@ pub fn of(request: &Request, table: &Table) -> Aim {
     let Ok(found) = table.at(request.uri().path()) else { return Aim::default() };
     let is_head = request.method() == Method::HEAD;
     let method = if is_head { Method::GET } else { request.method().clone() };
-    let route = found.value.iter().find(|one| one.method.as_ref().is_none_or(|own| *own == method));
+    let route = found.value.iter().find(|one| one.method == method);
     let Some(route) = route else { return Aim::default() };
     let first = found.params.iter().next();
     let first = first.map(|(_, value)| percent_decode_str(value).decode_utf8_lossy().into_owned());

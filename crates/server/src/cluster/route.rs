@@ -154,6 +154,7 @@ impl Cluster {
         }
         match node {
             Node::OfSigner => self.send_to_signer(journey, request).await,
+            Node::OfBuild => self.send_to_builder(journey, request).await,
             Node::OfOperation => Ok(self.find_operation(journey, request).await?),
             Node::ForNewSandbox => self.place(journey, false, request).await,
             Node::ForNewVolume => self.place(journey, true, request).await,
@@ -161,6 +162,31 @@ impl Cluster {
             Node::AllRemoving => Ok(self.remove_everywhere(journey, request).await?),
             _ => Ok(journey.serve_here(request).await),
         }
+    }
+
+    /// If that node has gone, this one answers from the store.
+    async fn send_to_builder(
+        &self,
+        journey: &Journey,
+        mut request: Request,
+    ) -> Result<Response, Stop> {
+        let (path, membership) = (request.uri().path().to_owned(), &self.peers.membership);
+        let is_its = |node: &str| e2b::control::runs_on(&path, node);
+        let builder = || membership.members().into_iter().find(|member| is_its(&member.name));
+        if !is_its(self.peers.node()) && builder().is_none() {
+            membership.look().await?;
+        }
+        while let Some(member) = builder().filter(|_| !is_its(self.peers.node())) {
+            match self.forward(journey, &member, request).await {
+                Ok(response) => return Ok(response),
+                Err(Miss::Broken(error)) => return Err(Stop::Broken(error)),
+                Err(Miss::NotSent(unsent, error)) => {
+                    request = *unsent;
+                    journey.pause(error).await?;
+                }
+            }
+        }
+        Ok(journey.serve_here(request).await)
     }
 
     pub(super) async fn send_to_owner(

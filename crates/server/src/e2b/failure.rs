@@ -45,6 +45,14 @@ impl Failure {
         Self { error_code: Some(error_code), ..self }
     }
 
+    pub fn is_not_found(&self) -> bool {
+        self.status == StatusCode::NOT_FOUND
+    }
+
+    pub fn message(&self) -> &str {
+        &self.error.message
+    }
+
     pub fn body(&self) -> Value {
         let mut body = json!({ "code": self.status.as_u16(), "message": self.error.message });
         if let Some(error_code) = self.error_code {
@@ -67,6 +75,12 @@ impl From<Error> for Failure {
             _ => StatusCode::INTERNAL_SERVER_ERROR,
         };
         Self { status, error_code: None, error: Box::new(error) }
+    }
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        *failure.error
     }
 }
 

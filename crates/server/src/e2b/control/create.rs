@@ -9,13 +9,14 @@ use axum::http::{HeaderMap, StatusCode, Uri};
 use axum::{Extension, Json};
 use futures_util::future::join_all;
 use sandbank_api::{
-    CreateSandbox, ErrorCode, ForkSandbox, Lifetime, OnTimeout, Result, SandboxInfo,
+    CreateSandbox, ErrorCode, ForkSandbox, Lifetime, Limits, OnTimeout, Result, SandboxInfo,
 };
 use sandbank_engine::{DoorOptions, Engine, Sandbox};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::Mutex;
 
+use super::built::Built;
 use super::describe::connection;
 use super::extract::{Body, Domain, Named};
 use super::lifecycle::{DEFAULT_TIMEOUT, check_retention, check_timeout, deadline, sizes};
@@ -127,6 +128,11 @@ impl NewSandbox {
                 note.deny_out = Some(rules.deny).filter(|deny| !deny.is_empty());
             }
             _ => {}
+        }
+        if let Some(Built { limits, .. }) = template.snapshot.as_ref().map(Built::of) {
+            let Limits { cpus, memory, .. } = request.limits;
+            request.limits =
+                Limits { cpus: cpus.or(limits.cpus), memory: memory.or(limits.memory), ..limits };
         }
         (request.image, request.snapshot) = (template.image, template.snapshot.map(|info| info.id));
         note.template = template.id;

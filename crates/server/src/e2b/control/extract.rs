@@ -17,6 +17,9 @@ use crate::inbound::PortUrls;
 /// The route's one variable part.
 pub struct Id(pub String);
 
+/// Its two variable parts.
+pub struct Ids(pub String, pub String);
+
 /// The sandbox that the route names.
 pub struct Named(pub Arc<Sandbox>);
 
@@ -34,6 +37,16 @@ impl FromRequestParts<Arc<Engine>> for Id {
     async fn from_request_parts(parts: &mut Parts, _: &Arc<Engine>) -> Outcome<Self> {
         let found = Path::from_request_parts(parts, &()).await;
         found.map(|Path(id)| Self(id)).map_err(|rejection| Failure::invalid(rejection.body_text()))
+    }
+}
+
+impl FromRequestParts<Arc<Engine>> for Ids {
+    type Rejection = Failure;
+
+    async fn from_request_parts(parts: &mut Parts, _: &Arc<Engine>) -> Outcome<Self> {
+        let found = Path::from_request_parts(parts, &()).await;
+        let found = found.map_err(|rejection| Failure::invalid(rejection.body_text()));
+        found.map(|Path((first, second))| Self(first, second))
     }
 }
 

@@ -1,5 +1,7 @@
 //! E2B's control plane: sandboxes, snapshots and templates.
 
+mod builds;
+mod built;
 mod create;
 mod describe;
 pub mod extract;
@@ -18,11 +20,12 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use axum::Extension;
 use axum::middleware::from_fn;
+pub use builds::runs_on;
 pub use describe::metric;
 pub use list::one_page;
 use sandbank_engine::{Cancel, Engine};
 
-use super::failure::{Failure, Outcome, require_key};
+use super::failure::{Outcome, require_key};
 use crate::routes::{Listing, Node, Routes};
 
 const NEWEST_FIRST: Listing = Listing::Descending(["startedAt", "sandboxID"]);
@@ -54,23 +57,19 @@ pub fn router() -> Routes {
         .get("/templates/aliases/{id}", Node::Any, templates::alias)
         .get("/v2/templates", Node::Any, templates::list)
         .get("/v2/templates/{id}", Node::Any, templates::get)
-        .any("/v3/templates", Node::Any, refuse_builds)
-        .any("/templates/{id}/files/{*rest}", Node::Any, refuse_builds)
-        .any("/templates/{id}/builds/{*rest}", Node::Any, refuse_builds)
-        .any("/v2/templates/{id}/builds/{*rest}", Node::Any, refuse_builds)
+        .post("/v3/templates", Node::Any, builds::request)
+        .get("/templates/{id}/files/{hash}", Node::Any, builds::uploads::link)
+        .put("/templates/{id}/files/{hash}", Node::Any, builds::uploads::put)
+        .post("/v2/templates/{id}/builds/{build}", Node::OfBuild, builds::start)
+        .get("/templates/{id}/builds/{build}/status", Node::OfBuild, builds::status)
         .post("/secrets", Node::Any, secrets::create)
         .get("/secrets", Node::Any, secrets::list)
         .get("/secrets/{id}", Node::Any, secrets::get)
         .post("/secrets/{id}", Node::Any, secrets::update)
         .delete("/secrets/{id}", Node::Any, secrets::destroy)
         .route_layer(Extension(Arc::new(create::Turns::default())))
+        .route_layer(Extension(Arc::new(builds::Builds::default())))
         .route_layer(from_fn(require_key))
-}
-
-async fn refuse_builds() -> Failure {
-    let instead = "set a sandbox up and call create_snapshot(name=...), or add an OCI image with \
-        `sandbank image pull` or `sandbank image import`; either name serves as a template";
-    Failure::unsupported("template builds", instead)
 }
 
 /// Runs a call that changes something to its end, even if its client goes away.

@@ -1,12 +1,14 @@
 //! E2B's names for templates, `[NAMESPACE/]ALIAS[:TAG]`, and what they stand for here.
 //!
 //! A snapshot named `ALIAS` is the default tag, and one named `ALIAS:TAG` another. One with no such
-//! name goes by its id. There is one team, so the namespace says nothing.
+//! name goes by its id. A build's id serves as a tag too. There is one team, so the namespace says
+//! nothing.
 
 use sandbank_api::{CODE_TEMPLATE, ListSnapshots, SnapshotInfo};
 use sandbank_engine::Engine;
 pub use sandbank_engine::is_snapshot_id;
 
+use super::built::{Built, is_uuid};
 use crate::e2b::failure::{Failure, Outcome};
 
 pub const NAMESPACE: &str = "sandbank";
@@ -70,6 +72,19 @@ impl Reference {
     }
 }
 
+/// A name that a snapshot may be given.
+pub fn new_name(text: &str) -> Outcome<Reference> {
+    match Reference::parse(text) {
+        Some(name) if name.is_base() || is_snapshot_id(&name.alias) => {
+            Err(Failure::invalid(format!("Invalid name: {} is reserved", name.alias)))
+        }
+        Some(name) => Ok(name),
+        None => Err(Failure::invalid(format!(
+            "Invalid name: {text:?} is not NAME or NAME:TAG, of letters, digits, dots, hyphens and underscores"
+        ))),
+    }
+}
+
 /// All that were asked for by someone, oldest first.
 pub async fn snapshots(engine: &Engine) -> Outcome<Vec<SnapshotInfo>> {
     Ok(engine.list_snapshots(ListSnapshots::default()).await?)
@@ -80,6 +95,20 @@ pub fn current(snapshots: Vec<SnapshotInfo>) -> Vec<(Reference, SnapshotInfo)> {
     let mut seen = std::collections::HashSet::new();
     let named = snapshots.into_iter().rev().map(|info| (Reference::of(&info), info));
     named.filter(|(name, _)| seen.insert(name.snapshot_name())).collect()
+}
+
+pub async fn find_build(engine: &Engine, alias: &str, id: &str) -> Outcome<Option<SnapshotInfo>> {
+    let mut newest_first = snapshots(engine).await?.into_iter().rev();
+    Ok(newest_first.find(|info| Reference::of(info).alias == alias && Built::of(info).id == id))
+}
+
+/// A built template hides an image of its name, since it is often named after its base.
+pub async fn is_image(engine: &Engine, text: &str) -> Outcome<bool> {
+    let has_image = engine.has_image(text);
+    let Some(name) = Reference::parse(text).filter(|_| has_image && !text.contains('/')) else {
+        return Ok(has_image);
+    };
+    Ok(!snapshots(engine).await?.iter().any(|info| name.covers(info) && Built::is_noted_in(info)))
 }
 
 /// What a sandbox can start from. With neither an image nor a snapshot, it is the host.
@@ -95,8 +124,13 @@ impl Template {
         let reference = Reference::parse(text);
         if reference.as_ref().is_some_and(|name| name.is_base() && name.tag() == DEFAULT_TAG) {
             return Ok(Self { id: BASE.into(), image: None, snapshot: None });
-        } else if engine.has_image(text) {
+        } else if is_image(engine, text).await? {
             return Ok(Self { id: text.into(), image: Some(text.into()), snapshot: None });
+        }
+        if let Some(name) = reference.as_ref().filter(|name| is_uuid(name.tag()))
+            && let Some(info) = find_build(engine, &name.alias, name.tag()).await?
+        {
+            return Ok(Self { id: name.alias.clone(), image: None, snapshot: Some(info) });
         }
         let names = reference.map(|name| name.snapshot_name()).into_iter();
         for name in names.chain([text.to_owned()]) {
@@ -121,6 +155,6 @@ impl Template {
 
 pub fn not_found(template: &str) -> Failure {
     Failure::not_found(format!(
-        "template '{template}' not found; use {BASE}, a snapshot, or an image from `sandbank image ls`"
+        "template '{template}' not found; build it, or use {BASE}, a snapshot, or an image from `sandbank image ls`"
     ))
 }

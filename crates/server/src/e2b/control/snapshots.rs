@@ -2,21 +2,22 @@
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::Response;
-use sandbank_api::{ErrorCode, NameSnapshot, SnapshotInfo, TakeSnapshot};
+use axum::{Extension, Json};
+use sandbank_api::{ErrorCode, SnapshotInfo, TakeSnapshot};
 use sandbank_engine::Engine;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::builds::Builds;
+use super::built::Built;
 use super::extract::{Body, Id, Named, Query};
 use super::page::Page;
 use super::reference::{
-    DEFAULT_TAG, Reference, Template, current, is_snapshot_id, not_found, snapshots,
+    DEFAULT_TAG, Reference, Template, current, is_image, new_name, not_found, snapshots,
 };
-use super::templates::build_id;
 use super::to_the_end;
 use crate::e2b::failure::{Failure, Outcome};
 
@@ -24,19 +25,6 @@ fn describe(name: &Reference) -> Value {
     let [id, full] = [Some(name.alias.clone()), name.full_name()]
         .map(|start| start.map(|start| format!("{start}:{}", name.tag())));
     json!({ "snapshotID": full.as_ref().or(id.as_ref()), "names": full.as_slice() })
-}
-
-/// A name that a snapshot may be given.
-fn new_name(text: &str) -> Outcome<Reference> {
-    match Reference::parse(text) {
-        Some(name) if name.is_base() || is_snapshot_id(&name.alias) => {
-            Err(Failure::invalid(format!("Invalid name: {} is reserved", name.alias)))
-        }
-        Some(name) => Ok(name),
-        None => Err(Failure::invalid(format!(
-            "Invalid name: {text:?} is not NAME or NAME:TAG, of letters, digits, dots, hyphens and underscores"
-        ))),
-    }
 }
 
 #[derive(Deserialize)]
@@ -105,13 +93,18 @@ async fn delete_all(engine: Arc<Engine>, names: Vec<Reference>) -> Outcome<bool>
     .await
 }
 
-pub async fn delete(State(engine): State<Arc<Engine>>, Id(id): Id) -> Outcome<StatusCode> {
+pub async fn delete(
+    State(engine): State<Arc<Engine>>,
+    Extension(builds): Extension<Arc<Builds>>,
+    Id(id): Id,
+) -> Outcome<StatusCode> {
     let name = Reference::parse(&id);
-    if engine.has_image(&id) || name.as_ref().is_some_and(Reference::is_base) {
+    if is_image(&engine, &id).await? || name.as_ref().is_some_and(Reference::is_base) {
         let message = format!("template '{id}' is an image; `sandbank image rm` removes those");
         return Err(Failure::invalid(message).with_status(StatusCode::FORBIDDEN));
     }
-    let has_deleted = delete_all(engine, name.into_iter().collect()).await?;
+    let had_builds = name.as_ref().is_some_and(|it| it.tag.is_none() && builds.forget(&it.alias));
+    let has_deleted = delete_all(engine, name.into_iter().collect()).await? || had_builds;
     has_deleted.then_some(StatusCode::NO_CONTENT).ok_or_else(|| not_found(&id))
 }
 
@@ -142,13 +135,13 @@ pub async fn assign_tags(
     };
     let names = request.names()?;
     to_the_end(&Arc::clone(&engine), |cancel| async move {
+        let built = Built::of(&target);
         for name in &names {
-            let mut request = NameSnapshot::default();
-            request.name = name.snapshot_name();
-            engine.name_snapshot(target.id.clone(), request, cancel.clone()).await?;
+            let (id, name) = (target.id.clone(), name.snapshot_name());
+            engine.name_snapshot_with(id, name, built.metadata(), cancel.clone()).await?;
         }
         let tags: Vec<_> = names.iter().map(Reference::tag).collect();
-        Ok((StatusCode::CREATED, Json(json!({ "tags": tags, "buildID": build_id(&target.id) }))))
+        Ok((StatusCode::CREATED, Json(json!({ "tags": tags, "buildID": built.id }))))
     })
     .await
 }

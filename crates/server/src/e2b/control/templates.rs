@@ -1,26 +1,26 @@
 //! Questions about templates: the host, the server's images, and its snapshots.
 
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::State;
 use axum::response::Response;
-use sandbank_api::{SnapshotInfo, hex};
+use axum::{Extension, Json};
+use sandbank_api::{Limits, SnapshotInfo};
 use sandbank_engine::Engine;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::builds::{Builds, Status};
+use super::built::Built;
 use super::describe::{size_fields, with};
 use super::extract::{Id, Query};
 use super::page::Page;
-use super::reference::{BASE, DEFAULT_TAG, Reference, Template, current, not_found, snapshots};
+use super::reference::{BASE, DEFAULT_TAG, Reference, Template, is_image, not_found, snapshots};
 use super::time;
 use crate::e2b::failure::Outcome;
 
-/// The status of every build, since each is a snapshot or an image that the server has.
-const READY: &str = "ready";
-
-/// A template, with all of its tags.
+/// A template, with all of its builds.
 pub struct Listed {
     id: String,
     names: Vec<String>,
@@ -29,54 +29,69 @@ pub struct Listed {
 }
 
 struct Build {
-    tag: String,
-    id: String,
+    built: Built,
+    status: Status,
+    /// Those that stand for it now, and since when.
+    tags: Vec<(String, u64)>,
     created_at_ms: u64,
 }
 
 impl Build {
-    fn describe(&self, sizes: &Value) -> Value {
+    fn sizes(&self, engine: &Engine) -> Value {
+        let (own, default) = (self.built.limits, engine.default_limits());
+        let (cpus, memory) = (own.cpus.or(default.cpus), own.memory.or(default.memory));
+        size_fields(engine, Limits { cpus, memory, disk: own.disk.or(default.disk), ..default })
+    }
+
+    fn describe(&self, engine: &Engine) -> Value {
         let at = time(self.created_at_ms);
         let fields = json!({
-            "buildID": self.id,
-            "status": READY,
-            "tags": [self.tag],
+            "buildID": self.built.id,
+            "status": self.status.name(),
+            "tags": Vec::from_iter(self.tags.iter().map(|(tag, _)| tag)),
             "createdAt": at,
             "updatedAt": at,
         });
-        with(fields, sizes.clone())
+        with(fields, self.sizes(engine))
     }
-}
-
-/// The SDKs demand a UUID.
-pub fn build_id(of: &str) -> String {
-    let hash = blake3::hash(of.as_bytes());
-    [0..4, 4..6, 6..8, 8..10, 10..16].map(|part| hex(&hash.as_bytes()[part])).join("-")
 }
 
 impl Listed {
     fn image(name: &str, created_at_ms: u64) -> Self {
-        let build = Build { tag: DEFAULT_TAG.into(), id: build_id(name), created_at_ms };
+        let (built, tags) = (Built::plain(name), vec![(DEFAULT_TAG.into(), created_at_ms)]);
+        let build = Build { built, status: Status::Ready, tags, created_at_ms };
         Self { id: name.into(), names: vec![name.into()], builds: vec![build] }
     }
 
-    /// One for each alias among these.
+    /// One for each alias among these, which are oldest first.
     fn snapshots(snapshots: Vec<SnapshotInfo>) -> Vec<Self> {
-        let mut by_alias = std::collections::BTreeMap::new();
-        for (name, info) in current(snapshots) {
-            let listed = by_alias.entry(name.alias.clone()).or_insert_with(|| Self {
+        let (mut by_alias, mut taken) = (BTreeMap::new(), HashSet::new());
+        for info in snapshots.into_iter().rev() {
+            let (name, built, at_ms) = (Reference::of(&info), Built::of(&info), info.created_at_ms);
+            let Self { builds, .. } = by_alias.entry(name.alias.clone()).or_insert_with(|| Self {
                 id: name.alias.clone(),
                 names: name.full_name().into_iter().collect(),
                 builds: Vec::new(),
             });
-            let (tag, id) = (name.tag().to_owned(), build_id(&info.id));
-            listed.builds.push(Build { tag, id, created_at_ms: info.created_at_ms });
+            let tag = taken.insert(name.snapshot_name()).then(|| (name.tag().to_owned(), at_ms));
+            match builds.iter_mut().find(|build| build.built.id == built.id) {
+                Some(build) => {
+                    build.tags.splice(..0, tag);
+                    build.created_at_ms = at_ms;
+                }
+                None => {
+                    let tags = Vec::from_iter(tag);
+                    builds.push(Build { built, status: Status::Ready, tags, created_at_ms: at_ms });
+                }
+            }
         }
         by_alias.into_values().collect()
     }
 
     pub async fn find(engine: &Engine, text: &str) -> Outcome<Self> {
-        if let Some(name) = Reference::parse(text).filter(|_| !engine.has_image(text)) {
+        if let Some(name) = Reference::parse(text)
+            && !is_image(engine, text).await?
+        {
             let mut found = snapshots(engine).await?;
             let every_tag = Reference { tag: None, ..name.clone() };
             found.retain(|info| every_tag.covers(info));
@@ -94,13 +109,14 @@ impl Listed {
     }
 
     fn default_build(&self) -> Option<&Build> {
-        self.builds.iter().find(|build| build.tag == DEFAULT_TAG)
+        self.builds.iter().find(|build| build.tags.iter().any(|(tag, _)| tag == DEFAULT_TAG))
     }
 
     /// Both of E2B's shapes for a template, in one.
     fn describe(&self, engine: &Engine) -> Value {
-        let sizes = size_fields(engine, engine.default_limits());
-        let default_build = self.default_build().map(|build| build.describe(&sizes));
+        let shown = self.default_build().or(self.builds.first());
+        let sizes = shown.map(|build| build.sizes(engine)).unwrap_or_default();
+        let default_build = self.default_build().map(|build| build.describe(engine));
         let fields = json!({
             "templateID": self.id,
             "names": self.names,
@@ -113,8 +129,8 @@ impl Listed {
             "lastSpawnedAt": null,
             "spawnCount": 0,
             "buildCount": self.builds.len(),
-            "buildID": self.default_build().or(self.builds.first()).map(|build| &build.id),
-            "buildStatus": READY,
+            "buildID": shown.map(|build| &build.built.id),
+            "buildStatus": Status::Ready.name(),
         });
         with(with(fields, sizes), json!({ "defaultBuild": default_build }))
     }
@@ -130,8 +146,12 @@ pub async fn get(State(engine): State<Arc<Engine>>, Id(id): Id) -> Outcome<Json<
 }
 
 pub async fn tags(State(engine): State<Arc<Engine>>, Id(id): Id) -> Outcome<Json<Vec<Value>>> {
-    let describe = |Build { tag, id, created_at_ms }| json!({ "tag": tag, "buildID": id, "createdAt": time(created_at_ms) });
-    Ok(Json(Listed::find(&engine, &id).await?.builds.into_iter().map(describe).collect()))
+    let mut all = Vec::new();
+    for Build { built, tags, .. } in Listed::find(&engine, &id).await?.builds {
+        let describe = |(tag, at_ms): (String, u64)| json!({ "tag": tag, "buildID": built.id, "createdAt": time(at_ms) });
+        all.extend(tags.into_iter().map(describe));
+    }
+    Ok(Json(all))
 }
 
 #[derive(Deserialize)]
@@ -148,19 +168,35 @@ fn admits(list: Option<&str>, word: &str) -> bool {
     list.is_none_or(|list| list.split(',').any(|one| one.trim().eq_ignore_ascii_case(word)))
 }
 
-/// One for each tag.
+/// Those that are ready, and the others that this node remembers.
 pub async fn builds(
     State(engine): State<Arc<Engine>>,
+    Extension(builds): Extension<Arc<Builds>>,
     Id(id): Id,
     Query(filter): Query<BuildFilter>,
 ) -> Outcome<Response> {
-    let mut found = Listed::find(&engine, &id).await?.builds;
-    let has_ready = admits(filter.statuses.as_deref(), READY);
-    found.retain(|build| has_ready && admits(filter.tags.as_deref(), &build.tag));
-    let sizes = size_fields(&engine, engine.default_limits());
-    let place = |build: Build| ((build.created_at_ms, build.id.clone()), build);
+    let others = Reference::parse(&id).into_iter().flat_map(|name| builds.of(&name.alias));
+    let others = others.map(|build| Build {
+        built: build.built.clone(),
+        status: build.status(),
+        tags: Vec::new(),
+        created_at_ms: build.created_at_ms,
+    });
+    let mut others = Vec::from_iter(others.filter(|build| build.status != Status::Ready));
+    let mut found = match Listed::find(&engine, &id).await {
+        Err(failure) if failure.is_not_found() && !others.is_empty() => Vec::new(),
+        listed => listed?.builds,
+    };
+    others.retain(|other| found.iter().all(|build| build.built.id != other.built.id));
+    found.append(&mut others);
+    let (statuses, tags) = (filter.statuses.as_deref(), filter.tags.as_deref());
+    found.retain(|build| {
+        admits(statuses, build.status.name())
+            && (tags.is_none() || build.tags.iter().any(|(tag, _)| admits(tags, tag)))
+    });
+    let place = |build: Build| ((build.created_at_ms, build.built.id.clone()), build);
     let page = Page { limit: filter.limit, token: filter.next_token, is_oldest_first: false };
-    page.of(found.into_iter().map(place).collect(), |build: &Build| build.describe(&sizes))
+    page.of(found.into_iter().map(place).collect(), |build: &Build| build.describe(&engine))
 }
 
 #[derive(Deserialize)]

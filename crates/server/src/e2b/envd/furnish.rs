@@ -11,7 +11,7 @@ use sandbank_engine::{Cancel, Sandbox};
 
 const LOCAL: &str = "/usr/local";
 
-const STARTUP_FILES: [(&str, &str); 2] = [
+pub const STARTUP_FILES: [(&str, &str); 2] = [
     (
         "/home/user/.profile",
         "if [ -n \"${BASH-}\" ] && [ -r ~/.bashrc ]; then . ~/.bashrc; fi\n\

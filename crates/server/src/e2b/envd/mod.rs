@@ -25,7 +25,7 @@ use serde_json::{Value, json};
 pub use access::{has_access_token, is_meant, signer};
 pub use cors::allow_any_origin;
 use failure::{Code, Failure, Result};
-pub use furnish::furnish;
+pub use furnish::{STARTUP_FILES, furnish};
 
 type Routes = Router<Arc<Engine>>;
 

@@ -22,6 +22,7 @@ use table::{Config, Process, Selector};
 const ENDING: Ending = Ending { awaits_children: true, spares_children: true };
 /// Runs the program that follows, and makes one that cannot run an exit status of 126 or 127.
 const THROUGH_SHELL: [&str; 4] = ["/bin/sh", "-c", r#"exec "$@""#, "sh"];
+const BASH: &str = "/bin/bash";
 /// Linux's limit for one argument.
 const LONG_ARGUMENT_BYTES: usize = 128 * 1024;
 
@@ -129,6 +130,10 @@ async fn spawn(
     }
     if caller.look_up(cwd).await?.is_none_or(|folder| folder.resolved.is_none()) {
         return Err(Code::InvalidArgument.with(format!("cwd '{cwd}' does not exist")));
+    }
+    // The SDKs ask for bash, which E2B adds to every image.
+    if request.argv[0].as_bytes() == BASH.as_bytes() && caller.look_up(BASH).await?.is_none() {
+        request.argv[0] = THROUGH_SHELL[0].into();
     }
     request.argv.splice(..0, THROUGH_SHELL.map(RawPath::from));
     attempt(request).await.map_err(failed)
