@@ -153,6 +153,21 @@ def test_the_preview_follows_a_file_that_goes_and_comes_back(page, visit, box):
     expect(page.get_by_role("alert")).to_have_count(0)
 
 
+def test_a_file_that_is_being_written_can_be_clicked_and_read(page, visit, box):
+    sh(box, "seq 200 >log")
+    visit("files")
+    page.locator(".row").hover()
+    page.mouse.down()
+    sh(box, "seq 1000 >>log")
+    expect(page.locator(".row")).to_contain_text("KiB")
+    page.mouse.up()
+    text = page.locator(".pane pre")
+    text.evaluate("it => it.scrollTop = 500")
+    sh(box, r"printf 'last\342\200\256\r\n' >>log")
+    expect(text).to_contain_text(re.compile(r"last\\u202e\n$"))
+    assert text.evaluate("it => it.scrollTop") == 500
+
+
 def test_on_a_phone_the_preview_comes_into_view(page, visit, box):
     page.set_viewport_size({"width": 375, "height": 667})
     box.files.write("note", "text")

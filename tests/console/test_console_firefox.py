@@ -16,7 +16,7 @@ def test_the_main_path(start_server, tmp_path):
 
         tab.click("[aria-label=Command]")
         tab.type(*"echo one >notes", ENTER)
-        tab.find("li.command .plus", "+one")
+        tab.find("li.command:not(:has(.running)) .plus", "+one")
         tab.click("li.command button", "Undo this step")
         tab.find("li.undo")
         assert not Sandbox.connect("first", **server.access).files.exists("notes")

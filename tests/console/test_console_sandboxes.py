@@ -1,6 +1,7 @@
 """The list of sandboxes, and the pages that describe one."""
 
 import re
+from types import SimpleNamespace
 
 from playwright.sync_api import expect
 
@@ -84,6 +85,38 @@ def test_errors_go_with_their_cause(page, start_server):
     expect(page.get_by_role("alert")).to_have_count(2)
     start_server(data_dir=server.data_dir, key=server.key, port=server.port)
     expect(page.get_by_role("alert")).to_have_count(0)
+
+
+def test_what_could_not_be_loaded_comes_once_the_server_answers(page, visit, box):
+    box.run("echo text | tee note", track=True)
+    lost = re.compile(r"/(tail|patch)\b")
+    page.route(lost, lambda route: route.abort())
+    visit("timeline")
+    expect(page.get_by_role("alert")).to_have_text(["The server cannot be reached"] * 2)
+    page.unroute(lost)
+    expect(page.locator(".output, .plus td")).to_have_text(["text", "+text"])
+    expect(page.get_by_role("alert")).to_have_count(0)
+
+
+def test_a_slow_server_and_the_failure_of_a_closed_dialog_are_told(page, server, box, proxy):
+    open_console(page, SimpleNamespace(url=proxy.url, key=server.key), f"{box.id}/files")
+    expect(page.locator(".listing")).to_contain_text("empty")
+    page.evaluate("window.tenSeconds = 100")
+    # A look that began before that still has its long limit.
+    page.wait_for_event("request", lambda request: request.url.endswith(box.id))
+    trap = proxy.hold(b"/metrics", reply_bytes=0)
+    expect(page.get_by_role("status")).to_contain_text("slow to answer")
+    page.evaluate("delete window.tenSeconds")
+    trap.release()
+    expect(page.get_by_role("status")).to_have_count(0)
+
+    trap = proxy.hold(b"/fork", reply_bytes=0)
+    press(page, "Fork")
+    page.get_by_label("Name").fill("not a name")
+    page.keyboard.press("Enter")
+    press(page, "Cancel")
+    trap.release()
+    expect(page.locator(".toast")).to_contain_text("name is 1 to")
 
 
 def test_services_show_their_state_and_output_and_restart(page, visit, server):

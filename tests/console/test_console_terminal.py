@@ -75,9 +75,25 @@ def test_a_resize_keeps_earlier_lines(page, screen):
 def test_long_output_keeps_its_end_in_order(page, screen):
     run(page, "seq 30000; echo over$?")
     expect(screen.get_by_text("over0")).to_be_in_viewport()
-    lines = screen.text_content().split("\n")
-    end = lines.index("over0")
-    assert lines[end - 2000 : end] == [str(number) for number in range(28001, 30001)]
+    expect(screen).to_contain_text("\n".join(map(str, range(28001, 30001))) + "\nover0")
+    expect(screen.get_by_text("over0")).to_be_in_viewport()
+
+
+def test_of_a_flood_only_the_screen_and_the_last_rows_are_painted(page, visit):
+    visit("mounts")
+    painted = page.evaluate("""async () => {
+      const { terminalScreen } = await import("./console/screen.js");
+      const { view, show } = terminalScreen(document.createElement("textarea"));
+      document.body.append(view);
+      const rows = (count, text) => Array(count).fill([{ text, width: 1 }]);
+      for (const text of "abc") {
+        const [scrolled, wrapped] = [rows(500, text), []];
+        show({ scrolled, rows: rows(2, text), wrapped, replaces_scrolled: true });
+      }
+      return [...view.querySelectorAll(".terminal-row")].map((row) => row.textContent);
+    }""")
+    assert painted == ["c\n"] * 2
+    expect(page.locator(".terminal-row")).to_have_text(["c"] * 502)
 
 
 def test_copying_pasting_and_typing_after_a_selection(page, screen):

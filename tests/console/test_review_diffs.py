@@ -46,6 +46,15 @@ def test_noise_and_crowded_folders_are_folded_and_paths_are_filtered(page, step,
     assert names(box) == [".git", "src"]
 
 
+def test_a_folder_among_the_noise_offers_no_undo_that_would_take_source(step):
+    caches = "{src,lib}/__pycache__"
+    entry = step("mkdir src lib", f"mkdir {caches}; touch {caches}/{{1..15}}.pyc src/main.py")
+    folders = opened(entry.locator(".fold").first).locator(".fold")
+    expect(folders.locator("summary")).to_have_text(
+        ["folderlib/15 pathsUndo", "foldersrc/15 paths"]
+    )
+
+
 def test_the_filter_finds_a_path_past_those_that_were_loaded(step):
     entry = step("mkdir many", "seq -f many/%g 5100 | xargs touch; touch zebra")
     expect(entry).to_contain_text("Only the first 5,000 paths are listed.")

@@ -105,9 +105,40 @@ def test_a_running_command_shows_its_output_and_changes_and_can_be_stopped(page,
     assert not is_running(box, "sleep")
 
 
+def test_a_command_that_keeps_making_files_leaves_the_reader_alone(page, visit, box):
+    command = box.start("while read name text; do echo $text | tee $name; done", stdin=True)
+    command.send("a first\n")
+    visit("timeline")
+    running = entry(page, "while")
+    expect(running.locator(".plus td")).to_have_text(["+first"])
+    stop = running.get_by_role("button", name="Stop").element_handle()
+    place = stop.bounding_box()["y"]
+    command.send("b second\n")
+    expect(running.locator(".plus td")).to_have_text(["+first", "+second"])
+
+    change(running, "a").locator("summary").focus()
+    command.send("a third\nc fourth\n")
+    expect(running.locator(".badges")).to_contain_text("3 changes")
+    expect(running.locator(".output")).to_contain_text("fourth")
+    expect(running.locator(".plus td")).to_have_text(["+first", "+second"])
+    press(running, "Refresh")
+    expect(running.locator(".plus td")).to_have_text(["+third", "+second", "+fourth"])
+    page.evaluate("scrollTo(0, 0)")
+    assert stop.bounding_box()["y"] == place
+
+
+def test_control_characters_in_output_and_names_are_spelled_out(page, visit, box):
+    box.run(r"printf '1%%\b\b99%%\a \0ab \342\200\256x\n'; touch ' a  b' $'tag\363\240\201\201'")
+    visit("timeline")
+    expect(page.locator(".output")).to_have_text(r"99% \u0000ab \u202ex")
+    expect(paths(page)).to_have_count(2)
+    assert paths(page).all_inner_texts() == [" a  b", r"tag\u{e0041}"]
+
+
 def test_long_output_keeps_its_end(page, visit, box):
     visit("timeline")
     run(page, r"seq 900000; printf '1%%\r\033[32m100%%\033[0m\n'; echo the end >&2")
+    expect(page.locator("li.command .badges")).to_contain_text("exit 0")
     output = page.locator(".output")
     expect(output).to_contain_text("the end")
     assert {"900000", "100%"} < set(output.text_content().split("\n")[-2000:])
@@ -152,7 +183,7 @@ def test_a_long_log_is_read_a_page_at_a_time(page, server):
         assert proxy.count(b"/log?") == proxy.count(b"/log?limit=51&max_changes=0")
 
 
-def test_an_entry_names_the_hosts_contacted_and_refused(page, start_server, tmp_path):
+def test_an_entry_and_the_network_page_name_the_hosts(page, start_server, tmp_path):
     with contextlib.ExitStack() as cleanup:
         server = Internet(tmp_path, cleanup).start_sandbank(start_server)
         cleanup.callback(server.stop)
@@ -164,3 +195,10 @@ def test_an_entry_names_the_hosts_contacted_and_refused(page, start_server, tmp_
         expect(curl.locator(".badge")).to_contain_text(["1 host", "1 refused"])
         hosts = opened(curl).locator(".hosts")
         expect(hosts).to_have_text(["Contacted: pypi.test", "Refused: npm.test"])
+
+        page.get_by_role("link", name="Network").click()
+        contacted, refused, rules = (page.locator(".section").nth(index) for index in range(3))
+        expect(contacted.locator("code")).to_have_text(["pypi.test"])
+        expect(refused.locator("code")).to_have_text(["npm.test"])
+        expect(refused).to_contain_text("allow list")
+        expect(rules).to_contain_text("Allowed: pypi.test")

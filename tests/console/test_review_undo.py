@@ -32,24 +32,26 @@ def test_undoing_a_file_or_a_step_keeps_later_edits(page, visit, box):
     assert names(box) == ["list", "other"]
 
 
-@pytest.mark.parametrize(
-    ("option", "text"),
-    [
-        ("Keep ours", "3\n"),
-        ("Take theirs", "1\n"),
-        ("Keep both", "<<<<<<< ours\n3\n=======\n1\n>>>>>>> theirs\n"),
-    ],
-)
-def test_a_conflict_is_shown_with_its_choices(page, visit, box, option, text):
-    for script in ["echo 1 >value", "echo 2 >value; touch extra", "echo 3 >value"]:
-        box.run(script)
+def test_a_conflict_is_shown_with_its_choices(page, visit, box):
+    choices = {
+        "ours": ("Keep ours", "3\n"),
+        "theirs": ("Take theirs", "1\n"),
+        "both": ("Keep both", "<<<<<<< ours\n3\n=======\n1\n>>>>>>> theirs\n"),
+    }
+    box.run("echo 1 | tee ours theirs both")
+    for name in choices:
+        box.run(f"echo 2 >{name}; touch {name}.extra")
+    box.run("echo 3 | tee ours theirs both")
     visit("timeline")
-    press(entry(page, "echo 2"), "Undo this step")
-    expect(page.get_by_role("dialog").locator("li")).to_have_text(["value"])
-    assert (box.files.read("value"), names(box)) == ("3\n", ["extra", "value"])
-    choose(page, "Conflict in 1 path", option)
-    expect(page.locator(".toast")).to_contain_text("Conflicts settled: value")
-    assert (box.files.read("value"), names(box)) == (text, ["value"])
+    for name, (option, text) in choices.items():
+        press(entry(page, f"echo 2 >{name}"), "Undo this step")
+        expect(page.get_by_role("dialog").locator("li")).to_have_text([name])
+        assert box.files.read(name) == "3\n" and f"{name}.extra" in names(box)
+        choose(page, "Conflict in 1 path", option)
+        expect(page.locator(".toast").last).to_contain_text(f"Conflicts settled: {name}")
+        assert box.files.read(name) == text and f"{name}.extra" not in names(box)
+        press(page.locator(".toast"), "Dismiss")
+        expect(entry(page, f"Undid echo 2 >{name}")).to_have_count(1)
 
 
 def test_busy_files_name_their_process_which_can_be_stopped(page, visit, box):

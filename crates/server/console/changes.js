@@ -1,8 +1,9 @@
 // A list of changed paths. Source comes first, and noise and crowded folders are folded.
 
 import { difference } from "./diff.js";
-import { button, fill, h, hint, later, problem } from "./dom.js";
+import { button, fill, h, hint, problem } from "./dom.js";
 import { counted } from "./format.js";
+import { later } from "./loading.js";
 import { paged } from "./paged.js";
 import { short, some } from "./words.js";
 
@@ -71,12 +72,15 @@ export function changes({ id, from, to, load, actions, none = "No file changed."
 
   function fold(label, name, items, path) {
     const count = h("span.hint", counted(items.length, "path"));
-    // An action takes the whole folder, and a filter may be hiding some of it.
+    // An action takes the whole folder, so it must hide no source: by a filter, or as a fold of noise.
+    const hidesSource = () =>
+      filter.value ||
+      (items[0].noise && found.items.some((one) => !one.noise && one.path.startsWith(`${path}/`)));
     const line = [
       h("span.kind", label),
       h("code", name),
       count,
-      path && !filter.value && h(".links", buttons(path)),
+      path && !hidesSource() && h(".links", buttons(path)),
     ];
     return expandable(".fold", line, () => h(".folded", rows(withoutImplied(items))));
   }

@@ -2,9 +2,10 @@
 
 import { get, head, route } from "./api.js";
 import { IMAGE, sides } from "./compared.js";
-import { button, fill, h, hint, later } from "./dom.js";
+import { button, fill, h, hint } from "./dom.js";
 import { counted, shown, size } from "./format.js";
 import { lineEnds, parse, table } from "./lines.js";
+import { later } from "./loading.js";
 import { isPicture, picture, preview } from "./preview.js";
 
 const PATCH_BYTES = 2 ** 20;

@@ -1,8 +1,9 @@
 // What takes room on the server's disk, as far as this key may see it.
 
 import { get } from "./api.js";
-import { fill, follow, h, hint, section } from "./dom.js";
+import { fill, h, hint, section } from "./dom.js";
 import { nameOf, shown, size } from "./format.js";
+import { follow } from "./loading.js";
 
 const MOST = 100;
 const TOTALS = {

@@ -1,18 +1,17 @@
 // One entry of a timeline: a line that says what it was, and below it all that it did.
 
-import { get, post, route } from "./api.js";
+import { get, route } from "./api.js";
 import { changes } from "./changes.js";
 import { IMAGE, compared, mountsOf, present } from "./compared.js";
-import { button, h, hint, later } from "./dom.js";
+import { button, fill, h, hint } from "./dom.js";
 import { fork, sandboxLink } from "./fork.js";
 import { counted, shown, when } from "./format.js";
+import { later } from "./loading.js";
 import { sidesOf } from "./log.js";
 import { output } from "./output.js";
+import { stop } from "./stop.js";
 import { restore, undo } from "./undo.js";
 import { some, title, uncovered } from "./words.js";
-
-/** A run of code is logged as a command, but has no process or kept output of its own. */
-const isProcess = ({ command }) => command && !command.language;
 
 function outcome({ command, running }) {
   if (running) return h("span.badge.running", "running");
@@ -31,18 +30,18 @@ function outcome({ command, running }) {
 
 function badges(entry, isUndone) {
   const { change_count, contacted, refused, gap } = entry;
-  return h(
-    "span.badges",
+  return [
     isUndone && h("span.badge.paused", "undone"),
     gap && h("span.badge.failed", "not recorded"),
     contacted?.length > 0 && h("span.badge", counted(contacted.length, "host")),
     refused?.length > 0 && h("span.badge.failed", `${refused.length} refused`),
     change_count > 0 && h("span.badge.changed", counted(change_count, "change")),
     outcome(entry),
-  );
+  ];
 }
 
-function files(entry, { id, path, refresh }) {
+/** `again` lists them anew. */
+function files(entry, { id, path, refresh }, again) {
   const { kind, before, gap, change_count } = entry;
   if (kind === "snapshot" || kind === "origin") return null;
   if (gap) return h("p.warning", `Its changes were not recorded: ${shown(gap.message)}`);
@@ -58,13 +57,20 @@ function files(entry, { id, path, refresh }) {
     return { items: step.changes, more: step.change_count > step.changes.length };
   }
 
+  /** The list of a step that goes on is ahead of any snapshot, which would lack its newest files. */
+  const ownUpTo = (to) => async (most) => {
+    const [mine, all] = await Promise.all([own(most), compared(before, to)(most)]);
+    const paths = new Set(mine.items.map((one) => one.path));
+    return { items: all.items.filter((one) => paths.has(one.path)), more: all.more };
+  };
+
   return later(async () => {
     const now = entry.after ? null : await present(id);
     const [from, to, isStep] = [before, now?.id ?? entry.after, kind !== "untracked"];
     const actions = isStep
       ? !entry.running && { Undo: (file) => undo(id, entry.id, file).then(refresh) }
       : from !== IMAGE && { Restore: (file) => restore(id, from, file).then(refresh) };
-    const load = isStep && !path ? own : compared(from, to, path);
+    const load = !isStep || path ? compared(from, to, path) : now ? ownUpTo(to) : own;
     return [
       changes({ id, from, to, load, actions }),
       !isStep && now && uncovered(mountsOf(now)),
@@ -72,6 +78,7 @@ function files(entry, { id, path, refresh }) {
         now &&
         !entry.running &&
         hint("Its end was not recorded, so its diffs go up to now."),
+      now && h(".actions", hint(`As of ${when(Date.now())}`), button("Refresh", again, ".quiet")),
     ];
   });
 }
@@ -96,13 +103,11 @@ function buttons(entry, isUndone, { id, path, refresh }) {
   const { before, after } = sidesOf(entry);
   const act = (label, action, style = ".quiet") =>
     button(label, () => action().then(refresh), style);
-  const stop = () => post(route("sandboxes", id, "commands", entry.id, "signal"));
   const back = (side, snapshot) =>
     act(`Restore ${path ? "it " : ""}to ${side}`, () => restore(id, snapshot, path));
   const canUndo = entry.change_count > 0 && !entry.running && !entry.gap && !isUndone && !path;
   return h(
     ".actions",
-    entry.running && isProcess(entry) && act("Stop", stop, ".bad"),
     canUndo && act("Undo this step", () => undo(id, entry.id), ""),
     before && before !== after && before !== IMAGE && back("before", before),
     after && [back("here", after), button("Fork from here", () => fork(id, after), ".quiet")],
@@ -110,22 +115,46 @@ function buttons(entry, isUndone, { id, path, refresh }) {
   );
 }
 
-/** `page` is what the entries of one timeline share. */
+/**
+ * `page` is what the entries of one timeline share. A running entry changes all the time, so the
+ * item's `update` takes in its latest state, and leaves alone what is being read or pressed.
+ */
 export function entryItem(entry, isUndone, page) {
-  const { at_ms } = entry;
+  const { at_ms, command, running } = entry;
   const time = h("time", at_ms && when(at_ms));
   if (at_ms) time.title = new Date(at_ms).toLocaleString();
   const name = h("span.title", title(entry, page.entries, sandboxLink));
-  const details = h("details", h("summary", name, badges(entry, isUndone), time));
+  const [marks, changed, notes] = [h("span.badges", badges(entry, isUndone)), h(""), h(".remarks")];
+  const details = h("details", h("summary", name, marks, time));
+  let listed;
+
+  function list() {
+    listed = entry.change_count;
+    fill(changed, files(entry, page, list));
+  }
+
+  function update(latest) {
+    entry = latest;
+    fill(marks, badges(entry, isUndone));
+    fill(notes, remarks(entry));
+    const isRead = changed.querySelector(".review:is(:hover, :focus-within)");
+    if (changed.isConnected && listed !== entry.change_count && !isRead) list();
+  }
+
   details.ontoggle = () => {
     page.opened.set(entry.id, details.open);
     details.querySelector(".entry")?.remove();
     if (!details.open) return;
-    const printed = isProcess(entry) && !page.path && output(page.id, entry, page.signal);
-    details.append(
-      h(".entry", printed, files(entry, page), remarks(entry), buttons(entry, isUndone, page)),
-    );
+    const end = () => stop(page.id, entry).then(page.refresh);
+    // It comes first, or growing output would push it from under the pointer.
+    const stopper = running && command && h(".actions", button("Stop", end, ".bad"));
+    // A run of code is logged as a command, but its output is not kept.
+    const printed =
+      command && !command.language && !page.path && output(page.id, entry, page.signal);
+    list();
+    fill(notes, remarks(entry));
+    details.append(h(".entry", stopper, printed, changed, notes, buttons(entry, isUndone, page)));
   };
   details.open = page.opened.get(entry.id) ?? false;
-  return h(`li.${entry.kind}${isUndone ? ".undone" : ""}`, details);
+  return h(`li.${entry.kind}${isUndone ? ".undone" : ""}`, { update }, details);
 }

@@ -3,8 +3,9 @@
 import { get } from "./api.js";
 import { changes } from "./changes.js";
 import { compared, mountsOf, present } from "./compared.js";
-import { button, empty, fill, follow, h, hint, later } from "./dom.js";
+import { button, empty, fill, h, hint } from "./dom.js";
 import { nameOf, when } from "./format.js";
+import { follow, later } from "./loading.js";
 import { badge } from "./sandboxes.js";
 import { merge } from "./undo.js";
 import { uncovered } from "./words.js";

@@ -1,11 +1,11 @@
 // The file browser. Only the rows in view exist, so a folder's size costs little.
 
 import { get, route } from "./api.js";
-import { button, empty, fill, h, hint, later, problem, reconcile } from "./dom.js";
-import { downloadFile, downloadFolder } from "./downloads.js";
+import { button, empty, fill, h, hint, problem, reconcile } from "./dom.js";
+import { downloadFolder } from "./downloads.js";
 import { counted, join, shown, size, when } from "./format.js";
 import { mirror, MOST_ENTRIES } from "./mirror.js";
-import { preview } from "./preview.js";
+import { filePane } from "./pane.js";
 import { uploader } from "./uploads.js";
 
 const ROW_PIXELS = 32;
@@ -20,20 +20,12 @@ export function filesTab(id, signal, query) {
   const viewport = h(".viewport", { tabIndex: 0, ariaLabel: "Files" }, track, note);
   const pane = h(".card.pane", empty("No file chosen", hint("Choose one to see it here.")));
   const filter = h("input", { type: "search", placeholder: "Filter", ariaLabel: "Filter" });
-  let [sorted, chosen] = [[], undefined];
+  let [sorted, chosen, failure] = [[], undefined, undefined];
 
   function show(entry) {
+    if (entry.path !== chosen?.path) fill(pane, filePane(id, entry));
     chosen = entry;
-    const save = () => downloadFile(owner, entry.path);
-    const facts = hint(`${size(entry.size)} · ${shown(entry.owner)} · ${entry.mode.toString(8)}`);
-    const past = `#/${id}/timeline?${new URLSearchParams({ path: entry.path })}`;
-    const actions = h(".actions", h("a", { href: past }, "History"), button("Download", save));
-    const top = h(".bar", h("", h("h2", shown(entry.name)), facts), actions);
-    fill(
-      pane,
-      top,
-      later(() => preview(owner, entry.path)),
-    );
+    pane.firstChild.update(entry);
   }
 
   /** Follows the chosen file. It stays chosen while it is gone, as an editor may put it back. */
@@ -60,38 +52,40 @@ export function filesTab(id, signal, query) {
     if (pane.offsetTop > listing.offsetTop) pane.scrollIntoView();
   }
 
-  function row(entry) {
-    const isFolder = entry.kind === "directory";
-    const name = h(
-      "span.name",
-      shown(entry.name),
-      entry.symlink_target && h("span.hint", ` → ${shown(entry.symlink_target)}`),
+  /** A file that is being written must keep its row, or a click on it would be lost. */
+  function row({ name, kind }) {
+    const [label, bytes, time] = [h("span.name"), h("span.hint"), h("span.hint")];
+    let known;
+    function update(entry) {
+      if (entry === known) return;
+      const { symlink_target } = (known = entry);
+      fill(label, shown(name), symlink_target && h("span.hint", ` → ${shown(symlink_target)}`));
+      fill(bytes, kind !== "directory" && size(entry.size));
+      fill(time, when(entry.modified_ns / 1e6));
+    }
+    const properties = { update, onclick: () => choose(known) };
+    return h(
+      kind === "directory" ? "button.row.folder" : "button.row",
+      properties,
+      label,
+      bytes,
+      time,
     );
-    const properties = {
-      onclick: () => choose(entry),
-      ariaCurrent: entry.name === chosen?.name ? "true" : null,
-    };
-    const cells = [
-      name,
-      h("span.hint", !isFolder && size(entry.size)),
-      h("span.hint", when(entry.modified_ns / 1e6)),
-    ];
-    return h(isFolder ? "button.row.folder" : "button.row", properties, cells);
   }
 
   function paint() {
     const first = Math.max(0, Math.floor(viewport.scrollTop / ROW_PIXELS) - 10);
     const inView = sorted.slice(first, first + Math.ceil(innerHeight / ROW_PIXELS) + 20);
     rows.style.translate = `0 ${first * ROW_PIXELS}px`;
-    reconcile(
-      rows,
-      inView,
-      ({ name, version }) => `${version}/${name}/${name === chosen?.name}`,
-      row,
-    );
+    reconcile(rows, inView, ({ name, kind }) => `${kind}/${name}`, row);
+    inView.forEach((entry, index) => {
+      rows.children[index].update(entry);
+      rows.children[index].ariaCurrent = entry.name === chosen?.name ? "true" : null;
+    });
   }
 
   function update(error) {
+    failure = error;
     fill(banner, error && problem(error));
     const wanted = filter.value.toLowerCase();
     const rank = (entry) => (entry.kind === "directory" ? 0 : 1);
@@ -112,7 +106,7 @@ export function filesTab(id, signal, query) {
   }
 
   viewport.onscroll = paint;
-  filter.oninput = () => update();
+  filter.oninput = () => update(failure);
   mirror(owner, path, entries, update, signal);
 
   const crumbs = h("nav.crumbs", { ariaLabel: "Folder" }, h("a", { href: link("/") }, "/"));

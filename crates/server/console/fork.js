@@ -1,7 +1,8 @@
 // Makes a fork, and names the sandbox that one came from.
 
 import { get, post, route } from "./api.js";
-import { dialog, field, fill, h, hint } from "./dom.js";
+import { dialog } from "./dialog.js";
+import { field, fill, h, hint } from "./dom.js";
 import { nameOf } from "./format.js";
 
 /** With no `snapshot`, of the files as they are now. */

@@ -1,11 +1,32 @@
 // Values as people read them.
 
+const UNSEEN = /[\p{Cc}\p{Bidi_Control}\u200b\u2028\u2029\u2060-\u2064\ufeff\u{e0000}-\u{e007f}]/gu;
+const ESCAPES = /\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\)|[ -/]*[0-~])|\x07/g;
+
 /** Spells out what is invisible or would reorder the text, and bytes that are not UTF-8. */
-export function shown(text) {
-  const escape = (character) => `\\u${character.charCodeAt(0).toString(16).padStart(4, "0")}`;
-  return text
-    .replace(/\0([0-9a-f]{2})/g, "\\x$1")
-    .replace(/[\p{Cc}\u061c\u200b\u200e\u200f\u202a-\u202e\u2066-\u2069]/gu, escape);
+export const shown = (text) => spelled(text.replace(/\0([0-9a-f]{2})/g, "\\x$1"));
+
+function spelled(text) {
+  return text.replace(UNSEEN, (character) => {
+    const digits = character.codePointAt(0).toString(16).padStart(4, "0");
+    return digits.length > 4 ? `\\u{${digits}}` : `\\u${digits}`;
+  });
+}
+
+/** As `shown`, but for a text's own tabs and line breaks. */
+export const legible = (text) => text.replace(/[^\t\n]+/g, shown);
+
+/** A program's output, without colours, and with only the last state of what it redrew. */
+export function plainLines(text) {
+  function last(line) {
+    const kept = [];
+    for (const character of line.split("\r").findLast(Boolean) ?? "") {
+      if (character === "\b") kept.pop();
+      else kept.push(character);
+    }
+    return kept.join("").replace(/[^\t]+/g, spelled);
+  }
+  return text.replace(ESCAPES, "").trimEnd().split("\n").map(last);
 }
 
 export function size(bytes) {

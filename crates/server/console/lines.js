@@ -1,8 +1,8 @@
 // The lines of a text file's diff.
 
 import { h } from "./dom.js";
+import { legible } from "./format.js";
 import { paged } from "./paged.js";
-import { legible } from "./words.js";
 
 const PAGE = 1000;
 const [LONG_LINE, AROUND] = [2000, 200];

@@ -1,8 +1,9 @@
 // A sandbox's buckets, with what each has still to upload, and its volumes and grants.
 
 import { get, post, route } from "./api.js";
-import { button, empty, fill, follow, h, hint } from "./dom.js";
+import { button, empty, fill, h, hint } from "./dom.js";
 import { counted, shown, size } from "./format.js";
+import { follow } from "./loading.js";
 
 export function mountsTab(id, signal) {
   const [owner, list] = [route("sandboxes", id), h("")];

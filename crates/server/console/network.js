@@ -1,8 +1,9 @@
 // Where a sandbox may connect, which hosts it has contacted, and what it was refused.
 
 import { get, route } from "./api.js";
-import { fill, follow, h, hint, section } from "./dom.js";
+import { fill, h, hint, section } from "./dom.js";
 import { counted, shown, when } from "./format.js";
+import { follow } from "./loading.js";
 
 const listed = (hosts) => shown(hosts.join(", ")) || "nothing";
 

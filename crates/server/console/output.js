@@ -2,22 +2,19 @@
 
 import { get, pause, route } from "./api.js";
 import { fill, h, hint, problem } from "./dom.js";
+import { plainLines } from "./format.js";
 
 const MOST_LINES = 2000;
 const EVERY_MS = 1000;
-const ESCAPES = /\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\)|[ -/]*[0-~])/g;
-
-/** Without colours, and with only the last state of a line that a progress bar redrew. */
-function plainLines(text) {
-  const last = (line) => line.split("\r").findLast(Boolean) ?? "";
-  return text.replace(ESCAPES, "").trimEnd().split("\n").map(last);
-}
 
 export function output(id, { command, running }, signal) {
   const [above, screen] = [h(""), h("pre.output", { hidden: true, tabIndex: 0 })];
   const element = h(".printed", above, screen);
 
+  let isDue = true;
+
   function show({ text, omitted }) {
+    isDue = running;
     const lines = plainLines(text);
     const isCut = omitted > 0 || lines.length > MOST_LINES;
     const kept =
@@ -37,6 +34,7 @@ export function output(id, { command, running }, signal) {
   }
 
   function fail(error) {
+    isDue = running || error.code === "unavailable";
     const isForgotten = error.code === "not_found";
     fill(above, isForgotten ? hint("Its output is not kept here.") : problem(error));
   }
@@ -45,7 +43,7 @@ export function output(id, { command, running }, signal) {
     get(route("sandboxes", id, "commands", command.id, "tail"), { signal }).then(show, fail);
   (async () => {
     await read();
-    while (running && !signal.aborted && element.isConnected) {
+    while (isDue && !signal.aborted && element.isConnected) {
       await pause(EVERY_MS, signal);
       if (!document.hidden) await read();
     }

@@ -2,7 +2,7 @@
 
 import { head } from "./api.js";
 import { h, hint } from "./dom.js";
-import { baseName, shown, size } from "./format.js";
+import { baseName, legible, shown, size } from "./format.js";
 
 const TEXT_BYTES = 256 * 1024;
 const PICTURE_BYTES = 20 * 2 ** 20;
@@ -41,5 +41,8 @@ export async function preview(owner, path) {
   const text = await blob.text();
   if (!text) return hint("The file is empty.");
   if (text.includes("\0")) return hint("It is not text.");
-  return [h("pre.text", text), more && hint(`Only the first ${size(TEXT_BYTES)} are shown.`)];
+  return [
+    h("pre.text", legible(text.replaceAll("\r\n", "\n"))),
+    more && hint(`Only the first ${size(TEXT_BYTES)} are shown.`),
+  ];
 }

@@ -1,11 +1,12 @@
 // One sandbox: its heading, and its tabs.
 
 import { get, route } from "./api.js";
-import { dismiss, empty, fill, follow, h, hint, reconcile, sentence } from "./dom.js";
+import { dismiss, empty, fill, h, hint, reconcile, sentence } from "./dom.js";
 import { forksTab } from "./family.js";
 import { filesTab } from "./files.js";
 import { sandboxLink } from "./fork.js";
 import { age, nameOf, shown } from "./format.js";
+import { follow } from "./loading.js";
 import { mountsTab } from "./mounts.js";
 import { networkTab } from "./network.js";
 import { actions, badge, usage } from "./sandboxes.js";
@@ -68,14 +69,11 @@ export function sandboxPage(id, tab, query, leaving) {
     document.title = `${nameOf(sandbox)} · Sandbank`;
     reconcile(heading, [sandbox], (one) => one.state, bar);
     const { name, image, node } = sandbox;
-    const parts = [
-      name && sandbox.id,
-      shown(image),
-      node,
-      `created ${age}`,
-      used?.map((one) => one && one.text),
-    ];
-    fill(facts, parts.flat().filter(Boolean).join(" · "));
+    const lasting = [name && sandbox.id, shown(image), node].filter(Boolean).join(" · ");
+    const readings = [`created ${age}`, ...(used ?? []).map((one) => one && one.text)];
+    // The id stays in place, so that it can be selected.
+    const parts = [`${lasting} · `, readings.filter(Boolean).join(" · ")];
+    reconcile(facts, parts, String, (text) => h("span", text));
     fill(
       warnings,
       sandbox.warnings.map((text) => h("p.warning", sentence(shown(text)))),

@@ -1,9 +1,11 @@
 // The list of sandboxes, and what can be done to one.
 
 import { get, post, request, route } from "./api.js";
-import { button, dialog, empty, field, fill, follow, h, hint, reconcile } from "./dom.js";
+import { dialog } from "./dialog.js";
+import { button, empty, field, fill, h, hint, reconcile } from "./dom.js";
 import { fork } from "./fork.js";
 import { age, counted, nameOf, shown, size } from "./format.js";
+import { follow } from "./loading.js";
 
 const PAGE = 50;
 

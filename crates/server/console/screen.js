@@ -3,6 +3,7 @@
 import { fill, h } from "./dom.js";
 
 const KEPT_ROWS = 5000;
+const [FLOOD_ROWS, LULL_MS] = [200, 200];
 const MOST_CELLS = 1000;
 const BASIC =
   "#3b4248 #f0776c #7ec98f #e9bd68 #6cb0f0 #c792ea #5cc8d4 #d5dadd #7d878e #ff9c93 #a2e6b1 #ffd98f #9ccbfa #dfb7f7 #8fe3ec #ffffff".split(
@@ -37,6 +38,7 @@ export function terminalScreen(cursor) {
   const [past, present, probe] = [h(""), h(""), h("span.probe", "0".repeat(100))];
   const view = h(".terminal", { tabIndex: -1 }, probe, past, h(".screen", present, cursor));
   const scrollToEnd = () => (view.scrollTop = view.scrollHeight);
+  const isAtEnd = () => view.scrollTop + view.clientHeight >= view.scrollHeight - 30;
 
   function measure() {
     const cell = probe.getBoundingClientRect();
@@ -56,20 +58,35 @@ export function terminalScreen(cursor) {
     else present.append(painted);
   }
 
+  /** Rows that have scrolled off the screen, and are not painted yet. */
+  let [waiting, replacesPast, lull] = [[], false, undefined];
+
+  function paintPast() {
+    const follows = isAtEnd() || replacesPast;
+    if (replacesPast) fill(past);
+    past.append(...waiting.map(paint));
+    for (let extra = past.children.length - KEPT_ROWS; extra > 0; extra--) past.firstChild.remove();
+    [waiting, replacesPast] = [[], false];
+    if (follows) scrollToEnd();
+  }
+
   function show(screen) {
-    const isAtEnd = view.scrollTop + view.clientHeight >= view.scrollHeight - 30;
+    const wasAtEnd = isAtEnd();
     const wrapped = new Set(screen.wrapped);
     const all = [...screen.scrolled, ...screen.rows];
     const rows = all.map((spans, index) => ({ spans, wraps: wrapped.has(index) }));
-    if (screen.replaces_scrolled) fill(past);
-    past.append(...rows.splice(0, screen.scrolled.length).map(paint));
-    for (let extra = past.children.length - KEPT_ROWS; extra > 0; extra--) past.firstChild.remove();
+    if (screen.replaces_scrolled) [waiting, replacesPast] = [[], true];
+    waiting = [...waiting, ...rows.splice(0, screen.scrolled.length)].slice(-KEPT_ROWS);
+    // To paint all of a flood would leave the screen, and the effect of Ctrl+C, seconds behind.
+    clearTimeout(lull);
+    if (screen.scrolled.length > FLOOD_ROWS) lull = setTimeout(paintPast, LULL_MS);
+    else paintPast();
     rows.forEach(update);
     while (present.children.length > rows.length) present.lastChild.remove();
     cursor.classList.toggle("unseen", !screen.cursor);
     const [column, row] = screen.cursor ?? [0, 0];
     cursor.style.translate = `${column}ch calc(${row} * var(--line))`;
-    if (isAtEnd || screen.replaces_scrolled) scrollToEnd();
+    if (wasAtEnd || screen.replaces_scrolled) scrollToEnd();
   }
 
   view.oncopy = (event) => {

@@ -1,8 +1,9 @@
 // The programs that a sandbox keeps running.
 
 import { get, post, route } from "./api.js";
-import { button, empty, fill, follow, h, hint, problem, reconcile } from "./dom.js";
-import { counted, shown, when } from "./format.js";
+import { button, empty, fill, h, hint, problem, reconcile } from "./dom.js";
+import { counted, plainLines, shown, when } from "./format.js";
+import { follow } from "./loading.js";
 
 const TONES = { ready: ".running", starting: ".paused", restarting: ".failed" };
 
@@ -23,7 +24,7 @@ export function servicesTab(id, signal) {
       ".card.section",
       h(".bar", title, h(".actions", badge, button(isStopped ? "Start all" : "Restart", start))),
       hint(facts.filter(Boolean).join(" · ")),
-      error && problem({ message: shown(error) }),
+      error && problem({ message: error }),
       h(".tail", h("pre.text")),
     );
   }
@@ -32,7 +33,7 @@ export function servicesTab(id, signal) {
     // Output comes all the time, and must not take a button from under the pointer.
     reconcile(list, services, (one) => JSON.stringify({ ...one, output: null }), card);
     list.querySelectorAll("pre").forEach((pre, index) => {
-      const text = services[index].output.replace(/\x1b\[[0-9;?]*[A-Za-z]/g, "");
+      const text = plainLines(services[index].output).join("\n");
       if (pre.textContent !== text) fill(pre, text);
     });
     const advice = hint("A sandbox gets them when it is made, from its options or its template.");

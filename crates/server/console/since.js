@@ -3,8 +3,9 @@
 import { get, route } from "./api.js";
 import { changes } from "./changes.js";
 import { IMAGE, compared, mountsOf, present } from "./compared.js";
-import { button, fill, h, later } from "./dom.js";
+import { button, fill, h } from "./dom.js";
 import { shown, when } from "./format.js";
+import { later } from "./loading.js";
 import { restore } from "./undo.js";
 import { title, uncovered } from "./words.js";
 

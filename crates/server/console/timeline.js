@@ -1,9 +1,10 @@
 // What was done in a sandbox, newest first. With a path, it is that file's own history.
 
 import { request, route } from "./api.js";
-import { button, empty, fill, follow, h, hint, reconcile } from "./dom.js";
+import { button, empty, fill, h, hint, reconcile } from "./dom.js";
 import { entryItem } from "./entry.js";
 import { shown } from "./format.js";
+import { follow } from "./loading.js";
 import { openLog } from "./log.js";
 import { toolbar } from "./toolbar.js";
 
@@ -41,12 +42,12 @@ export function timelineTab(id, signal, query) {
     const first = [...busy.slice(0, OPEN_AT_FIRST), ...entries.filter((one) => one.running)];
     for (const { id } of first) if (!page.opened.has(id)) page.opened.set(id, true);
     const undone = undoneAmong(entries);
-    // A running step gains overlaps all the time, which must not close what is being read.
-    const version = ({ id, running, change_count, contacted, refused, kind, after }) => {
+    const version = ({ id, running, kind, after }) => {
       const untrackedSince = kind === "untracked" && !after && entries[1]?.id;
-      return [id, running, change_count, contacted, refused, undone.has(id), untrackedSince].join();
+      return [id, running, undone.has(id), untrackedSince].join();
     };
     reconcile(list, entries, version, (entry) => entryItem(entry, undone.has(entry.id), page));
+    entries.forEach((entry, index) => entry.running && list.children[index].update(entry));
     fill(notice, !isTracked && untracked());
     const none = path
       ? empty("No recorded step changed it")

@@ -1,7 +1,8 @@
 // Adds steps to a timeline: runs a command, or takes a snapshot.
 
 import { post, route } from "./api.js";
-import { button, dialog, field, h } from "./dom.js";
+import { dialog } from "./dialog.js";
+import { button, field, h } from "./dom.js";
 
 const MOST_ROWS = 12;
 const SOON_MS = 400;

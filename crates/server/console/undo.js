@@ -3,22 +3,13 @@
 import { post, route } from "./api.js";
 import { changes } from "./changes.js";
 import { compared, mountsOf, present } from "./compared.js";
-import { button, dialog, h, hint, later, sentence, toast } from "./dom.js";
+import { choose, dialog } from "./dialog.js";
+import { button, h, hint, sentence, toast } from "./dom.js";
 import { counted, nameOf, shown } from "./format.js";
+import { later } from "./loading.js";
 import { short, some, uncovered } from "./words.js";
 
 const MOST_CONFLICTS = 100;
-
-/** Resolves to the value of the chosen option, or to undefined. */
-function choose(title, content, options) {
-  const option = ([value, label, detail], index) =>
-    h(
-      "label.choice",
-      h("input", { type: "radio", name: "choice", value, checked: index === 0 }),
-      h("span", label, h("small", detail)),
-    );
-  return dialog(title, [content, options.map(option)], "Continue", ({ choice }) => choice);
-}
 
 async function settleConflict({ paths }, isUndo) {
   const cause = isUndo ? "Later work changed the same things" : "Both changed the same things";

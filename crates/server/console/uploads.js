@@ -1,7 +1,8 @@
 // Uploads, from a drop or a picker. They go on, and are shown, on every page of the console.
 
 import { failure, key, post, url } from "./api.js";
-import { button, dialog, dismiss, fill, h, toast } from "./dom.js";
+import { dialog } from "./dialog.js";
+import { button, dismiss, fill, h, toast } from "./dom.js";
 import { counted, join, shown, size } from "./format.js";
 
 /** Yields each file and folder below a dropped entry. A folder has no `file`. */

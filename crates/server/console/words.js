@@ -1,7 +1,7 @@
 // Steps and paths, in words.
 
 import { h, hint } from "./dom.js";
-import { shown } from "./format.js";
+import { legible, shown } from "./format.js";
 
 const MOST_NAMES = 5;
 const SCRIPT_LENGTH = 20_000;
@@ -25,10 +25,6 @@ export function some(names, most = MOST_NAMES) {
   const first = names.slice(0, most).map(short).join(", ");
   return rest > 0 ? `${first} and ${rest.toLocaleString()} more` : first;
 }
-
-/** As `shown`, but for a text's own tabs and line breaks. */
-export const legible = (text) =>
-  text.replace(/[^\t\n]+/g, (part) => shown(part).replaceAll("\ufeff", "\\ufeff"));
 
 export const uncovered = (mounts) =>
   mounts?.length > 0 &&

@@ -19,13 +19,14 @@ macro_rules! files {
 
 pub fn router() -> Routes {
     let files = files!(
-        "api.js" "disk.js" "dom.js" "downloads.js" "files.js" "format.js" "icon.svg" "keyboard.js"
-        "main.js" "mirror.js" "mounts.js" "network.js" "preview.js" "sandbox.js" "sandboxes.js"
-        "screen.js" "services.js" "socket.js" "style.css" "terminal.js" "uploads.js"
+        "api.js" "dialog.js" "disk.js" "dom.js" "downloads.js" "files.js" "format.js" "icon.svg"
+        "keyboard.js" "loading.js" "main.js" "mirror.js" "mounts.js" "network.js" "pane.js"
+        "preview.js" "sandbox.js" "sandboxes.js" "screen.js" "services.js" "socket.js" "style.css"
+        "terminal.js" "uploads.js"
         // Reviewing.
         "changes.js" "compared.js" "diff.js" "entry.js" "family.js" "fork.js" "lines.js" "log.js"
-        "output.js" "paged.js" "review.css" "since.js" "timeline.js" "toolbar.js" "undo.js"
-        "words.js"
+        "output.js" "paged.js" "review.css" "since.js" "stop.js" "timeline.js" "toolbar.js"
+        "undo.js" "words.js"
     );
     let all = files.into_iter().chain([("/", include_str!("../console/index.html"))]);
     all.fold(Routes::new(), |router, (path, text)| {
