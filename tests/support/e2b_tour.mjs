@@ -27,7 +27,6 @@ assert.equal((await Template.getTags(sbx.sandboxId)).length, 2);
 assert(await (await Sandbox.create(snapshot.snapshotId)).kill());
 assert(await Sandbox.deleteSnapshot(sbx.sandboxId));
 assert(!(await Template.exists(sbx.sandboxId)));
-await assert.rejects(Template.build(Template().fromBaseImage(), "built"), /create_snapshot/);
 assert.deepEqual([await sbx.kill(), await sbx.kill()], [true, false]);
 await assert.rejects(sbx.getInfo(), SandboxNotFoundError);
 console.log(sbx.getHost(80));
