@@ -6,7 +6,7 @@
 //!
 //! Modules import only from the layers before theirs:
 //!
-//! 1. `record`, `settings`, `room` and `state`: what is stored, and where.
+//! 1. `record`, `settings`, `room` and `state`: what is stored, and where. `tasks` spawns work.
 //! 2. `machine`: one guest and its processes.
 //! 3. `services`: what the server has one of.
 //! 4. `files`, `commands`, `code`, `daemons`, `history`, `mounts`, `network`, `secrets` and
@@ -40,6 +40,7 @@ mod services;
 mod settings;
 mod spares;
 mod state;
+mod tasks;
 mod tenant;
 mod volumes;
 
@@ -81,8 +82,11 @@ pub use settings::{
     BucketSettings, Node, Profile, Secrets, Settings, check_quota, looks_like_credential,
 };
 pub use state::write_private;
+pub use tasks::detached;
 pub use tenant::Owner;
 pub use tokio_util::sync::CancellationToken as Cancel;
+
+use tasks::blocking;
 
 /// What this machine allows, found by starting a throwaway sandbox under `data_dir`.
 pub fn examine(data_dir: &Path) -> Vec<Check> {
@@ -95,17 +99,6 @@ impl<T: Stream<Item = Result<Bytes>> + Send + Unpin> Source for T {}
 
 /// Values on their way out of a sandbox. Dropping it stops the work behind it.
 pub type Outflow<T> = BoxStream<'static, Result<T>>;
-
-/// Starts `work` on the blocking pool at once, and gives a future of its result.
-fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> impl Future<Output = Result<T>> {
-    joined(tokio::task::spawn_blocking(work))
-}
-
-async fn joined<T>(task: tokio::task::JoinHandle<Result<T>>) -> Result<T> {
-    task.await.unwrap_or_else(|error| Err(Error::internal(format!("a task failed: {error}"))))
-}
 
 /// `work`'s result, unless `cancel` comes first. Only for work that is safe to drop.
 async fn unless_cancelled<T>(cancel: &Cancel, work: impl Future<Output = Result<T>>) -> Result<T> {

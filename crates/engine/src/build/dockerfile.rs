@@ -17,7 +17,7 @@ use crate::engine::{Engine, built_image};
 use crate::operations::Operation;
 use crate::services::{BUILT_SIZE, HOST_IMAGE, check_name, without_latest};
 use crate::settings::{check_environment, check_limits};
-use crate::{Outflow, joined};
+use crate::{Outflow, detached};
 
 const QUEUED_EVENTS: usize = 16;
 /// Of an instruction, an error shows this much.
@@ -147,7 +147,7 @@ impl Engine {
         let (sender, events) = mpsc::channel(QUEUED_EVENTS);
         let (engine, cancel) = (self.clone(), operation.cancel.clone());
         let stop_on_drop = cancel.clone().drop_guard();
-        let outcome = tokio::spawn(async move {
+        let outcome = detached(async move {
             let BuildImage { network, limits, no_cache, secrets, .. } = request.clone();
             let options = BuildOptions { network, limits, no_cache, secrets };
             let mut builder = engine.builder(options, sender, cancel);
@@ -162,7 +162,7 @@ impl Engine {
         });
         let last = futures_util::stream::once(async move {
             let _stop_on_drop = stop_on_drop;
-            match joined(outcome).await {
+            match outcome.await {
                 Ok(image) => BuildEvent::Done { image },
                 Err(error) => BuildEvent::Failed { error },
             }

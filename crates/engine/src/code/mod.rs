@@ -25,7 +25,7 @@ use crate::lender::{Lifecycle, OwnerRef};
 use crate::machine::Machine;
 use crate::record::{Note, Record};
 use crate::settings::{check_environment, check_timeout};
-use crate::{Cancel, joined};
+use crate::{Cancel, detached};
 use context::{Context, Definition, not_found};
 use run::Run;
 
@@ -110,7 +110,7 @@ impl Interpreter {
         };
         tokio::select! {
             biased;
-            outcome = joined(tokio::spawn(run.perform())) => outcome,
+            outcome = detached(run.perform()) => outcome,
             () = async { cancel.cancelled().await; self.standstill().await } => {
                 Err(Error::cancelled().after_changing("the code may have begun to run"))
             }

@@ -8,7 +8,7 @@ use sandbank_api::{Error, Ready, Result, StartCommand};
 use super::daemon::Tail;
 use super::supervisor::Supervisor;
 use crate::commands::{Commands, Ending};
-use crate::{Cancel, joined};
+use crate::{Cancel, detached};
 
 /// A service with no check is ready after this, which is enough for a mistyped command to fail.
 const MOMENT: Duration = Duration::from_millis(200);
@@ -60,7 +60,7 @@ impl Supervisor {
                 request.timeout = Some(self.daemon.ready_timeout().as_secs_f64());
                 let abandoned = Cancel::new();
                 let _waiting = abandoned.clone().drop_guard();
-                joined(tokio::spawn(run(Arc::clone(&self.commands), request, abandoned))).await
+                detached(run(Arc::clone(&self.commands), request, abandoned)).await
             }
         }
     }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::Engine;
-use crate::joined;
+use crate::detached;
 
 /// Anyone may ask, so an answer serves for a while.
 const SUCCESS_LASTS: Duration = Duration::from_secs(30);
@@ -30,12 +30,12 @@ impl Engine {
     pub async fn can_start_sandboxes(self: &Arc<Self>) -> bool {
         let engine = Arc::clone(self);
         // On a task of its own, so that a caller who goes away cannot leave it half done.
-        let asked = joined(tokio::spawn(async move {
+        let asked = detached(async move {
             let (operation, readiness) = (engine.operations.begin(None)?, &engine.readiness);
             let _turn = readiness.trying.lock().await;
             let known = readiness.answer.lock().filter(|(_, until)| Instant::now() < *until);
             if let Some((can_start, _)) = known {
-                return Ok(can_start);
+                return Ok::<_, sandbank_api::Error>(can_start);
             }
             let started = engine.start_spare(true, &operation.cancel).await;
             let can_start = started.is_ok();
@@ -46,7 +46,7 @@ impl Engine {
             let lasts = if can_start { SUCCESS_LASTS } else { FAILURE_LASTS };
             *readiness.answer.lock() = Some((can_start, Instant::now() + lasts));
             Ok(can_start)
-        }));
+        });
         asked.await == Ok(true)
     }
 }

@@ -11,7 +11,7 @@ use super::tip::list_changes;
 use crate::log::{ChangeList, cut};
 use crate::record::{Position, Span, Step};
 use crate::tenant::Viewer;
-use crate::{blocking, joined};
+use crate::{blocking, detached};
 
 impl History {
     /// Oldest first. In a tracked sandbox, the newest page adds up to the files as they are now.
@@ -20,8 +20,7 @@ impl History {
         if request.older_than.is_none() && self.is_tracked() && self.may_be_behind().await? {
             let history = Arc::clone(self);
             // On a task of its own, so that a caller who goes away cannot leave a mount half done.
-            joined(tokio::spawn(async move { history.catch_up(&history.services.stopping).await }))
-                .await?;
+            detached(async move { history.catch_up(&history.services.stopping).await }).await?;
         }
         let history = Arc::clone(self);
         blocking(move || {

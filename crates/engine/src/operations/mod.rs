@@ -15,7 +15,7 @@ use tokio::sync::watch;
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use crate::{Cancel, joined};
+use crate::{Cancel, detached};
 use ended::{Amount, Ended};
 
 /// 32 MiB of results and messages, and room for the JSON around each.
@@ -75,11 +75,11 @@ impl Operations {
     {
         let operation = self.begin(id)?;
         let work = work(operation.cancel.clone());
-        joined(tokio::spawn(async move {
+        detached(async move {
             let outcome = work.await;
             operation.finish(outcome.as_ref());
             outcome
-        }))
+        })
         .await
     }
 

@@ -15,7 +15,7 @@ use crate::machine::Machine;
 use crate::record::Record;
 use crate::services::check_name;
 use crate::settings::{check_settings, check_timeout};
-use crate::{Cancel, blocking, joined};
+use crate::{Cancel, blocking, detached};
 
 impl Lender for Sandbox {
     fn defaults(&self) -> Defaults {
@@ -144,14 +144,14 @@ impl Sandbox {
     pub async fn metrics(self: &Arc<Self>) -> Result<Vec<Metrics>> {
         let sandbox = Arc::clone(self);
         // On a task of its own, so that a caller who goes away cannot leave a mount half done.
-        joined(tokio::spawn(async move {
+        detached(async move {
             let limits = sandbox.record.lock().limits;
             let root = match limits.disk {
                 Some(_) => Some(sandbox.root(&sandbox.services.stopping).await?),
                 None => None,
             };
             blocking(move || sandbox.monitor.sample_now(limits, root.as_deref())).await
-        }))
+        })
         .await
     }
 

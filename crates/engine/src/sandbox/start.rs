@@ -10,7 +10,7 @@ use super::{RootState, Sandbox, gone};
 use crate::machine::Machine;
 use crate::services::mount_root;
 use crate::spares::Spare;
-use crate::{Cancel, blocking, joined};
+use crate::{Cancel, blocking, detached};
 
 impl Sandbox {
     /// The work of a create, up to a running machine. `spare` is the one that it was made with.
@@ -121,7 +121,7 @@ impl Sandbox {
         }
         // On a task of its own, so that a caller who goes away cannot leave it half done.
         let sandbox = Arc::clone(self);
-        joined(tokio::spawn(async move { sandbox.start(&sandbox.services.stopping).await })).await
+        detached(async move { sandbox.start(&sandbox.services.stopping).await }).await
     }
 
     async fn start(self: &Arc<Self>, cancel: &Cancel) -> Result<Arc<Machine>> {

@@ -9,7 +9,7 @@ use super::Sandbox;
 use crate::record::{Clock, Record};
 use crate::settings::check_timeout;
 use crate::state::State;
-use crate::{Cancel, joined};
+use crate::{Cancel, detached};
 
 fn in_ms(duration: Duration) -> u64 {
     duration.as_millis() as u64
@@ -92,9 +92,9 @@ impl Sandbox {
         }
         // On a task of its own, so that a caller who goes away cannot leave it half done.
         let sandbox = Arc::clone(self);
-        joined(tokio::spawn(async move {
+        detached(async move {
             sandbox.set_state(SandboxState::Running, &sandbox.services.stopping).await.map(drop)
-        }))
+        })
         .await
     }
 

@@ -15,7 +15,7 @@ use crate::files::Files;
 use crate::lender::{Defaults, Lender, OwnerRef};
 use crate::machine::{Machine, MachineSlot};
 use crate::services::Services;
-use crate::{blocking, joined};
+use crate::{blocking, detached};
 
 /// By the volume's id.
 #[derive(Default)]
@@ -111,7 +111,7 @@ impl Lender for Keeper {
             match self.slot.current() {
                 Some(machine) => Ok(machine),
                 // On a task of its own, so that a caller who goes away cannot leave it half done.
-                None => joined(tokio::spawn(self.start())).await,
+                None => detached(self.start()).await,
             }
         })
     }

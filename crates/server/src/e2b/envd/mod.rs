@@ -88,9 +88,9 @@ where
     let operation = engine.operations.begin(None)?;
     let _on_hang_up = operation.cancel.clone().drop_guard();
     let work = work(operation.cancel.clone());
-    let task = tokio::spawn(async move {
+    sandbank_engine::detached(async move {
         let _under_way = operation;
         work.await
-    });
-    task.await.unwrap_or_else(|error| Err(Code::Internal.with(format!("a task failed: {error}"))))
+    })
+    .await
 }
