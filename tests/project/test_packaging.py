@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from support import CHECKOUT, clean_environment, wait_until
+from support.client_only import check_client_only
 
 pytestmark = [pytest.mark.packaging, pytest.mark.timeout(1200)]
 
@@ -30,26 +31,38 @@ def repository(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def venv(tmp_path_factory, repository):
-    venv = tmp_path_factory.mktemp("venv")
-    subprocess.run([sys.executable, "-m", "venv", venv], check=True)
-    # Backdated, the copy passes for the checkout, so cargo reuses its build if no file is missing.
+def install(tmp_path_factory, repository):
     cargo = shutil.which("cargo")
-    build = [cargo, "build", "--locked", "-p", "sandbank-cli", "-p", "sandbank-python"]
-    subprocess.run(build, cwd=CHECKOUT, check=True)
+    subprocess.run([cargo, "build", "--locked", "--workspace"], cwd=CHECKOUT, check=True)
+    # Backdated, the copy passes for the checkout, so cargo reuses its build if no file is missing.
+    # With the whole workspace chosen, the dependencies keep their features and their builds too.
     shim = tmp_path_factory.mktemp("shim") / "cargo"
-    shim.write_text(f'#!/bin/sh\nfind . -exec touch -h -d @1 {{}} +\nexec "{cargo}" "$@"\n')
-    shim.chmod(0o755)
-    env = clean_environment(
-        CARGO_TARGET_DIR=os.environ.get("CARGO_TARGET_DIR", CHECKOUT / "target"),
-        SANDBANK_BUILD_PROFILE="dev",
-        PATH=f"{shim.parent}:{os.environ['PATH']}",
+    shim.write_text(
+        f'#!/bin/sh\nfind . -exec touch -h -d @1 {{}} +\nexec "{cargo}" "$@" --workspace\n'
     )
-    install = [venv / "bin/pip", "install", "--no-cache-dir", f"git+{repository.as_uri()}"]
-    subprocess.run(install, env=env, check=True)
+    shim.chmod(0o755)
+
+    def install(**variables):
+        venv = tmp_path_factory.mktemp("venv")
+        subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+        env = clean_environment(
+            CARGO_TARGET_DIR=os.environ.get("CARGO_TARGET_DIR", CHECKOUT / "target"),
+            SANDBANK_BUILD_PROFILE="dev",
+            PATH=f"{shim.parent}:{os.environ['PATH']}",
+            **variables,
+        )
+        command = [venv / "bin/pip", "install", "--no-cache-dir", f"git+{repository.as_uri()}"]
+        subprocess.run(command, env=env, check=True)
+        return venv
+
+    yield install
     # Anything that it did build from the copy would later pass for a build of an edited checkout.
     subprocess.run([cargo, "clean", "--workspace"], cwd=CHECKOUT, check=True)
-    return venv
+
+
+@pytest.fixture(scope="module")
+def venv(install):
+    return install()
 
 
 @pytest.fixture
@@ -85,3 +98,7 @@ def test_the_command_runs_a_git_checkout(venv, bare_environment, repository, tmp
     command = [venv / "bin/sandbank", "run", "--copy", repository, "--", "sh", "-c", script]
     output = subprocess.check_output(command, cwd=tmp_path, env=bare_environment, text=True)
     assert "working tree clean" in output
+
+
+def test_a_client_only_build_uses_a_server_and_says_how_to_get_one(install, server, tmp_path):
+    check_client_only(install(SANDBANK_CLIENT_ONLY="1"), server, tmp_path)

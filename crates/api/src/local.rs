@@ -22,6 +22,12 @@ pub const LOG_FILE: &str = "server.log";
 
 /// The status that `sandbank serve` exits with when another server holds the data folder.
 pub const EXIT_DATA_DIR_IN_USE: i32 = 75;
+/// The status that `sandbank serve` exits with in a build that is only a client.
+pub const EXIT_NO_SERVER: i32 = 69;
+/// What such a build says then.
+pub const NO_SERVER: &str = "this build of Sandbank is only a client, so it needs a server. Install \
+    the full build on a Linux machine and run `sandbank serve` there. Then set SANDBANK_URL to its \
+    address, and SANDBANK_API_KEY to its key";
 
 /// The value of an environment variable. An empty one counts as unset.
 pub fn variable(name: &str) -> Option<String> {

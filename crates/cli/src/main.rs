@@ -56,7 +56,6 @@ enum Action {
     /// Run a command in a new sandbox, say what it changed, and delete the sandbox
     Run(run::Arguments),
     /// Serve the API
-    #[cfg(target_os = "linux")]
     Serve(commands::serve::Arguments),
     /// Say whether a server is running, without starting one; exits with 1 if none is
     #[cfg(target_os = "linux")]
@@ -150,14 +149,13 @@ enum Action {
     #[command(subcommand)]
     Tenant(tenant::Action),
     /// Check whether this machine can run sandboxes
-    #[cfg(target_os = "linux")]
     Doctor(commands::doctor::Arguments),
     /// Print the completion script for a shell
     Completions(completions::Arguments),
 }
 
 fn main() -> ExitCode {
-    #[cfg(target_os = "linux")]
+    #[cfg(all(feature = "server", target_os = "linux"))]
     if let Some(status) = sandbank_server::run_as_helper() {
         return status;
     }
@@ -171,7 +169,6 @@ fn main() -> ExitCode {
     let outcome = match action {
         Action::Work(arguments) => commands::work::main(arguments),
         Action::Run(arguments) => run::main(arguments),
-        #[cfg(target_os = "linux")]
         Action::Serve(arguments) => commands::serve::main(arguments),
         #[cfg(target_os = "linux")]
         Action::Status(arguments) => commands::status::status(arguments),
@@ -217,7 +214,6 @@ fn main() -> ExitCode {
         Action::Gc(arguments) => store::gc(arguments),
         Action::Prune(arguments) => store::prune(arguments),
         Action::Verify(arguments) => store::verify(arguments),
-        #[cfg(target_os = "linux")]
         Action::Doctor(arguments) => commands::doctor::main(arguments),
         Action::Completions(arguments) => completions::main(arguments),
     };

@@ -95,6 +95,9 @@ impl PrivateServer {
         match status {
             _ if ready? => Ok(()),
             Some(0 | EXIT_DATA_DIR_IN_USE) | None => Ok(call.pause(Duration::from_millis(25))?),
+            Some(local::EXIT_NO_SERVER) => {
+                Err(Error::new(ErrorCode::Unavailable, local::NO_SERVER).into())
+            }
             Some(status) => {
                 let tail = tail(&mut log, log_start).unwrap_or_default();
                 let path = self.data_dir.join(LOG_FILE);

@@ -8,7 +8,7 @@ pub mod cp;
 pub mod create;
 pub mod df;
 pub mod diff;
-#[cfg(target_os = "linux")]
+#[cfg(all(feature = "server", target_os = "linux"))]
 pub mod doctor;
 pub mod env;
 pub mod exec;
@@ -25,10 +25,12 @@ pub mod merge;
 pub mod metrics;
 pub mod mount;
 pub mod network;
+#[cfg(not(all(feature = "server", target_os = "linux")))]
+pub mod no_server;
 pub mod restore;
 pub mod rm;
 pub mod run;
-#[cfg(target_os = "linux")]
+#[cfg(all(feature = "server", target_os = "linux"))]
 pub mod serve;
 pub mod services;
 pub mod shell;
@@ -44,3 +46,6 @@ pub mod url;
 pub mod volume;
 pub mod watch;
 pub mod work;
+
+#[cfg(not(all(feature = "server", target_os = "linux")))]
+pub use {no_server as doctor, no_server as serve};
