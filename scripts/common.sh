@@ -64,6 +64,12 @@ install_minio() {
     [[ -x $tools/bin/minio ]] || conda_install "$tools" minio-server
 }
 
+# Installs actionlint, which checks the workflows for GitHub.
+install_actionlint() {
+    local folder=$CARGO_TARGET_DIR/tools/actionlint
+    [[ -x $folder/bin/actionlint ]] || conda_install "$folder" actionlint
+}
+
 # Installs the API server, etcd and Helm, which the tests of a cluster start.
 install_kubernetes() {
     local folder=$CARGO_TARGET_DIR/tools/kube
@@ -178,7 +184,7 @@ install_test_tools() {
     install_langchain
     install_harbor
     install_registry
-    scripts/emulator-image stable
+    [[ $(uname -m) != x86_64 ]] || scripts/emulator-image stable
 }
 
 PATH=$PATH:$HOME/.cargo/bin

@@ -1,17 +1,13 @@
 """Sandbank on Debian's own kernel, with systemd, cgroup v2 and one disk."""
 
-import re
 import shlex
 
 import pytest
 
-from support import CHECKOUT
-from support.emulator import INSTALL, PATIENCE, Machine
+from support.emulator import CHECK, INSTALL, PATIENCE, booted
 
 pytestmark = pytest.mark.timeout(2 * PATIENCE)
 
-FIRST_COMMAND = re.search(r"pip install \. && (.*)", (CHECKOUT / "README.md").read_text())[1]
-CHECK = "python3 /payload/tests/support/emulator/checks.py"
 READY = "curl -fs http://127.0.0.1:7263/ready"
 SERVICE = "SANDBANK_URL=http://127.0.0.1:7263 SANDBANK_API_KEY=$(cat /var/lib/sandbank/api-key)"
 NOTHING_IS_LEFT = "! pgrep ^sandbank && ! find /sys/fs/cgroup -name 'sandbank-*' | grep -q ."
@@ -23,17 +19,10 @@ SUITES = "limits size nested files watch writes grants history_forks history_res
     scope="module", params=["stable", pytest.param("backports", marks=pytest.mark.long)]
 )
 def machine(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("machine")
-    machine = Machine(folder, request.param)
-    try:
-        machine.boot()
+    with booted(tmp_path_factory.mktemp("machine"), request.param) as machine:
         machine.run(INSTALL)
-        print(machine.run("uname -r"))
+        print(machine.run("uname -r && sync"))
         yield machine
-    finally:
-        machine.cut_power()
-        for image in folder.glob("*.img"):
-            image.unlink()
 
 
 @pytest.fixture
@@ -44,33 +33,27 @@ def service(machine):
     machine.run("systemctl disable --now sandbank")
 
 
-def main_job(machine, user, prefix, checks):
-    output = machine.over_ssh(user, f"{prefix} {FIRST_COMMAND}")
-    assert "caches   /workspace/examples/__pycache__/" in output
-    machine.over_ssh(user, f"{prefix} {CHECK} readme_example {checks}")
-
-
 def test_as_root(machine):
-    main_job(machine, "root", "", "limits hard_links system_folders large_writes")
+    machine.main_job("root", "", "limits hard_links system_folders large_writes")
 
 
 def test_under_sudo(machine):
     machine.wait_until("! pgrep ^sandbank")
-    main_job(machine, "ann", "sudo", "")
+    machine.main_job("ann", "sudo", "")
 
 
 def test_as_an_ordinary_user(machine):
-    main_job(machine, "ann", "", "limits")
+    machine.main_job("ann", "", "limits")
 
 
 @pytest.mark.long
 def test_as_a_user_with_a_single_id(machine):
-    main_job(machine, "ben", "", "limits hard_links")
+    machine.main_job("ben", "", "limits hard_links")
 
 
 @pytest.mark.usefixtures("service")
 def test_through_the_systemd_unit(machine):
-    main_job(machine, "root", SERVICE, "limits")
+    machine.main_job("root", SERVICE, "limits")
 
 
 def test_in_a_privileged_container_with_other_processes(machine):

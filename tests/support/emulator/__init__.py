@@ -3,8 +3,10 @@
 It is emulated in software, so it needs no KVM. scripts/emulator-image says what is on it.
 """
 
+import contextlib
 import json
 import os
+import re
 import shlex
 import shutil
 import socket
@@ -18,6 +20,8 @@ from support.server import PROGRAM
 TOOLS = TARGET / "tools/emulator"
 # Emulation is about twenty times slower than the machine itself.
 PATIENCE = 1800
+FIRST_COMMAND = re.search(r"pip install \. && (.*)", (CHECKOUT / "README.md").read_text())[1]
+CHECK = "python3 /payload/tests/support/emulator/checks.py"
 
 # What `pip install .` leaves, since the machine has no Rust to build with.
 INSTALL = """
@@ -26,23 +30,28 @@ site=$(python3 -c 'import site; print(site.getsitepackages()[0])')
 mkdir -p "$site" && cp -r /payload/package "$site/sandbank"
 python3 -m compileall -ql "$site/sandbank"
 cp /payload/deploy/sandbank.service /etc/systemd/system
+"""
+
+PREPARE = """
 git init -q /srv/checkout && cp -r /payload/README.md /payload/examples /srv/checkout
 git -C /srv/checkout add . && git -C /srv/checkout -c user.name=a -c user.email=a@b commit -qm a
 for user in root ann ben; do runuser -l $user -c 'cp -r /srv/checkout .'; done
 ln -f /usr/bin/gunzip /usr/bin/uncompress
-sync
 """
 
 
 class Machine:
-    """Has one disk for all of its system, and an empty one at /dev/vdc."""
+    """Has one disk for all of its system, and an empty one at /dev/vdc.
 
-    def __init__(self, folder, kernel):
+    Each of `extras` is a folder that it shows under /payload.
+    """
+
+    def __init__(self, folder, kernel, extras=()):
         subprocess.run([CHECKOUT / "scripts/emulator-image", kernel], check=True)
         self.folder, self.image, self.qemu = folder, TOOLS / kernel, None
         payload, ignore = folder / "payload", shutil.ignore_patterns("__pycache__")
-        for name in ["deploy", "examples", "tests"]:
-            shutil.copytree(CHECKOUT / name, payload / name, ignore=ignore)
+        for source in [CHECKOUT / "deploy", CHECKOUT / "examples", CHECKOUT / "tests", *extras]:
+            shutil.copytree(source, payload / source.name, ignore=ignore)
         shutil.copytree(Path(sandbank.__file__).parent, payload / "package", ignore=ignore)
         for file in [PROGRAM, CHECKOUT / "README.md", CHECKOUT / "pyproject.toml"]:
             shutil.copy(file, payload)
@@ -104,3 +113,22 @@ class Machine:
             self.qemu.wait()
             self.replies.close()
             self.port.close()
+
+    def main_job(self, user, prefix, checks):
+        """Runs the README's first command and example, and more of checks.py."""
+        output = self.over_ssh(user, f"{prefix} {FIRST_COMMAND}")
+        assert "caches   /workspace/examples/__pycache__/" in output
+        self.over_ssh(user, f"{prefix} {CHECK} readme_example {checks}")
+
+
+@contextlib.contextmanager
+def booted(folder, kernel, extras=()):
+    machine = Machine(folder, kernel, extras)
+    try:
+        machine.boot()
+        machine.run(PREPARE)
+        yield machine
+    finally:
+        machine.cut_power()
+        for image in folder.glob("*.img"):
+            image.unlink()
