@@ -120,8 +120,8 @@ def test_a_websocket_carries_a_reply_only_for_its_key_and_only_as_it_is_read(ser
         assert b"".join(pieces) == data and socket.close_code == 1000
 
 
-def test_many_tabs_leave_the_browser_its_connections(context, server, box):
-    tabs = [context.new_page() for _ in range(8)]
+def test_many_tabs_leave_the_browser_its_connections(page, server, box):
+    tabs = [page, *(page.context.new_page() for _ in range(6))]
     for number, tab in enumerate(tabs):
         open_console(tab, server, f"{box.id}/{'terminal' if number % 4 == 0 else 'files'}")
         expect(tab.locator(".terminal, .listing")).to_contain_text(re.compile(r"\$|empty"))

@@ -115,7 +115,12 @@ def test_an_upload_is_seen_on_every_page_and_guards_against_a_reload(page, visit
     visit("files?path=/workspace/closed")
     held, asked = [], []
     page.route("**/files/content?*", lambda route: held.append(route), times=1)
-    page.on("dialog", lambda dialog: (asked.append(dialog.type), dialog.dismiss()))
+
+    def stay(dialog):
+        asked.append(dialog.type)
+        dialog.dismiss()
+
+    page.on("dialog", stay)
     pick(page, "Upload", tmp_path / "report")
     page.get_by_role("link", name="Mounts").click()
     expect(page.locator(".upload")).to_contain_text("report")
@@ -129,6 +134,7 @@ def test_an_upload_is_seen_on_every_page_and_guards_against_a_reload(page, visit
     pick(page, "Upload", tmp_path / "report")
     expect(page.locator(".toast")).to_have_text(["Uploaded 1 file×"])
     page.reload()
+    page.remove_listener("dialog", stay)
     assert asked == ["beforeunload"] and box.files.read("closed/report") == "text"
 
 

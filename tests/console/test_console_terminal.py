@@ -84,7 +84,7 @@ def test_of_a_flood_only_the_screen_and_the_last_rows_are_painted(page, visit):
     painted = page.evaluate("""async () => {
       const { terminalScreen } = await import("./console/screen.js");
       const { view, show } = terminalScreen(document.createElement("textarea"));
-      document.body.append(view);
+      document.querySelector("main").append(view);
       const rows = (count, text) => Array(count).fill([{ text, width: 1 }]);
       for (const text of "abc") {
         const [scrolled, wrapped] = [rows(500, text), []];

@@ -22,7 +22,9 @@ expect.set_options(timeout=PATIENCE * 1000)
 
 @contextlib.contextmanager
 def chromium():
-    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    # The first has no windows to build, and takes half the time.
+    programs = ["chromium-headless-shell", "chromium", "chromium-browser"]
+    program = next(filter(None, map(shutil.which, programs)), None)
     assert program, "the tests of the console need Chromium"
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program, args=FLAGS)
