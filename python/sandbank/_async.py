@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator
 from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, TypeVar, overload
 
 from sandbank._async_handles import AsyncFile, AsyncOutputStream, AsyncWatch
@@ -11,7 +11,7 @@ from sandbank._code import Contexts
 from sandbank._commands import Command
 from sandbank._connection import ServerOptions
 from sandbank._files import BinaryWriteMode, Files, OpenOptions, TextWriteMode
-from sandbank._history_types import AnySnapshot
+from sandbank._history_types import LOG_PAGE, AnySnapshot, LogEntry
 from sandbank._images import Images
 from sandbank._options import AccessOptions, TransferOptions
 from sandbank._readable_files import ReadableFiles
@@ -329,6 +329,18 @@ class AsyncSandbox:
     pause = awaited(Sandbox.pause)
     stop = awaited(Sandbox.stop)
     resume = awaited(Sandbox.resume)
+
+    async def steps(
+        self, path: AnyPath | None = None, *, max_changes: int | None = None
+    ) -> AsyncIterator[LogEntry]:
+        """The steps of `log`, newest first, for `async for`. It fetches a page at a time."""
+        oldest: LogEntry | None = None
+        while True:
+            page = await self.log(path, limit=LOG_PAGE, older_than=oldest, max_changes=max_changes)
+            for oldest in reversed(page):
+                yield oldest
+            if len(page) < LOG_PAGE:
+                return
 
     async def __aenter__(self) -> AsyncSandbox:
         return self

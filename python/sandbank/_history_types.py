@@ -23,6 +23,7 @@ from sandbank._types import (
     skipped,
 )
 
+LOG_PAGE = 100
 _MAX_NAMED_PLACES = 3
 # A few temporary files or logs are often what a command was run for, so they are listed.
 _MAX_UNFOLDED = 5

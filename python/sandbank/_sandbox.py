@@ -6,7 +6,7 @@ import builtins
 import contextlib
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Literal
 
 from sandbank import _commands, _native
@@ -15,6 +15,7 @@ from sandbank._commands import DEFAULT_MAX_OUTPUT, Command, CommandLine, Command
 from sandbank._connection import ServerOptions, client
 from sandbank._files import Files
 from sandbank._history_types import (
+    LOG_PAGE,
     AnySnapshot,
     Change,
     LogEntry,
@@ -437,17 +438,30 @@ class Sandbox:
         *,
         limit: int | None = None,
         older_than: LogEntry | str | None = None,
+        max_changes: int | None = None,
     ) -> builtins.list[LogEntry]:
         """Its steps, oldest first: all, or those that changed `path` or something below it.
 
         `limit` keeps only the newest. `older_than` passes over a step and all after it.
+        `max_changes` cuts each step's list, and its `change_count` still counts them all.
         """
         request = {
             "path": None if path is None else encode_path(path),
             "limit": limit,
             "older_than": older_than.id if isinstance(older_than, LogEntry) else older_than,
+            "max_changes": max_changes,
         }
         return [log_entry(reply) for reply in self._sandbox.call("log", request)]
+
+    def steps(
+        self, path: AnyPath | None = None, *, max_changes: int | None = None
+    ) -> Iterator[LogEntry]:
+        """The steps of `log`, newest first. It fetches a page at a time, as they are needed."""
+        page = self.log(path, limit=LOG_PAGE, max_changes=max_changes)
+        yield from reversed(page)
+        while len(page) == LOG_PAGE:
+            page = self.log(path, limit=LOG_PAGE, older_than=page[0], max_changes=max_changes)
+            yield from reversed(page)
 
     def mount(self, path: AnyPath, mount: Mount) -> MountInfo:
         """Shows a bucket as the folder `path`."""

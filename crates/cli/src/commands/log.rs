@@ -25,16 +25,21 @@ pub struct Arguments {
     /// List the changed paths below each step
     #[arg(long)]
     changes: bool,
+    /// List at most this many paths of each step
+    #[arg(long, value_name = "COUNT")]
+    max_changes: Option<u64>,
     /// Print JSON
     #[arg(long)]
     json: bool,
 }
 
-pub fn main(Arguments { id, path, limit, older_than, changes, json }: Arguments) -> Result<u8> {
+pub fn main(arguments: Arguments) -> Result<u8> {
+    let Arguments { id, path, limit, older_than, changes, max_changes, json } = arguments;
+    let changes = changes || max_changes.is_some();
     let mut request = ReadLog::default();
     (request.path, request.limit, request.older_than) =
         (path.as_deref().map(raw), limit, older_than);
-    request.max_changes = (!json && !changes).then_some(0);
+    request.max_changes = max_changes.or((!json && !changes).then_some(0));
     let log = crate::client()?.sandbox(&id).log(&request, &signals::control())?;
     if json {
         return print_json(&log).map(|()| 0);
