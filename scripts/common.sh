@@ -168,7 +168,7 @@ install_test_tools() {
     ! command -v chromium-browser >/dev/null || browser=
     install_packages attr build-essential busybox-static curl e2fsprogs fuse3 git iproute2 \
         libarchive-tools musl openssl procps python3 python3-pip python3-venv rsync sqlite3 \
-        uidmap wget zstd $browser
+        uidmap wget xfsprogs zstd $browser
     install_packages adduser firefox-esr fontconfig gnupg iputils-ping libcap2-bin netbase rpm
     install_packages bubblewrap default-jdk-headless redis-tools
     # Sandboxes see only the host's /usr.

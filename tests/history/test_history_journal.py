@@ -78,22 +78,28 @@ def overflow(server, folder):
         os.kill(server.pid, signal.SIGCONT)
 
 
-@pytest.mark.parametrize(("seed", "forked"), [(0, False), (1, True)])
-def test_quiet_changes_agree_with_the_tree(server, box, seed, forked):
+@pytest.mark.parametrize(
+    ("seed", "forked", "method"),
+    [(0, False, "journal"), (1, True, "journal"), (2, False, "small"), (3, True, "small")],
+)
+def test_quiet_changes_agree_with_the_tree(server, box, seed, forked, method):
     sh(box, TREE)
     with box.fork() if forked else box as box, server.create() as mirror:
-        start_journal(box)
+        if method == "journal":
+            start_journal(box)
         meddler = box.start(["python3", "-BISc", MEDDLER], stdin=True)
         output, then, changed = meddler.output(), state(box, "/workspace"), 0
         for turn in range(15):
-            with scanning(server, "journal"):
+            with scanning(server, method):
                 before = settle(box)
+                # An automatic snapshot may serve again with no scan.
+                assert box.diff(before) == []
                 meddler.send(f"{seed} {turn}\n")
                 assert next(output).text == "."
-                after = box.snapshot()
+                changes, after = box.diff(before), box.snapshot()
             # Only now, since a file that is read gets another look.
             now = state(box, "/workspace")
-            assert kinds(box.diff(before, after)) == compared(then, now), turn
+            assert kinds(changes) == kinds(box.diff(before, after)) == compared(then, now), turn
             changed, then = changed + len(compared(then, now)), now
             if turn % 5 == 4:
                 mirror.restore(after)

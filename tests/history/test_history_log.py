@@ -203,6 +203,38 @@ async def test_the_log_of_a_path_and_its_pages(box, server):
         box.log(older_than="st0")
     with pytest.raises(errors.InvalidPath):
         box.log("../etc")
+    assert box.log(limit=1, older_than=log[1], max_changes=1)[0].changes == log[0].changes[:1]
+
+
+@pytest.mark.parametrize("count", [0, 3, 4, 5])
+async def test_steps_come_newest_first_a_page_at_a_time(box, async_box, monkeypatch, count):
+    for module in ["_sandbox", "_async"]:
+        monkeypatch.setattr(f"sandbank.{module}.LOG_PAGE", 2)
+    for number in range(count):
+        box.files.write(str(number), "")
+    log = box.log()
+    assert list(box.steps()) == [step async for step in async_box.steps()] == log[::-1]
+    assert list(box.steps("1")) == log[1:2]
+    counted = [(step.changes, step.change_count) for step in box.steps(max_changes=0)]
+    assert counted == [([], 1)] * count
+
+
+def test_a_running_commands_long_list_is_whole_in_a_fork_and_after_a_crash(start_server):
+    server = start_server()
+    box = server.create(track=True)
+    command = box.start("touch {1..600}; echo; sleep 600")
+    next(command.output())
+    box.files.write("other", "")
+    made = dict.fromkeys(map(str, range(1, 601)), "added")
+    assert told(box.log()[0]) == made
+    fork = box.fork()
+    box.files.write("another", "")
+    server.kill()
+    server = start_server(data_dir=server.data_dir)
+    box, fork = (Sandbox.connect(one.id, **server.access) for one in [box, fork])
+    assert [told(step) for step in box.log()] == [made, {"other": "added"}, {"another": "added"}]
+    box.store.delete(box.log()[0].before)
+    assert told(fork.log()[0]) == made
 
 
 def test_a_step_with_too_many_changes_to_list_is_still_found_by_path(box):

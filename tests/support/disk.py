@@ -23,6 +23,17 @@ def format_image(image, megabytes, *options):
     return image
 
 
+@contextlib.contextmanager
+def cloning_disk(image):
+    """An XFS that anyone may use."""
+    with open(image, "wb") as file:
+        file.truncate(1 << 30)
+    subprocess.run(["mkfs.xfs", "-q", image], check=True)
+    with mounted(image) as top:
+        top.chmod(0o777)
+        yield top
+
+
 def remove_files(top):
     """Side by side: a disk mounted with `discard` can take milliseconds for each file."""
     files = [os.path.join(folder, name) for folder, _, names in os.walk(top) for name in names]

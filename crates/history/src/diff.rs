@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::vec;
 
 use sandbank_api::{Change, ChangeKind, RawPath, Result};
-use sandbank_store::{Entry, Meta};
+use sandbank_store::{Meta, Tree};
 
 use crate::{Body, Exclusions, FileData, Folder, Node, Stop, View, check_stop};
 
@@ -57,7 +57,7 @@ pub struct Diff<'a> {
 }
 
 struct Level {
-    sides: [(Folder, Arc<Vec<Entry>>); 2],
+    sides: [(Folder, Arc<Tree>); 2],
     names: vec::IntoIter<Vec<u8>>,
     path_length: usize,
     is_asked_for: bool,
@@ -189,11 +189,13 @@ impl<'a> Diff<'a> {
     fn enter(&mut self, path: &RawPath, [old, new]: [Folder; 2], is_asked_for: bool) -> Result<()> {
         let [old_view, new_view] = self.views;
         let sides = [(old.clone(), old_view.stored(&old)?), (new.clone(), new_view.stored(&new)?)];
-        let stored =
-            sides.iter().flat_map(|(_, entries)| entries.iter().map(|entry| entry.name.clone()));
-        let mut names: Vec<_> = stored.chain(self.scope.forced_names(path)).collect();
-        // Over one folder of the image, only names that a snapshot stores can differ.
-        if old.image != new.image {
+        let [(_, old_tree), (_, new_tree)] = &sides;
+        let mut names: Vec<_> = self.scope.forced_names(path).collect();
+        // Over one folder of the image, only names that the snapshots store unequally can differ.
+        if old.image == new.image {
+            names.extend(old_tree.differences(new_tree).into_iter().map(Vec::from));
+        } else {
+            names.extend(old_tree.iter().chain(new_tree.iter()).map(|entry| entry.name.clone()));
             names.extend(old_view.image_names(&old)?);
             names.extend(new_view.image_names(&new)?);
         }

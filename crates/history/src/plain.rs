@@ -6,7 +6,7 @@ use rustix::fs::{AtFlags, Mode, mkdirat, renameat, statat};
 use sandbank_api::{Context, Error, ErrorCode, RawPath, Result};
 use sandbank_folder::{flush_tree, open_folder};
 
-use crate::apply::{Plan, Purpose, build, remove_if_there};
+use crate::apply::{Donors, Plan, Purpose, build, remove_if_there};
 use crate::attributes::{USER_ID, needs_other_ids};
 use crate::capture::ROOT_NAME;
 use crate::{Diff, Difference, Exclusions, Node, Owners, Scope, Standing, Stop, View};
@@ -32,15 +32,23 @@ impl Plain {
     }
 
     /// Writes out all of `view` that is writable. It appears whole or not at all, and with `flush` that
-    /// holds after a power cut too.
-    pub fn fill(&self, view: &View, flush: bool, stop: Stop) -> Result<()> {
+    /// holds after a power cut too. Where it can, it shares blocks with the files in `relative`,
+    /// which is another sandbox's [`Self::folder`].
+    pub fn fill(
+        &self,
+        view: &View,
+        relative: Option<OwnedFd>,
+        flush: bool,
+        stop: Stop,
+    ) -> Result<()> {
+        let donor = relative.and_then(|it| open_folder(it.as_fd(), ROOT_NAME).ok());
         let mut scope = Scope::new(None, Exclusions::new(&[], self.read_only_paths())?);
         let plan = Plan::new(&view.emptied(), view, &mut scope, stop)?;
         remove_if_there(self.folder.as_fd(), UNFINISHED_NAME)?;
         mkdirat(&self.folder, UNFINISHED_NAME, Mode::RWXU).typed()?;
         let top = open_folder(self.folder.as_fd(), UNFINISHED_NAME)?;
         self.read_only.iter().try_for_each(|name| mkdirat(&top, &**name, Mode::RWXU).typed())?;
-        build(&plan, view, top, Purpose::Staging, stop)?;
+        build(&plan, (view, &Donors::new(donor)), top, Purpose::Staging, stop)?;
         if flush {
             flush_tree(open_folder(self.folder.as_fd(), UNFINISHED_NAME)?.as_fd())?;
         }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use sandbank_api::limits::MAX_PATH_BYTES;
 use sandbank_api::{FileKind, RawPath, Result};
-use sandbank_store::{Content, Entry, Id, Kind, Links, Meta, Root, Store, Under};
+use sandbank_store::{Content, Entry, Id, Kind, Links, Meta, Root, Store, Tree, Under};
 
 use crate::Image;
 
@@ -141,25 +141,25 @@ impl View {
     }
 
     /// The snapshot's own entries in `folder`, removals included.
-    pub fn stored(&self, folder: &Folder) -> Result<Arc<Vec<Entry>>> {
+    pub fn stored(&self, folder: &Folder) -> Result<Arc<Tree>> {
         folder.tree.map_or(Ok(Arc::default()), |tree| self.store.tree(&tree))
     }
 
     pub fn child(&self, folder: &Folder, name: &[u8]) -> Result<Option<Node>> {
-        self.child_among(folder, &self.stored(folder)?, name)
+        self.child_among(folder, &*self.stored(folder)?, name)
     }
 
     /// [`Self::child`], for a caller that holds [`Self::stored`] already.
     pub(crate) fn child_among(
         &self,
         folder: &Folder,
-        stored: &[Entry],
+        stored: &Tree,
         name: &[u8],
     ) -> Result<Option<Node>> {
-        match (stored.binary_search_by(|entry| (*entry.name).cmp(name)), &folder.image) {
-            (Ok(index), _) => Ok(folder.node_of(&stored[index])),
-            (Err(_), Some(image)) => self.image.child(image, name),
-            (Err(_), None) => Ok(None),
+        match (stored.find(name), &folder.image) {
+            (Some(entry), _) => Ok(folder.node_of(entry)),
+            (None, Some(image)) => self.image.child(image, name),
+            (None, None) => Ok(None),
         }
     }
 

@@ -42,6 +42,8 @@ const DEVICE_LINKS: [(&str, &str); 5] = [
     ("/dev/stderr", "/proc/self/fd/2"),
     ("/dev/ptmx", "pts/ptmx"),
 ];
+/// With `pts` and `shm`.
+pub const NAMES_IN_DEV: usize = DEVICES.len() + DEVICE_LINKS.len() + 2;
 /// How many user namespaces the commands of a nested sandbox can have at once.
 const MAX_NESTED_NAMESPACES: u32 = 1024;
 

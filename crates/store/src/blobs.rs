@@ -255,22 +255,35 @@ impl Blobs {
         decode: impl FnOnce(&[u8]) -> Result<T>,
         uses: &mut dyn FnMut(&Id) -> Result<()>,
     ) -> Result<T> {
+        self.table_with_chunks(id, |table, _| decode(table), uses)
+    }
+
+    /// As [`Self::table`], and also gives `decode` the chunks that the table is cut into, if any.
+    pub fn table_with_chunks<T>(
+        &self,
+        id: &Id,
+        decode: impl FnOnce(&[u8], Vec<Content>) -> Result<T>,
+        uses: &mut dyn FnMut(&Id) -> Result<()>,
+    ) -> Result<T> {
         let named = |error: Error| error.during(format_args!("table {id}"));
         let head = self.read(id)?;
         uses(id)?;
         let content = match Head::decode(&head).map_err(named)? {
-            Head::Whole(table) => return decode(table).map_err(named),
+            Head::Whole(table) => return decode(table, Vec::new()).map_err(named),
             Head::Split(content) => content,
         };
-        let mut table = Vec::new();
+        let (mut table, mut chunks) = (Vec::new(), Vec::new());
         self.visit(&content, &mut |part| {
             match part.level {
                 Content::HOLE => return Err(named(corrupt("it has a hole"))),
-                Content::CHUNK => table.extend(self.chunk(part)?),
+                Content::CHUNK => {
+                    table.extend(self.chunk(part)?);
+                    chunks.push(part.clone());
+                }
                 _ => {}
             }
             uses(&part.id)
         })?;
-        decode(&table).map_err(named)
+        decode(&table, chunks).map_err(named)
     }
 }

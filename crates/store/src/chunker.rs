@@ -16,6 +16,7 @@ use crate::{Content, Id, Stop, check_stop, parallel};
 
 /// Data of up to this size is never cut.
 pub const MIN_DATA_CHUNK_BYTES: usize = 64 << 10;
+pub const MAX_TABLE_CHUNK_BYTES: usize = 16 << 10;
 const MIN_LIST_PARTS: usize = 16;
 const MAX_LIST_PARTS: usize = 512;
 /// One part in this many ends its list.
@@ -45,8 +46,29 @@ impl<'a> Chunker<'a> {
     fn sizes(&self) -> (usize, usize, usize) {
         match self.class {
             Class::Data => (MIN_DATA_CHUNK_BYTES, 128 << 10, MAX_BLOB_BYTES),
-            Class::Structure => (2 << 10, 4 << 10, 16 << 10),
+            Class::Structure => (2 << 10, 4 << 10, MAX_TABLE_CHUNK_BYTES),
         }
+    }
+
+    /// The length of the first chunk. `rest` must hold the longest possible one, or all that is left.
+    fn first_cut(&self, rest: &[u8]) -> usize {
+        let (min, usual, max) = self.sizes();
+        match rest.len() {
+            short if short <= min => short,
+            length => FastCDC::new(rest, min, usual, max).cut(0, length).1,
+        }
+    }
+
+    /// Stores the first chunk of `rest`, which is as for [`Self::first_cut`], without adding it.
+    pub fn put_first_chunk(&self, rest: &[u8]) -> Result<Content> {
+        let chunk = &rest[..self.first_cut(rest)];
+        let id = (self.put)(chunk, self.class)?;
+        Ok(Content { size: chunk.len() as u64, level: Content::CHUNK, id })
+    }
+
+    /// Adds a chunk that is stored already.
+    pub fn stored(&mut self, chunk: Content) -> Result<()> {
+        self.push(0, chunk)
     }
 
     pub fn hole(&mut self, size: u64) -> Result<()> {
@@ -60,7 +82,7 @@ impl<'a> Chunker<'a> {
         fill: &mut dyn FnMut(&mut [u8]) -> Result<()>,
         stop: Stop,
     ) -> Result<()> {
-        let (min, usual, max) = self.sizes();
+        let (.., max) = self.sizes();
         let threads = if size > WINDOW_BYTES as u64 { *THREADS } else { 1 };
         let mut window = vec![0; size.min(WINDOW_BYTES as u64) as usize];
         let (mut unread, mut carried) = (size, 0);
@@ -78,10 +100,7 @@ impl<'a> Chunker<'a> {
             // A cut is final only if the longest possible chunk was in view.
             while rest.len() >= if unread == 0 { 1 } else { max } {
                 give_way();
-                let length = match rest.len() {
-                    short if short <= min => short,
-                    length => FastCDC::new(rest, min, usual, max).cut(0, length).1,
-                };
+                let length = self.first_cut(rest);
                 chunks.extend(rest.split_off(..length));
             }
             carried = rest.len();

@@ -20,6 +20,7 @@ mod reader;
 mod records;
 mod store;
 mod sweep;
+mod tree;
 mod types;
 mod verify;
 mod walk;
@@ -31,6 +32,7 @@ pub use backend::{Fence, Ledger, Tag};
 pub use reader::{ContentReader, Extractor};
 pub use records::no_such_snapshot;
 pub use store::Store;
+pub use tree::{Edit, Tree};
 pub use types::*;
 pub use writer::Writer;
 

@@ -6,14 +6,15 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use sandbank_api::{Error, ErrorCode, Result};
+use rustix::fs::seek;
+use sandbank_api::{Context, Error, ErrorCode, Result};
 
 use crate::backend::{PACKS, key, read_open_range};
 use crate::blobs::Blobs;
 use crate::format::pack::PackName;
 use crate::index::Place;
 use crate::writer::extend_ranges;
-use crate::{Content, Stop, Store, check_stop};
+use crate::{Content, Id, Stop, Store, check_stop};
 
 /// Lists can repeat each other, so a few blobs can describe any number of pieces. This is room for
 /// a file of several TiB.
@@ -92,18 +93,52 @@ pub struct Extractor<'a> {
 impl Extractor<'_> {
     /// Fills a new, empty file, and leaves its holes as holes.
     pub fn write_out(&mut self, content: &Content, file: &File, stop: Stop) -> Result<()> {
-        let (store, mut end) = (self.store, 0);
-        store.chunks(content, |offset, chunk| {
-            check_stop(stop)?;
-            end = offset + chunk.size;
-            // The usual way looks for other copies, and names and notes what is wrong.
-            let bytes = self.sound_chunk(chunk).map_or_else(|| store.blobs.chunk(chunk), Ok)?;
-            Ok(file.write_all_at(&bytes, offset)?)
-        })?;
-        if end < content.size {
+        // First, since XFS sets blocks aside past the end of a growing file, and would fill holes.
+        if content.level != Content::CHUNK && content.size > 0 {
             file.set_len(content.size)?;
         }
-        Ok(())
+        let store = self.store;
+        store.chunks(content, |offset, chunk| {
+            check_stop(stop)?;
+            self.write_chunk(chunk, file, offset)
+        })
+    }
+
+    /// As [`Self::write_out`], but first lets `clone` fill the file, which must be readable, with
+    /// anything. Chunks that are then in their right places are not written, and so stay shared.
+    pub fn write_over(
+        &mut self,
+        content: &Content,
+        file: &File,
+        clone: impl FnOnce(),
+        stop: Stop,
+    ) -> Result<()> {
+        let (store, mut next_hole) = (self.store, 0);
+        // After a write to shared blocks, XFS shows the holes around it as data.
+        if store.data_ranges(content)?.first() == Some(&(0..content.size)) {
+            clone();
+        }
+        if file.metadata()?.len() == 0 {
+            return self.write_out(content, file, stop);
+        }
+        file.set_len(content.size)?;
+        store.chunks(content, |offset, chunk| {
+            check_stop(stop)?;
+            let end = offset + chunk.size;
+            if next_hole < end {
+                next_hole = seek(file, rustix::fs::SeekFrom::Hole(offset)).typed()?;
+            }
+            if next_hole >= end && Id::of(&read_open_range(file, offset..end)?) == chunk.id {
+                return Ok(());
+            }
+            self.write_chunk(chunk, file, offset)
+        })
+    }
+
+    fn write_chunk(&mut self, chunk: &Content, file: &File, offset: u64) -> Result<()> {
+        // The usual way looks for other copies, and names and notes what is wrong.
+        let bytes = self.sound_chunk(chunk).map_or_else(|| self.store.blobs.chunk(chunk), Ok)?;
+        Ok(file.write_all_at(&bytes, offset)?)
     }
 
     fn sound_chunk(&mut self, chunk: &Content) -> Option<Vec<u8>> {

@@ -11,9 +11,9 @@ use crate::backend::{Backend, Bucket, Fence, Folder, Ledger, Listed, MARKER, PAC
 use crate::blobs::Blobs;
 use crate::cache::{CACHE_BYTES, PackCache};
 use crate::format::record::{check_marker, encode_marker};
-use crate::format::table::{decode_links, decode_tree};
+use crate::format::table::decode_links;
 use crate::memo::Memo;
-use crate::{Entry, Id, Links, Snapshot};
+use crate::{Content, Id, Links, Snapshot, Tree};
 
 const MAX_MARKER_BYTES: u64 = 4096;
 /// Roughly how much more room something takes once it is decoded.
@@ -22,7 +22,7 @@ pub(crate) const DECODED_GROWTH: usize = 3;
 #[derive(Clone)]
 pub struct Store {
     pub(crate) blobs: Arc<Blobs>,
-    trees: Arc<Memo<Id, Arc<Vec<Entry>>>>,
+    pub(crate) trees: Arc<Memo<Id, Arc<Tree>>>,
     links: Arc<Memo<Id, Arc<Links>>>,
     /// Records by key, for listings. A record never changes.
     pub(crate) records: Arc<Memo<String, Arc<Snapshot>>>,
@@ -108,23 +108,23 @@ impl Store {
         &self,
         memo: &Memo<Id, Arc<T>>,
         id: &Id,
-        decode: fn(&[u8]) -> Result<T>,
+        decode: fn(&[u8], Vec<Content>) -> Result<T>,
     ) -> Result<Arc<T>> {
         if let Some(table) = memo.get(id) {
             return Ok(table);
         }
-        let measured = |bytes: &[u8]| Ok((Arc::new(decode(bytes)?), bytes.len()));
-        let (table, size) = self.blobs.table(id, measured, &mut |_| Ok(()))?;
+        let measured = |bytes: &[u8], chunks| Ok((Arc::new(decode(bytes, chunks)?), bytes.len()));
+        let (table, size) = self.blobs.table_with_chunks(id, measured, &mut |_| Ok(()))?;
         memo.insert(*id, table.clone(), size * DECODED_GROWTH);
         Ok(table)
     }
 
     /// The entries of a folder, sorted by name.
-    pub fn tree(&self, id: &Id) -> Result<Arc<Vec<Entry>>> {
-        self.table(&self.trees, id, decode_tree)
+    pub fn tree(&self, id: &Id) -> Result<Arc<Tree>> {
+        self.table(&self.trees, id, Tree::decode)
     }
 
     pub fn links(&self, id: &Id) -> Result<Arc<Links>> {
-        self.table(&self.links, id, decode_links)
+        self.table(&self.links, id, |table, _| decode_links(table))
     }
 }

@@ -6,6 +6,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rustix::fs::{SeekFrom, seek};
@@ -18,9 +19,12 @@ use crate::courtesy::give_way;
 use crate::format::table::{Head, MAX_TABLE_BYTES, encode_links, encode_tree};
 use crate::format::{MAX_FILE_BYTES, record};
 use crate::packer::{Class, Packer};
+use crate::store::DECODED_GROWTH;
 use crate::sweep::Uncommitted;
 use crate::walk::Walk;
-use crate::{Content, Entry, Id, Links, Snapshot, Stop, Store, check_stop, lease, unless_corrupt};
+use crate::{
+    Content, Edit, Entry, Id, Links, Snapshot, Stop, Store, check_stop, lease, unless_corrupt,
+};
 
 /// A larger table is cut into chunks.
 const MAX_WHOLE_TABLE_BYTES: usize = 8 << 10;
@@ -197,18 +201,42 @@ impl Writer {
     }
 
     fn put_table(&self, mut table: &[u8]) -> Result<Id> {
-        let size = table.len() as u64;
-        let head = if table.len() <= MAX_WHOLE_TABLE_BYTES {
-            Head::Whole(table)
-        } else if size <= MAX_TABLE_BYTES {
-            let mut fill = |piece: &mut [u8]| table.read_exact(piece).typed();
-            let feed = |chunker: &mut Chunker| chunker.data(size, &mut fill, &|| false);
-            Head::Split(self.chunked(Class::Structure, feed)?)
-        } else {
+        let size = table.len();
+        if size <= MAX_WHOLE_TABLE_BYTES {
+            return self.put_blob(&Head::Whole(table).encode(), Class::Structure);
+        }
+        let mut fill = |piece: &mut [u8]| table.read_exact(piece).typed();
+        self.put_split_table(size, |chunker| chunker.data(size as u64, &mut fill, &|| false))
+    }
+
+    fn put_split_table(
+        &self,
+        size: usize,
+        feed: impl FnOnce(&mut Chunker) -> Result<()>,
+    ) -> Result<Id> {
+        if size as u64 > MAX_TABLE_BYTES {
             let message = "the entries of one folder, or the hard links, take more than 512 MiB";
             return Err(Error::new(ErrorCode::LimitExceeded, message));
-        };
+        }
+        let head = Head::Split(self.chunked(Class::Structure, feed)?);
         self.put_blob(&head.encode(), Class::Structure)
+    }
+
+    /// Stores `old`, or an empty tree, with some names changed. The edits are sorted by name, and
+    /// `old` is part of a snapshot that this writer has all of.
+    pub fn edit_tree(&self, old: Option<Id>, edits: Vec<Edit>) -> Result<Id> {
+        let tree = old.map_or(Ok(Arc::default()), |old| self.store.tree(&old))?;
+        let mut edited = tree.edit(edits)?;
+        let size = edited.new.size();
+        if let Some(same) = old.filter(|_| !edited.has_changed) {
+            return Ok(same);
+        } else if size <= MAX_WHOLE_TABLE_BYTES {
+            return self.put_table(&edited.new.encode(0..size));
+        }
+        let id = self.put_split_table(size, |chunker| edited.feed(chunker))?;
+        // A diff or the next edit is likely to follow.
+        self.store.trees.insert(id, Arc::new(edited.new), size * DECODED_GROWTH);
+        Ok(id)
     }
 
     /// The entries may come in any order.

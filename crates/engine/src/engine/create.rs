@@ -127,6 +127,7 @@ impl Engine {
             parent.log_time_of(snapshot.clone()).await?
         };
         let mut record = original.record().clone();
+        let relative = record.lower().map(Snapshot::from);
         let mut like = CreateSandbox::default();
         (like.name, like.snapshot, like.timeout) = (request.name, Some(snapshot), request.timeout);
         record.settings.env.retain(|name, _| name == "PATH" || record.env.contains_key(name));
@@ -152,7 +153,6 @@ impl Engine {
             })
         }));
         options.header_rules.get_or_insert(record.secrets.header_rules);
-        let relative = record.base.as_ref().map(Snapshot::from);
         let original = Original { id: Some(record.id), relative, settings: record.settings };
         self.create_near(like, options, Some(original), cancel).await
     }
@@ -351,6 +351,7 @@ fn new_record(
         image_layer: base_image.layer().into(),
         head: base.as_ref().map(|base| base.info.id.clone()),
         base: base.map(Into::into),
+        sealed: None,
         layers: Vec::new(),
         forked_from: None,
         lineage: None,

@@ -29,7 +29,7 @@ fn take_over(engine: &Engine, found: Claimed, mut record: Record) -> Result<Opti
     let services = &engine.services;
     let (Claimed { id, claim, tag }, claims) = (found, &services.cluster()?.claims);
     let (store, stop) = (&services.history.store, || services.stopping.is_cancelled());
-    record.base = claim.last.clone().or(record.base);
+    record.base = claim.last.clone().or(record.sealed.take()).or(record.base);
     let base_image = match record.base.as_ref().map(Snapshot::from) {
         Some(base) => {
             if claim.last.is_none() {

@@ -78,7 +78,8 @@ impl<'a> Prune<'a> {
             .partition(|info| viewer.is(&info.tenant));
         let (existing, tombstones) = (existing(services)?, Tombstones::of(services).ids()?);
         let holds = store.holds()?.into_iter().filter(|(_, held)| viewer.is(&held.info.tenant));
-        let sandbox_of = |holder: String| holder.split('.').next().unwrap_or_default().to_owned();
+        let sandbox_of =
+            |holder: String| holder.split(['.', '-']).next().unwrap_or_default().to_owned();
         let mut holds: Vec<_> =
             holds.map(|(holder, held)| (sandbox_of(holder), held.info)).collect();
 

@@ -6,6 +6,7 @@ mod merge;
 mod pages;
 mod recording;
 mod session;
+mod taking;
 mod three_way;
 mod tip;
 mod undo;
@@ -21,12 +22,13 @@ use sandbank_store::Snapshot;
 use crate::lender::{Lifecycle, OwnerRef};
 use crate::log::EventLog;
 use crate::machine::MachineSlot;
-use crate::services::{Services, files_of, has_unfinished_writes};
+use crate::services::{Services, has_unfinished_writes};
 use crate::{Cancel, blocking, unless_cancelled};
 pub use full_disk::rule_for;
 pub use recording::OpenStep;
+use session::Session;
 pub use session::plain_path;
-use session::{ScanCache, Session};
+use taking::ScanCache;
 
 pub struct History {
     owner: OwnerRef<dyn Lifecycle>,
@@ -67,7 +69,7 @@ impl History {
         Arc::new(Self { owner, services, slot, log, cache, last_idle, call_turn })
     }
 
-    /// Its journal would keep the sandbox's disk mounted. Dropping it blocks.
+    /// Its handles would keep the sandbox's disk mounted. Dropping it blocks.
     pub(crate) async fn take_cache(&self) -> ScanCache {
         std::mem::take(&mut *self.cache.lock().await)
     }
@@ -176,7 +178,7 @@ impl History {
     ) -> Result<T> {
         self.services.room.settled().await;
         let lock = unless_cancelled(cancel, async { Ok(self.slot.lock().await) }).await?;
-        let (owner, cache) = (self.owner.get()?, Arc::clone(&self.cache).lock_owned().await);
+        let (owner, mut cache) = (self.owner.get()?, Arc::clone(&self.cache).lock_owned().await);
         let root = owner.root(cancel).await?;
         if self.slot.current().is_none() {
             let root = Arc::clone(&root);
@@ -189,7 +191,7 @@ impl History {
         let outcome = blocking(move || {
             let (record, services) = (owner.current_record(), &history.services);
             let image = services.history.image(&services.jail, &services.image_of(&record)?)?;
-            let files = files_of(&root)?;
+            let files = cache.folders(&root)?;
             let bound = services.settings.store.is_none().then(|| Arc::new(services.room.bound()));
             let mut session =
                 Session { owner, history, cache, record, files, image, cancel, bound, _lock: lock };

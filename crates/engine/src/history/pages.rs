@@ -8,7 +8,7 @@ use sandbank_store::Snapshot;
 
 use super::History;
 use super::tip::list_changes;
-use crate::log::{ChangeList, cut};
+use crate::log::{ChangeList, LISTED_WHILE_RUNNING, cut};
 use crate::record::{Position, Span, Step};
 use crate::tenant::Viewer;
 use crate::{blocking, detached};
@@ -66,10 +66,15 @@ impl History {
             && let Some(Step { mut entry, spans }) = steps.next().transpose()?
         {
             // The first release stored a command's snapshots, but not its changes.
-            if let (0, None, [span]) = (entry.change_count, &entry.gap, &spans[..])
-                && let Ok(changes) = self.compare(span, None)
+            let is_of_first_release = entry.change_count == 0 && spans.len() == 1;
+            let is_abridged = entry.changes.len() == LISTED_WHILE_RUNNING
+                && entry.change_count > LISTED_WHILE_RUNNING as u64;
+            if (is_abridged || is_of_first_release && entry.gap.is_none())
+                && let Ok(lists) =
+                    spans.iter().map(|span| self.compare(span, None)).collect::<Result<Vec<_>>>()
             {
-                changes.add_to(&mut entry);
+                (entry.changes, entry.change_count) = (Vec::new(), 0);
+                lists.into_iter().for_each(|changes| changes.add_to(&mut entry));
             }
             // Where the list is cut and the snapshots are gone, the step may have changed it.
             let is_unlisted = |path| {

@@ -1,47 +1,32 @@
 //! One snapshot or restore, on a blocking thread.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use sandbank_api::{
-    Context, Error, ErrorCode, Lineage, LogEntry, LogEvent, RawPath, RestoreReport,
-    RestoreSnapshot, Result, SnapshotInfo, TakeSnapshot, now_ms,
+    Context, Error, ErrorCode, LogEntry, LogEvent, RawPath, RestoreReport, RestoreSnapshot, Result,
+    SnapshotInfo, TakeSnapshot,
 };
-use sandbank_history::{
-    Captured, Draft, Exclusions, Files, Partial, Recollection, Scope, Subject, capture,
-    capture_partly,
-};
-use sandbank_store::{Root, Snapshot, Writer, new_snapshot_id};
+use sandbank_history::{Draft, Exclusions, Files, Partial, Scope, Subject, capture_partly};
+use sandbank_store::{Root, Snapshot, Writer};
 use tokio::runtime::Handle;
 use tokio::sync::OwnedMutexGuard;
 
 use super::in_use::InUse;
+use super::taking::ScanCache;
 use super::{History, Occasion, full_disk};
 use crate::Cancel;
 use crate::lender::Lifecycle;
-use crate::machine::Stillness;
 use crate::record::{Record, lineage};
 use crate::room::Bound;
 use crate::services::OpenImage;
-use crate::settings::settings_to_keep;
 use crate::tenant::Viewer;
-
-/// An automatic snapshot serves again while nothing changes, but not so long that it might expire.
-pub const REUSE_WITHIN: Duration = Duration::from_secs(600);
-
-/// What the last snapshot learnt, which spares the next from looking at unchanged files.
-#[derive(Default)]
-pub struct ScanCache {
-    files: Recollection,
-    last: Option<Snapshot>,
-}
 
 pub struct Session {
     pub owner: Arc<dyn Lifecycle>,
     pub history: Arc<History>,
     pub cache: OwnedMutexGuard<ScanCache>,
     pub record: Record,
-    pub files: Files,
+    pub files: Arc<Files>,
     pub image: OpenImage,
     pub cancel: Cancel,
     /// `None` if the store is elsewhere, or a restore may use the reserve.
@@ -88,65 +73,6 @@ pub fn plain_path(path: &RawPath) -> Result<RawPath> {
 }
 
 impl Session {
-    pub fn take(&mut self, mut request: TakeSnapshot, occasion: Occasion) -> Result<Snapshot> {
-        let (services, tenant) = (&self.history.services, &self.record.tenant);
-        if !matches!(occasion, Occasion::Upkeep | Occasion::Rescue) {
-            services.require_snapshot_room(tenant, occasion != Occasion::Asked)?;
-        }
-        let _loan =
-            (self.bound.is_some() && services.room.is_used_up()).then(|| services.room.lend());
-        if let Some(cwd) = &self.record.settings.cwd {
-            request.exclude = Exclusions::anchored(&request.exclude, cwd);
-        }
-        let exclusions = Exclusions::new(&[&request.exclude], self.mounts())?;
-        let writer = self.writer()?;
-        // The sandbox runs on while the store makes the snapshot durable.
-        let (captured, idle) = self
-            .hold_still()
-            .and_then(|_still| Ok((self.capture(&exclusions, &writer)?, self.idle())))?;
-        self.commit(writer, captured, request, occasion)
-            .inspect(|taken| self.note_idle(taken, idle))
-    }
-
-    /// A passing snapshot, for a caller that holds the sandbox still.
-    pub fn take_while_still(&mut self) -> Result<Snapshot> {
-        let writer = self.writer()?;
-        let captured = self.capture(&Exclusions::new(&[], self.mounts())?, &writer)?;
-        let taken = self.commit(writer, captured, TakeSnapshot::default(), Occasion::Passing)?;
-        self.note_idle(&taken, self.idle());
-        Ok(taken)
-    }
-
-    /// A passing snapshot, from which the files do not change until the guard is dropped.
-    pub(super) fn hold_and_take(&mut self) -> Result<(Stillness, Snapshot)> {
-        let (writer, still) = (self.writer()?, self.hold_still()?);
-        let captured = self.capture(&Exclusions::new(&[], self.mounts())?, &writer)?;
-        Ok((still, self.commit(writer, captured, TakeSnapshot::default(), Occasion::Passing)?))
-    }
-
-    /// For an automatic snapshot that is made now, and leaves out what the last one did.
-    pub(super) fn describe(&self, lineage: Lineage) -> SnapshotInfo {
-        let last = self.cache.last.as_ref().map(|last| &last.info);
-        let earlier = lineage.ancestors.iter().map(|ancestor| ancestor.at_ms);
-        let earlier = earlier.chain(last.map(|last| last.created_at_ms));
-        SnapshotInfo {
-            id: new_snapshot_id(),
-            parent: self.record.head.clone(),
-            sandbox: Some(self.record.id.clone()),
-            automatic: true,
-            image: self.record.image.clone(),
-            image_fingerprint: self.image.fingerprint.clone(),
-            created_at_ms: earlier.fold(now_ms(), |time, other| time.max(other.saturating_add(1))),
-            skipped: last.map(|last| last.skipped.clone()).unwrap_or_default(),
-            skipped_count: last.map_or(0, |last| last.skipped_count),
-            tenant: self.record.tenant.clone(),
-            network: self.record.network.rules.clone().filter(|rules| rules.closes_anything()),
-            lineage,
-            settings: settings_to_keep(&self.record, &TakeSnapshot::default()),
-            ..SnapshotInfo::default()
-        }
-    }
-
     pub fn restore_on_full_disk(&mut self, request: RestoreSnapshot) -> Result<RestoreReport> {
         let _loan = self.history.services.room.lend();
         let is_store_here = self.bound.take().is_some();
@@ -163,123 +89,13 @@ impl Session {
         }
     }
 
-    fn mounts(&self) -> Vec<RawPath> {
+    pub(super) fn mounts(&self) -> Vec<RawPath> {
         let tools = self.record.tools.iter().map(|tool| tool.path.absolute());
         tools.chain(self.record.mounted_paths()).collect()
     }
 
-    fn update(&self, change: impl FnOnce(&mut Record) + Send) -> Result<()> {
+    pub(super) fn update(&self, change: impl FnOnce(&mut Record) + Send) -> Result<()> {
         Handle::current().block_on(self.owner.update(Box::new(change)))
-    }
-
-    /// The snapshot that a capture builds on. A plain folder holds a whole copy, and needs none.
-    fn base(&self) -> Option<Snapshot> {
-        let base = self.record.base.as_ref().filter(|_| matches!(self.files, Files::Overlay(_)));
-        base.map(Snapshot::from)
-    }
-
-    /// Got before the sandbox is held still, since the store may make it wait.
-    fn writer(&mut self) -> Result<Writer> {
-        let writer = self.image.bare.store.writer(&self.stop())?;
-        if let Some(last) = &self.cache.last
-            && !writer.has_all_of(last)?
-        {
-            *self.cache = ScanCache::default();
-        }
-        match self.base() {
-            Some(base) if !writer.vouches_for(&base)? => Err(Error::new(
-                ErrorCode::Corrupt,
-                format!(
-                    "the store has lost data of {}, which this sandbox started from; its files can still be downloaded",
-                    base.info.id
-                ),
-            )),
-            _ => Ok(writer),
-        }
-    }
-
-    fn hold_still(&self) -> Result<Stillness> {
-        self.history.slot.hold_still(&self.cancel)
-    }
-
-    fn capture(&mut self, exclusions: &Exclusions, writer: &Writer) -> Result<Captured> {
-        let base = self.image.bare.with_root(self.base().map(|base| base.root));
-        let (history, stop) = (&self.history.services.history, self.stop());
-        // Through a shared folder, another sandbox may have been handed one of its open files.
-        let has_processes = self.history.slot.has_processes() || !self.mounts().is_empty();
-        let subject = Subject { files: &self.files, base: &base, exclusions, has_processes };
-        let captured =
-            capture(subject, &mut self.cache.files, history.journals.as_ref(), writer, &stop)?;
-        history.count(&captured);
-        Ok(captured)
-    }
-
-    fn commit(
-        &mut self,
-        writer: Writer,
-        captured: Captured,
-        request: TakeSnapshot,
-        occasion: Occasion,
-    ) -> Result<Snapshot> {
-        let Captured { root, report, lesson, .. } = captured;
-        let plain = self.describe(self.record.lineage());
-        let settings = settings_to_keep(&self.record, &request);
-        let info = SnapshotInfo {
-            name: request.name,
-            automatic: !matches!(occasion, Occasion::Asked | Occasion::Rescue),
-            exclude: request.exclude,
-            skipped: report.skipped,
-            skipped_count: report.skipped_count,
-            metadata: request.metadata,
-            settings,
-            expires_at_ms: (request.retention)
-                .map(|seconds| plain.created_at_ms + (seconds * 1000.0).round() as u64),
-            ..plain
-        };
-        let serves_again = |last: &Snapshot| {
-            (info.automatic
-                && last.info.automatic
-                && last.root == root
-                && last.info.network == info.network
-                && last.info.lineage == info.lineage
-                && last.info.settings == info.settings
-                && last.info.skipped == info.skipped)
-                && info.created_at_ms.abs_diff(last.info.created_at_ms)
-                    < REUSE_WITHIN.as_millis() as u64
-                && self.image.bare.store.snapshot(&last.info.id).is_ok()
-        };
-        if self.stop()() {
-            return Err(Error::cancelled());
-        }
-        let snapshot = match self.cache.last.clone().filter(serves_again) {
-            Some(last) => last,
-            None => writer.commit_unless(Snapshot { info, root }, &self.stop())?,
-        };
-        if snapshot.info.exclude.is_empty() {
-            self.owner.resume_from(&snapshot).inspect_err(|_| {
-                if self.cache.last.as_ref().is_none_or(|last| last.info.id != snapshot.info.id) {
-                    let _ = self.image.bare.store.remove_snapshot(&snapshot.info.id);
-                }
-            })?;
-        }
-        self.cache.files.learn(lesson);
-        self.cache.last = Some(snapshot.clone());
-        if occasion == Occasion::Asked {
-            self.history
-                .log
-                .note(&snapshot.info.id, LogEvent::Snapshot { snapshot: snapshot.info.clone() });
-        }
-        if snapshot.info.automatic && occasion != Occasion::Incomplete {
-            self.advance_log(&snapshot);
-        }
-        // The snapshot stands whether or not this is recorded; the next would only miss its parent.
-        if matches!(occasion, Occasion::Asked | Occasion::Tracking)
-            && self.record.head.as_ref() != Some(&snapshot.info.id)
-            && let Err(error) = self.update(|record| record.head = Some(snapshot.info.id.clone()))
-        {
-            tracing::warn!(sandbox = self.record.id, %error, "cannot record a snapshot");
-        }
-        Ok(snapshot)
     }
 
     /// The snapshot before a restore, less the files that the disk has no room for. Also gives the
@@ -297,6 +113,7 @@ impl Session {
             base: &base,
             exclusions: &exclusions,
             has_processes: true,
+            has_direct_writers: &|| true,
         };
         let budget = self.history.services.room.free_bytes() / 2;
         let Partial { captured, present, left_out } =
@@ -340,7 +157,7 @@ impl Session {
         is_merged: bool,
     ) -> Result<Target> {
         request.snapshot = wanted.info.id.clone();
-        let warning = match &self.files {
+        let warning = match &*self.files {
             Files::Plain(plain) => plain
                 .check(&self.image.under(&wanted), request.paths.as_deref(), &self.stop())
                 .during(&wanted.info.id)?,

@@ -6,7 +6,8 @@ use sandbank_api::{LogEntry, LogEvent, RawPath, Result, TakeSnapshot, now_ms};
 use sandbank_history::{Exclusions, Scope, Stop, View, browse};
 use sandbank_store::Snapshot;
 
-use super::session::{REUSE_WITHIN, Session};
+use super::session::Session;
+use super::taking::REUSE_WITHIN;
 use super::{History, Occasion};
 use crate::log::{ChangeList, Found, Role};
 use crate::machine::Machine;
@@ -20,6 +21,11 @@ pub struct Idle {
 }
 
 impl History {
+    /// Whether nothing can have changed the files since this snapshot, and no process runs.
+    pub(crate) fn is_unmoved_since(&self, snapshot: &Snapshot) -> bool {
+        self.unmoved().is_some_and(|now| now.root == snapshot.root)
+    }
+
     /// The last automatic snapshot, if nothing can have changed the files since.
     pub(super) fn unmoved(&self) -> Option<Snapshot> {
         let (last, machine) = (self.last_idle.lock(), self.slot.current());
@@ -45,12 +51,12 @@ fn with_links_followed(views: [&View; 2], paths: Vec<RawPath>) -> Vec<RawPath> {
 }
 
 impl Session {
-    /// Call it while the sandbox is held still. Through a mount, another sandbox's process may have
+    /// Call it while the gate is closed. Through a mount, another sandbox's process may have
     /// been handed one of its open files.
-    pub(super) fn idle(&self) -> Option<Idle> {
+    pub(super) fn idle(&self, has_processes: bool) -> Option<Idle> {
         let slot = &self.history.slot;
         let machine = slot.current().as_ref().map(Arc::downgrade);
-        (self.record.mounted_paths().is_empty() && !slot.has_processes())
+        (self.record.mounted_paths().is_empty() && !has_processes)
             .then(|| Idle { gate_changes: slot.gate.changes(), machine })
     }
 

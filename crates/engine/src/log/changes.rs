@@ -1,6 +1,6 @@
 //! Lists of changes: how they are cut, split and added up.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 
 use sandbank_api::{Change, ChangeKind, LogEntry, NoiseKind, RawPath};
 
@@ -92,21 +92,34 @@ impl ChangeList {
         if entry.changes.is_empty() {
             entry.changes = self.listed;
         } else {
-            let earlier = std::mem::take(&mut entry.changes).into_iter();
-            let mut sum: BTreeMap<_, _> = earlier.map(|one| (one.path.clone(), one)).collect();
+            // A command that runs for long gains a few changes at a time, so its list stays in place.
+            let (sum, by_path) = (&mut entry.changes, |a: &Change, b: &Change| a.path.cmp(&b.path));
+            sum.sort_by(by_path);
+            let (mut new, mut undone) = (Vec::new(), HashSet::new());
             for later in self.listed {
-                let kind = match (sum.remove(&later.path).map(|one| one.kind), later.kind) {
+                let Ok(index) = sum.binary_search_by(|one| by_path(one, &later)) else {
+                    new.push(later);
+                    continue;
+                };
+                let kind = match (sum[index].kind, later.kind) {
                     // Unless another step has seen the path, it is as if it had never been there.
-                    (Some(ChangeKind::Added), ChangeKind::Removed) if entry.overlaps.is_empty() => {
+                    (ChangeKind::Added, ChangeKind::Removed) if entry.overlaps.is_empty() => {
+                        undone.insert(later.path);
                         continue;
                     }
-                    (Some(ChangeKind::Added), ChangeKind::Modified) => ChangeKind::Added,
-                    (Some(ChangeKind::Removed), ChangeKind::Added) => ChangeKind::Modified,
+                    (ChangeKind::Added, ChangeKind::Modified) => ChangeKind::Added,
+                    (ChangeKind::Removed, ChangeKind::Added) => ChangeKind::Modified,
                     (_, kind) => kind,
                 };
-                sum.insert(later.path.clone(), Change { kind, ..later });
+                sum[index] = Change { kind, ..later };
             }
-            entry.changes = sum.into_values().collect();
+            if !undone.is_empty() {
+                sum.retain(|one| !undone.contains(&one.path));
+            }
+            if !new.is_empty() {
+                sum.extend(new);
+                sum.sort_by(by_path);
+            }
         }
         entry.change_count = unlisted + entry.changes.len() as u64;
         cut(&mut entry.changes, MAX_CHANGES);

@@ -21,6 +21,10 @@ pub use changes::{ChangeList, cut};
 use open::Recent;
 pub use open::Role;
 
+/// A running step is stored again with each other step, so only this much of its list is. After a
+/// crash, its spans give the rest.
+pub const LISTED_WHILE_RUNNING: usize = 256;
+
 pub struct EventLog {
     id: String,
     services: Arc<Services>,
@@ -43,6 +47,23 @@ pub struct Found {
     /// Where the open file call acts, if something else may have changed files meanwhile.
     pub call_paths: Option<Vec<RawPath>>,
     pub uncovered: Vec<RawPath>,
+}
+
+fn abridged(Step { entry, spans }: &Step) -> Step {
+    let entry = LogEntry {
+        id: entry.id.clone(),
+        event: entry.event.clone(),
+        before: entry.before.clone(),
+        after: entry.after.clone(),
+        changes: entry.changes.iter().take(LISTED_WHILE_RUNNING).cloned().collect(),
+        overlaps: entry.overlaps.clone(),
+        uncovered: entry.uncovered.clone(),
+        contacted: entry.contacted.clone(),
+        refused: entry.refused.clone(),
+        gap: entry.gap.clone(),
+        ..*entry
+    };
+    Step { entry, spans: spans.clone() }
 }
 
 impl EventLog {
@@ -118,18 +139,22 @@ impl EventLog {
 
     /// Stores what is new. A failure is no reason to fail any work: the next call tries again.
     pub fn save(&self) {
-        if let Err(error) = self.try_to_save() {
+        if let Err(error) = self.try_to_save(false) {
             tracing::warn!(sandbox = self.id, %error, "cannot add to a sandbox's log");
         }
     }
 
-    fn try_to_save(&self) -> Result<()> {
+    fn try_to_save(&self, with_whole_lists: bool) -> Result<()> {
         let mut tip = self.tip.lock();
-        let unsaved = self.recent.lock().unsaved();
+        let unsaved = self.recent.lock().unsaved(with_whole_lists);
         if unsaved.is_empty() && !tip.is_unsaved {
             return Ok(());
         }
-        let steps = unsaved.iter().map(|step| Step::clone(step)).collect();
+        let to_store = |step: &Arc<Step>| match step.entry.running && !with_whole_lists {
+            true => abridged(step),
+            false => Step::clone(step),
+        };
+        let steps = unsaved.iter().map(to_store).collect();
         let new_tip = tip.snapshot.clone().filter(|_| tip.is_unsaved);
         self.services.state.save_steps(&self.id, steps, new_tip)?;
         tip.is_unsaved = false;
@@ -139,7 +164,7 @@ impl EventLog {
 
     /// Begins this log with the steps that `parent` had begun by that time. It blocks.
     pub fn inherit(&self, parent: &Self, until_ms: u64) -> Result<()> {
-        parent.try_to_save()?;
+        parent.try_to_save(true)?;
         self.recent.lock().skip_to(until_ms);
         self.services.state.share_steps(&parent.id, &self.id, until_ms)
     }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use sandbank_api::{Error, LogEntry, LogEvent, RawPath, Result, now_ms, random_hex};
 use sandbank_network::Mark;
 
-use super::Found;
 use super::changes::ChangeList;
+use super::{Found, LISTED_WHILE_RUNNING};
 use crate::network::Network;
 use crate::record::{Span, Step};
 
@@ -269,8 +269,12 @@ impl Recent {
         self.steps.get(&entry.at_ms).is_some_and(|held| held.step.entry.id == entry.id)
     }
 
-    pub fn unsaved(&self) -> Vec<Arc<Step>> {
-        let unsaved = self.steps.values().filter(|held| held.is_shown && !held.is_saved);
+    /// `with_abridged` adds those that were stored with only the start of their lists.
+    pub fn unsaved(&self, with_abridged: bool) -> Vec<Arc<Step>> {
+        let is_due = |Held { step, is_saved, .. }: &Held| {
+            !is_saved || with_abridged && step.entry.changes.len() > LISTED_WHILE_RUNNING
+        };
+        let unsaved = self.steps.values().filter(|held| held.is_shown && is_due(held));
         unsaved.map(|held| Arc::clone(&held.step)).collect()
     }
 

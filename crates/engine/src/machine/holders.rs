@@ -12,6 +12,11 @@ impl Machine {
         self.holders.holds().during("cannot tell which files are in use")
     }
 
+    /// True if that cannot be told.
+    pub fn has_direct_writers(&self) -> bool {
+        self.holders.has_direct_writers().unwrap_or(true)
+    }
+
     pub fn describe_process(&self, pid: u32) -> ProcessInfo {
         self.holders.describe(pid)
     }

@@ -34,6 +34,11 @@ impl ShownSize {
         Self { size, pinned, has_run: AtomicBool::new(false), stirred: Notify::new() }
     }
 
+    /// Whether a task holds the machine, for as long as it runs, to keep this true.
+    pub fn is_followed(&self) -> bool {
+        self.has_run.load(Ordering::Relaxed)
+    }
+
     /// Says that the sandbox is at work.
     pub fn stir(&self) {
         self.stirred.notify_one();

@@ -95,14 +95,15 @@ impl MachineSlot {
         self.machine.lock().take()
     }
 
-    /// Ends the machine if nothing has borrowed it.
-    pub async fn end_if_unused(&self) {
+    /// Ends the machine if nothing has borrowed it, and says whether it did.
+    pub async fn end_if_unused(&self) -> bool {
         let unused = self.machine.lock().take_if(|machine| {
-            Arc::strong_count(machine) == 1 && machine.streams.available_permits() == MAX_STREAMS
+            Arc::strong_count(machine) == 1 + usize::from(machine.shown.is_followed())
+                && machine.streams.available_permits() == MAX_STREAMS
         });
-        if let Some(machine) = unused {
-            machine.end(Error::cancelled()).await;
-        }
+        let Some(machine) = unused else { return false };
+        machine.end(Error::cancelled()).await;
+        true
     }
 
     /// Held by whoever may freeze or thaw the machine: a snapshot, a restore or a change of state.

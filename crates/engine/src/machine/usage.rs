@@ -1,7 +1,8 @@
 //! What a machine uses, and may use.
 
 use std::fs::{self, File};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
+use std::path::PathBuf;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
@@ -62,10 +63,21 @@ impl Machine {
         now > before && (self.explained_kills.fetch_max(now, Ordering::AcqRel) < now || was_killed)
     }
 
-    pub fn count_unnamed_files(&self, tally: &mut Tally) -> std::io::Result<()> {
+    /// The guest's `/`.
+    fn root(&self) -> std::io::Result<PathBuf> {
         let about = fs::read_to_string(format!("/proc/self/fdinfo/{}", self.process.as_raw_fd()))?;
         let pid = about.lines().find_map(|line| line.strip_prefix("Pid:")).unwrap_or_default();
-        tally.add_unnamed(File::open(format!("/proc/{}/root", pid.trim()))?, &self.data_mounts)
+        Ok(format!("/proc/{}/root", pid.trim()).into())
+    }
+
+    pub fn count_unnamed_files(&self, tally: &mut Tally) -> std::io::Result<()> {
+        tally.add_unnamed(File::open(self.root()?)?, &self.data_mounts)
+    }
+
+    /// Whether its memory may hold something that its ended processes left. It blocks.
+    pub fn has_leftovers(&self) -> bool {
+        let check = |root: PathBuf| sandbank_jail::has_leftovers(self.process.as_fd(), &root);
+        self.root().map_or(true, |root| check(root).unwrap_or(true))
     }
 
     /// It blocks.

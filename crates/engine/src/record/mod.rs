@@ -40,8 +40,12 @@ pub struct Record {
     pub image: String,
     /// The image's folder, on which the sandbox's overlay stands.
     pub image_layer: String,
-    /// The snapshot that it started from, and the layers that show it, top first.
+    /// The snapshot that it started from.
     pub base: Option<Base>,
+    /// The snapshot at which its upper folder became a layer.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sealed: Option<Base>,
+    /// Those that show [`Self::lower`], top first.
     pub layers: Vec<String>,
     #[serde(default)]
     pub forked_from: Option<String>,
@@ -107,6 +111,16 @@ impl Record {
             None => self.id.clone(),
             Some(moves) => format!("{}.{moves}", self.id),
         }
+    }
+
+    /// The snapshot below its own files.
+    pub fn lower(&self) -> Option<&Base> {
+        self.sealed.as_ref().or(self.base.as_ref())
+    }
+
+    /// The name under which it holds `sealed`. With a dot, a cluster would take it for its own.
+    pub fn seal_holder(&self) -> String {
+        format!("{}-sealed", self.id)
     }
 
     /// Below the data folder.

@@ -136,7 +136,9 @@ impl Sandbox {
             let holders = [record.holder()].into_iter().chain(record.moves.map(|_| id.clone()));
             let merged = record.lineage.as_ref().map(|_| record.merge_holder());
             let linked = record.links.first().map(|_| record.links_holder());
-            let released = (holders.filter(|_| record.base.is_some()).chain(merged).chain(linked))
+            let sealed = record.sealed.as_ref().map(|_| record.seal_holder());
+            let holders = holders.filter(|_| record.base.is_some()).chain(sealed);
+            let released = (holders.chain(merged).chain(linked))
                 .try_for_each(|holder| services.history.store.release(&holder));
             // The marked row stays if the store is away, and the next start tries again.
             let cleared = released

@@ -98,19 +98,27 @@ impl Sandbox {
     }
 
     /// The snapshot that forks start from: `chosen`, or else one of the files as they are now.
-    pub async fn fork_point(&self, chosen: Option<String>, cancel: &Cancel) -> Result<String> {
+    pub async fn fork_point(
+        self: &Arc<Self>,
+        chosen: Option<String>,
+        cancel: &Cancel,
+    ) -> Result<String> {
         self.tell_of_rollback().await?;
         // A fork sees the original's files in a bucket only once they are there.
         self.mounts.flush_all(false, cancel).await.during("cannot fork")?;
         if let Some(snapshot) = chosen {
             return Ok(snapshot);
         }
-        Ok(self
-            .history
-            .take_snapshot(TakeSnapshot::default(), Occasion::Passing, cancel)
-            .await?
-            .info
-            .id)
+        let taken = self.history.take_snapshot(TakeSnapshot::default(), Occasion::Passing, cancel);
+        let (taken, sandbox, cancel) = (taken.await?, Arc::clone(self), cancel.clone());
+        // On a task of its own, so that a caller who goes away cannot leave it half done.
+        detached(async move {
+            if let Err(error) = sandbox.seal_if_idle(&taken, &cancel).await {
+                tracing::warn!(sandbox = sandbox.id, %error, "cannot make a layer of its files");
+            }
+            Ok(taken.info.id)
+        })
+        .await
     }
 
     /// For a sandbox that the last server left. It blocks.

@@ -11,6 +11,7 @@ mod features;
 mod mounts;
 mod phase;
 mod ports;
+mod sealing;
 mod secrets;
 mod settings;
 mod start;

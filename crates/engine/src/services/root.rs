@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use sandbank_api::{Context, Result};
+use sandbank_api::{Context, Result, is_sandbox_id};
 use sandbank_history::{Files, Plain, Stack, Stop, View, rejoin, relink, settle};
 use sandbank_jail::{RootFs, Storage};
 use sandbank_store::Snapshot;
@@ -28,7 +28,7 @@ fn fill(services: &Services, record: &mut Record, root: &RootFs, cancel: &Cancel
             };
             unplaced.during("cannot restore the hard links")?.iter().map(describe).collect()
         }
-        Files::Overlay(overlay) if record.base.is_some() && overlay.needs_relinking() => {
+        Files::Overlay(overlay) if record.lower().is_some() && overlay.needs_relinking() => {
             let relinked = relink(&files, &base_view(services, record)?, &stop);
             return relinked.during("cannot copy the hard links");
         }
@@ -46,7 +46,7 @@ fn fill(services: &Services, record: &mut Record, root: &RootFs, cancel: &Cancel
 /// What the sandbox started with.
 fn base_view(services: &Services, record: &Record) -> Result<View> {
     let image = services.history.image(&services.jail, &services.image_of(record)?)?;
-    Ok(image.bare.with_root(record.base.as_ref().map(|base| Snapshot::from(base).root)))
+    Ok(image.bare.with_root(record.lower().map(|base| Snapshot::from(base).root)))
 }
 
 /// Gives warnings.
@@ -60,14 +60,17 @@ fn copy_out(
     let Some(base) = record.base.as_ref().map(Snapshot::from) else {
         // The `host` image has only folders where a sandbox can write.
         let flush = record.durable && record.image != HOST_IMAGE;
-        return plain.fill(&view, flush, stop).map(|()| Vec::new());
+        return plain.fill(&view, None, flush, stop).map(|()| Vec::new());
     };
     let copy = || {
         services.history.store.hold(&record.holder(), &base)?;
         let warning = plain.check(&view, None, stop)?;
+        let original = base.info.sandbox.as_deref().filter(|id| is_sandbox_id(id));
+        let original =
+            original.and_then(|id| services.jail.plain_files(&Path::new("sandboxes").join(id)));
         services
             .room
-            .bounded(stop, |stop| plain.fill(&view, record.durable, stop))
+            .bounded(stop, |stop| plain.fill(&view, original, record.durable, stop))
             .map(|()| Vec::from_iter(warning))
     };
     copy().map_err(|error| error.during(format_args!("cannot start from {}", base.info.id)))
@@ -92,7 +95,8 @@ fn stack_under(
     cancel: &Cancel,
 ) -> Result<Stack> {
     let history = &services.history;
-    history.store.hold(&record.holder(), base)?;
+    let holder = if record.sealed.is_some() { record.seal_holder() } else { record.holder() };
+    history.store.hold(&holder, base)?;
     let bare = history.image(&services.jail, &services.image_of(record)?)?.bare;
     let stack = services.room.bounded(&|| cancel.is_cancelled(), |stop| {
         history.layers.stack_for(base, (&record.image_layer, &bare), relative, stop)
@@ -111,7 +115,7 @@ pub fn mount_root(
 ) -> Result<RootFs> {
     services.image_of(record)?;
     let lacks_layers = has_overlays() && record.layers.is_empty();
-    if let Some(base) = record.base.as_ref().filter(|_| lacks_layers).map(Snapshot::from) {
+    if let Some(base) = record.lower().filter(|_| lacks_layers).map(Snapshot::from) {
         let built = stack_under(services, record, &base, relative, cancel)?;
         services.state.save(&Record { layers: built.names.clone(), ..record.clone() })?;
         record.layers = stack.insert(built).names.clone();

@@ -11,6 +11,7 @@ use rustix::fs::{AtFlags, FileType, Mode, OFlags, linkat, mkdirat, mknodat, open
 use sandbank_api::{Context, Error, Result};
 use sandbank_store::Extractor;
 
+use super::donors::{Donors, MIN_CLONED_BYTES};
 use super::plan::{Action, Plan, SharedInode};
 use crate::link_tag::tag;
 use crate::place::{FOLDER, Place};
@@ -18,7 +19,7 @@ use crate::{Body, FileData, Node, Stop, View, check_stop, parallel};
 
 const PRIVATE: Mode = Mode::RWXU;
 /// What one more inode and its last block cost, roughly.
-const OVERHEAD_BYTES: u64 = 4096;
+pub const OVERHEAD_BYTES: u64 = 4096;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
@@ -45,7 +46,13 @@ struct Leaf<'a> {
 }
 
 /// Fills `top`, which stands for `/`, from `view`. Returns about how much disk that took.
-pub fn build(plan: &Plan, view: &View, top: OwnedFd, purpose: Purpose, stop: Stop) -> Result<u64> {
+pub fn build(
+    plan: &Plan,
+    (view, donors): (&View, &Donors),
+    top: OwnedFd,
+    purpose: Purpose,
+    stop: Stop,
+) -> Result<u64> {
     let (mut folders, mut removals) = (Vec::new(), Vec::new());
     let (mut leaves, mut links, mut first_names) = (Vec::new(), Vec::new(), HashMap::new());
     let mut way = Vec::<usize>::new();
@@ -101,7 +108,9 @@ pub fn build(plan: &Plan, view: &View, top: OwnedFd, purpose: Purpose, stop: Sto
         batch.chunk_by(|one, other| one.folder == other.folder).try_for_each(|neighbours| {
             let folder = open(&neighbours[0])?;
             neighbours.iter().try_for_each(|leaf| {
-                let bytes = make(view, &mut extractor, folder.as_fd(), leaf, stop)
+                let path = || places[leaf.folder].child(leaf.name).path();
+                let clone = |file: &File| donors.clone_into(&path(), file);
+                let bytes = make(view, (&mut extractor, &clone), folder.as_fd(), leaf, stop)
                     .map_err(|error| at(leaf, error))?;
                 used.fetch_add(bytes, std::sync::atomic::Ordering::Relaxed);
                 Ok(())
@@ -173,7 +182,7 @@ fn size_of_leaf(leaf: &Leaf) -> u64 {
 /// Returns the bytes that it takes, holes aside.
 fn make(
     view: &View,
-    extractor: &mut Extractor,
+    (extractor, clone): (&mut Extractor, &dyn Fn(&File)),
     folder: BorrowedFd,
     leaf: &Leaf,
     stop: Stop,
@@ -191,13 +200,16 @@ fn make(
             return ids.apply_at(folder, name, meta, false).map(|()| 0);
         }
     };
-    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+    let flags = OFlags::RDWR | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
     // Most files need no later change of mode. Special bits wait until the owner is right.
     let mode =
         if meta.xattrs.is_empty() { Mode::from_raw_mode(meta.mode & 0o777) } else { PRIVATE };
     let mut file = File::from(openat(folder, name, flags, mode).typed()?);
     match data {
-        FileData::Stored(content) => extractor.write_out(content, &file, stop)?,
+        FileData::Stored(content) if content.size() < MIN_CLONED_BYTES => {
+            extractor.write_out(content, &file, stop)?;
+        }
+        FileData::Stored(content) => extractor.write_over(content, &file, || clone(&file), stop)?,
         FileData::Image { path, size, .. } => {
             let mut source = view.image.open_file(path)?;
             for range in view.data_ranges(data)? {

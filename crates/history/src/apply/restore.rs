@@ -14,7 +14,7 @@ use sandbank_api::{Context, Error, ErrorCode, RawPath, Result};
 use sandbank_folder::{Descent, Identity, data_ranges, flush_tree, open_folder, remove_tree};
 
 use super::plan::Action;
-use super::{Displaced, Plan, Purpose, build, displaced};
+use super::{Displaced, Donors, Plan, Purpose, build, displaced};
 use crate::attributes::Ids;
 use crate::capture::ROOT_NAME;
 use crate::place::open_below;
@@ -87,7 +87,8 @@ impl<'a> Draft<'a> {
         let restore = Restore { merged, plan, ids: now.image.ids, rewritten };
         remove_if_there(merged, STAGING_NAME)?;
         mkdirat(merged, STAGING_NAME, Mode::RWXU).typed()?;
-        build(&restore.plan, wanted, open_folder(merged, STAGING_NAME)?, Purpose::Staging, stop)?;
+        let staging = open_folder(merged, STAGING_NAME)?;
+        build(&restore.plan, (wanted, &Donors::default()), staging, Purpose::Staging, stop)?;
         flush_tree(open_folder(merged, STAGING_NAME)?.as_fd()).during("cannot flush the files")?;
         Ok(restore)
     }

@@ -1,10 +1,12 @@
 //! Stores the trees: each upper folder laid over what the sandbox started with.
 
-use sandbank_api::{Error, Result};
-use sandbank_store::{Entry, Id, Kind, Meta, Under, Writer};
+use std::sync::Arc;
 
-use super::contents::KnownFiles;
+use sandbank_api::{Error, Result};
+use sandbank_store::{Edit, Entry, Id, Kind, Meta, Under, Writer};
+
 use super::folder::{Item, TOP, UpperFolder};
+use super::known::KnownFiles;
 use super::upper::Upper;
 use crate::{Stop, View, check_stop};
 
@@ -20,55 +22,63 @@ pub fn trees(
     for id in upper.unstored.clone().into_iter().rev() {
         check_stop(stop)?;
         let folder = &upper.folders[&id];
-        let entries = entries_of(folder, base, upper, files)?;
-        if id != TOP && folder.looks_like_image && entries.is_empty() {
-            continue;
-        }
-        let (meta, tree) = (folder.meta.clone(), writer.put_tree(&entries)?);
-        if id == TOP {
-            return Ok((meta, tree));
-        }
-        let above = upper.folders[&folder.parent].lower.image.as_ref();
+        let (old, edits) =
+            (folder.tree.or(folder.lower.tree), edits_of(folder, base, upper, files)?);
+        let says_nothing = id != TOP
+            && folder.looks_like_image
+            && edits.iter().all(|(_, entry)| entry.is_none())
+            && old
+                .map_or(Ok(Arc::default()), |old| base.store.tree(&old))?
+                .iter()
+                .all(|entry| folder.changed.contains(&entry.name[..]));
+        let tree = if says_nothing { None } else { Some(writer.edit_tree(old, edits)?) };
+        let (parent, name, meta) = (folder.parent, folder.name.clone(), folder.meta.clone());
+        let above = upper.folders[&parent].lower.image.as_ref();
         let under = match &folder.lower.image {
             None => Under::Nothing,
-            image if *image == above.map(|above| above.join(&folder.name)) => Under::Same,
+            image if *image == above.map(|above| above.join(&name)) => Under::Same,
             Some(path) => Under::At(path.clone()),
         };
-        let entry = Entry { name: folder.name.clone(), meta, kind: Kind::Folder { tree, under } };
-        upper.folder_mut(id).stored = Some(Box::new(entry));
+        let folder = upper.folder_mut(id);
+        folder.tree = tree;
+        if let (TOP, Some(tree)) = (id, tree) {
+            return Ok((meta, tree));
+        }
+        let kind = tree.map(|tree| Kind::Folder { tree, under });
+        folder.stored = kind.map(|kind| Box::new(Entry { name: name.to_vec(), meta, kind }));
+        upper.folder_mut(parent).changed.insert(name);
     }
     Err(Error::internal("the walk found no root"))
 }
 
-fn entries_of(
-    folder: &UpperFolder,
+fn edits_of<'a>(
+    folder: &'a UpperFolder,
     base: &View,
     upper: &Upper,
     files: &KnownFiles,
-) -> Result<Vec<Entry>> {
-    let inherited = base.stored(&folder.lower)?;
-    let mut entries: Vec<_> =
-        inherited.iter().filter(|entry| !folder.has(&entry.name)).cloned().collect();
-    for (name, item) in &folder.entries {
+) -> Result<Vec<Edit<'a>>> {
+    let entry_for = |name: &[u8], item: Option<&Item>| {
         let (meta, kind) = match (item, &folder.lower.image) {
-            (Item::File(inode), _) => {
-                let file = files
-                    .0
-                    .get(&inode.number)
-                    .ok_or_else(|| Error::internal("a file was not read"))?;
+            (None, _) => return Ok(base.stored(&folder.lower)?.find(name).cloned()),
+            (Some(Item::File(inode)), _) => {
+                let file = files.0.get(&inode.number);
+                let file = file.ok_or_else(|| Error::internal("a file was not read"))?;
                 (file.meta.clone(), Kind::File(file.content.clone()))
             }
-            (Item::Other(_, other), _) => (**other).clone(),
-            (Item::Absent, Some(image)) if base.image.child(image, name)?.is_some() => {
+            (Some(Item::Other(_, other)), _) => (**other).clone(),
+            (Some(Item::Absent | Item::Skipped(_)), Some(image))
+                if base.image.child(image, name)?.is_some() =>
+            {
                 (Meta::default(), Kind::Removed)
             }
-            (Item::Folder(id, _) | Item::LowerFolder(id), _) => match &upper.folders[id].stored {
-                Some(entry) => (entry.meta.clone(), entry.kind.clone()),
-                None => continue,
-            },
-            (Item::Absent | Item::LeftOut, _) => continue,
+            (Some(Item::Folder(id, _) | Item::LowerFolder(id)), _) => {
+                return Ok(upper.folders[id].stored.as_deref().cloned());
+            }
+            (Some(Item::Absent | Item::Skipped(_) | Item::LeftOut(_) | Item::AsInImage(_)), _) => {
+                return Ok(None);
+            }
         };
-        entries.push(Entry { name: name.clone(), meta, kind });
-    }
-    Ok(entries)
+        Ok::<_, Error>(Some(Entry { name: name.into(), meta, kind }))
+    };
+    folder.changes().map(|(name, item)| Ok((&name[..], entry_for(name, item)?))).collect()
 }

@@ -64,6 +64,19 @@ pub fn copy_up_other_names(
     Ok(!stale.is_empty())
 }
 
+/// Whether any hard link of a lower layer has been changed or removed.
+pub fn has_indexed(overlay: &Overlay) -> Result<bool> {
+    match open_folder(overlay.work.as_fd(), b"index") {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(false),
+        index => Ok(names(index?.as_fd())?.iter().any(|name| is_index_entry(name))),
+    }
+}
+
+/// An entry is named by a file handle in hex. The overlay keeps its scratch files there too.
+fn is_index_entry(name: &[u8]) -> bool {
+    name.iter().all(u8::is_ascii_hexdigit)
+}
+
 pub fn indexed_with_names_left(overlay: &Overlay) -> Result<HashSet<Stamp>> {
     let index = match open_folder(overlay.work.as_fd(), b"index") {
         // The kernel turned the index off, so a change splits the links and all is in the upper.
@@ -71,10 +84,7 @@ pub fn indexed_with_names_left(overlay: &Overlay) -> Result<HashSet<Stamp>> {
         index => index?,
     };
     let mut stamps = HashSet::new();
-    // An entry is named by a file handle in hex. The overlay keeps its scratch files here too.
-    for name in
-        names(index.as_fd())?.into_iter().filter(|name| name.iter().all(u8::is_ascii_hexdigit))
-    {
+    for name in names(index.as_fd())?.into_iter().filter(|name| is_index_entry(name)) {
         let xattrs = xattrs_at(index.as_fd(), &name)?;
         if !xattrs.iter().any(|(name, value)| (&name[..], &value[..]) == ALL_NAMES_COPIED) {
             stamps.insert(Stamp::of(&statat(&index, &*name, AtFlags::SYMLINK_NOFOLLOW).typed()?));
@@ -104,7 +114,8 @@ pub fn table(
 fn groups(base: &View, upper: &Upper, exclusions: &Exclusions) -> Result<Links> {
     let mut by_inode: HashMap<u64, Vec<RawPath>> = HashMap::new();
     for folder in upper.with_links.iter().map(|id| &upper.folders[id]) {
-        for (name, inode) in folder.linked() {
+        for (name, item) in &folder.entries {
+            let Some(inode) = item.shared_inode() else { continue };
             by_inode.entry(inode).or_default().push(folder.place.path().join(name));
         }
     }

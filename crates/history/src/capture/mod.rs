@@ -5,11 +5,14 @@
 //! leaves out, the other names of a changed file, is put there first. A plain folder has no
 //! such record, so all of it is walked, and laid over the image.
 //!
-//! A large upper folder is walked once. From then on a journal says where to look.
+//! Each capture starts from the last one's picture, and stores only what differs from it. For a large
+//! upper folder, a journal says where to look.
 
 mod assemble;
 mod contents;
 mod folder;
+mod known;
+mod leads;
 mod links;
 mod partial;
 mod rejoin;
@@ -17,6 +20,7 @@ mod scan;
 mod survey;
 mod unchanged;
 mod upper;
+mod writers;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
@@ -25,7 +29,8 @@ use sandbank_api::{RawPath, Result, TransferReport};
 use sandbank_folder::Identity;
 use sandbank_store::{Root, Writer};
 
-use contents::KnownFiles;
+use contents::Live;
+use known::KnownFiles;
 pub use partial::{Partial, capture_partly};
 pub use rejoin::{rejoin, settle};
 use scan::Scanner;
@@ -90,6 +95,8 @@ pub struct Subject<'a> {
     pub base: &'a View,
     pub exclusions: &'a Exclusions,
     pub has_processes: bool,
+    /// Whether a process has a file open for direct writes, which can land while it is frozen.
+    pub has_direct_writers: &'a (dyn Fn() -> bool + Sync),
 }
 
 pub struct Captured {
@@ -104,32 +111,42 @@ pub struct Captured {
 }
 
 /// What `memory` holds is not stored again, so the writer must vouch for the snapshot that it came
-/// from, and for the subject's base.
+/// from, and for the subject's base. `thaw` is called once the files are free to change again.
 pub fn capture(
-    Subject { files, base, exclusions, has_processes }: Subject,
+    Subject { files, base, exclusions, has_processes, has_direct_writers }: Subject,
     memory: &mut Recollection,
     journals: Option<&Journals>,
     writer: &Writer,
+    thaw: impl FnOnce(),
     stop: Stop,
 ) -> Result<Captured> {
-    let scanner = Scanner { files, base, exclusions, stop, examined: 0.into() };
-    let mut survey = Survey::new(&scanner, memory, journals)?;
+    // It is taken out, so that after any failure the next capture starts afresh.
+    let (last, nothing) = (memory.picture.take(), KnownFiles::default());
+    let has_true_stamps = !is_in_memory(files.as_written())?;
+    let known = if has_true_stamps { &memory.known } else { &nothing };
+    let scanner = Scanner { files, base, exclusions, known, stop, examined: 0.into() };
+    let mut survey = Survey::new(&scanner, last, journals)?;
     if let Files::Overlay(overlay) = files
         && links::copy_up_other_names(overlay, base, &survey.upper, stop)?
     {
         survey.repeat(&scanner)?;
     }
-    let nothing = KnownFiles::default();
-    let known = if is_in_memory(files.as_written())? { &nothing } else { &memory.known };
     let put = |file: &_, size| writer.put_file(file, size, stop);
-    let read = contents::read(&survey.upper, base.image.ids, known, &put, stop)?;
+    let live = Live { has_processes, has_direct_writers };
+    let mut read = contents::read(&scanner, &survey.upper, Some(live), &put)?;
+    thaw();
+    read.store_clones(&put)?;
     let links = links::table(base, &mut survey.upper, exclusions, writer)?;
-    let (meta, tree) = assemble::trees(base, &mut survey.upper, &read, writer, stop)?;
+    let (meta, tree) = assemble::trees(base, &mut survey.upper, &read.files, writer, stop)?;
+    let root = Root { meta, tree, links };
     Ok(Captured {
-        root: Root { meta, tree, links },
         report: survey.upper.report(),
         method: survey.method,
-        lesson: survey.into_lesson(&scanner, (known, read), has_processes)?,
+        lesson: match has_true_stamps {
+            true => survey.into_lesson(exclusions, &root, read),
+            false => Lesson::default(),
+        },
+        root,
         examined: scanner.examined.into_inner(),
     })
 }

@@ -7,11 +7,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use sandbank_api::{RawPath, Result, random_hex};
 use sandbank_store::{Root, Writer};
 
-use super::contents::{self, KnownFiles};
 use super::folder::Item;
+use super::known::KnownFiles;
 use super::scan::Scanner;
-use super::survey::Survey;
-use super::{Captured, Files, Recollection, Subject, assemble, links};
+use super::survey::{Lesson, Survey};
+use super::{Captured, Files, Subject, assemble, contents, links};
 use crate::Stop;
 
 pub struct Partial {
@@ -25,13 +25,14 @@ pub struct Partial {
 /// Adds at most about `budget` bytes of data to the store. A file may take half of what is left,
 /// so that small ones are the last to be left out.
 pub fn capture_partly(
-    Subject { files, base, exclusions, has_processes }: Subject,
+    Subject { files, base, exclusions, .. }: Subject,
     budget: u64,
     writer: &Writer,
     stop: Stop,
 ) -> Result<Partial> {
-    let scanner = Scanner { files, base, exclusions, stop, examined: 0.into() };
-    let mut survey = Survey::new(&scanner, &mut Recollection::default(), None)?;
+    let known = &KnownFiles::default();
+    let scanner = Scanner { files, base, exclusions, known, stop, examined: 0.into() };
+    let mut survey = Survey::new(&scanner, None, None)?;
     if let Files::Overlay(overlay) = files
         && links::copy_up_other_names(overlay, base, &survey.upper, stop)?
     {
@@ -53,8 +54,8 @@ pub fn capture_partly(
             Err(_) => Ok(stand_in.clone()),
         }
     };
-    let (nothing, upper) = (KnownFiles::default(), &mut survey.upper);
-    let read = contents::read(upper, base.image.ids, &nothing, &put, stop)?;
+    let upper = &mut survey.upper;
+    let read = contents::read(&scanner, upper, None, &put)?.files;
     let store_root = |upper: &mut _| -> Result<Root> {
         let links = links::table(base, upper, exclusions, writer)?;
         let (meta, tree) = assemble::trees(base, upper, &read, writer, stop)?;
@@ -64,11 +65,11 @@ pub fn capture_partly(
 
     let mut left_out = Vec::new();
     for folder in upper.folders.values_mut() {
-        folder.stored = None;
+        (folder.tree, folder.stored) = (None, None);
         for (name, item) in &mut folder.entries {
             let file = item.inode().and_then(|inode| read.0.get(&inode.number));
             if matches!(item, Item::File(_)) && file.is_some_and(|file| file.content == stand_in) {
-                left_out.push(folder.place.path().join(&*name));
+                left_out.push(folder.place.path().join(name));
                 *item = Item::Absent;
             }
         }
@@ -81,7 +82,7 @@ pub fn capture_partly(
         root,
         report,
         method: survey.method,
-        lesson: survey.into_lesson(&scanner, (&nothing, KnownFiles::default()), has_processes)?,
+        lesson: Lesson::default(),
         examined: scanner.examined.into_inner(),
     };
     Ok(Partial { captured, present, left_out })

@@ -14,6 +14,7 @@ use rustix::fs::{
 use sandbank_api::{Context, RawPath, Result};
 use sandbank_folder::{names, open_folder};
 
+use super::known::KnownFiles;
 use super::scan::Scanner;
 use super::upper::Upper;
 use super::{Files, Overlay, links};
@@ -39,7 +40,8 @@ impl Overlay {
 }
 
 fn scan(files: &Files, base: &View, stop: Stop) -> Result<Upper> {
-    Scanner { files, base, exclusions: &Exclusions::default(), stop, examined: 0.into() }.all(None)
+    let (exclusions, known) = (&Exclusions::default(), &KnownFiles::default());
+    Scanner { files, base, exclusions, known, stop, examined: 0.into() }.all(None)
 }
 
 /// Puts every name of a changed file in the upper folder, so that a copy of that needs no index.

@@ -7,13 +7,13 @@ use sandbank_store::{Kind, Meta};
 use super::folder::{Item, UpperFolder};
 use crate::{Body, Node, Owners, View};
 
-/// Marks what `folder` lacks of the image's as removed, and leaves out what is still the image's.
+/// Leaves out what is still the image's, and gives the image's names that `folder` lacks.
 pub fn compare_with_image(
     folder: &mut UpperFolder,
     in_image: &Node,
     bare: &View,
     read_only: &[Vec<u8>],
-) -> Result<()> {
+) -> Result<Vec<Vec<u8>>> {
     // With a single id nothing can change hands, so owners are the image's.
     let owned_as = |meta: &Meta, image: &Node| match bare.image.ids.owners {
         Owners::Single => Meta { uid: image.meta.uid, gid: image.meta.gid, ..meta.clone() },
@@ -23,11 +23,10 @@ pub fn compare_with_image(
     folder.looks_like_image = folder.meta == in_image.meta;
     let mut removed = Vec::new();
     for name in bare.image_names(&folder.lower)? {
-        let Ok(index) = folder.entries.binary_search_by(|entry| entry.0.cmp(&name)) else {
-            removed.extend((!read_only.contains(&name)).then_some((name, Item::Absent)));
+        let Some(item) = folder.entries.get_mut(&name[..]) else {
+            removed.extend((!read_only.contains(&name)).then_some(name));
             continue;
         };
-        let item = &mut folder.entries[index].1;
         if let Item::Other(inode, other) = item
             && let (meta, Kind::Symlink(target)) = &**other
             && let Some(image) = bare.child(&folder.lower, &name)?
@@ -35,10 +34,8 @@ pub fn compare_with_image(
             && matches!(&image.body, Body::Symlink(its_target) if its_target == target)
             && owned_as(meta, &image) == image.meta
         {
-            *item = Item::LeftOut;
+            *item = Item::AsInImage(*inode);
         }
     }
-    folder.entries.extend(removed);
-    folder.entries.sort_by(|one, other| one.0.cmp(&other.0));
-    Ok(())
+    Ok(removed)
 }

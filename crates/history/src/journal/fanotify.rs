@@ -1,4 +1,5 @@
-//! The kernel's side of the journal: one queue of events, each of which names an inode by its handle.
+//! The kernel's side of the journal: one queue of events, each of which names an inode by its handle,
+//! or a folder by its handle and a name in it.
 
 use std::ffi::CString;
 use std::io;
@@ -6,16 +7,15 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use rustix::event::{PollFd, PollFlags, poll};
 
-/// An event on a name is reported for its folder. Opening counts, since a store through a mapping
-/// makes no event, and the kernel does not say what a file was opened for.
+const NAME_EVENTS: u64 = libc::FAN_CREATE | libc::FAN_DELETE | libc::FAN_MOVE;
+/// Opening counts, since a store through a mapping makes no event, and the kernel does not say what
+/// a file was opened for.
 const EVENTS: u64 = libc::FAN_OPEN
     | libc::FAN_MODIFY
     | libc::FAN_CLOSE_WRITE
     | libc::FAN_ATTRIB
     | libc::FAN_MOVE_SELF
-    | libc::FAN_CREATE
-    | libc::FAN_DELETE
-    | libc::FAN_MOVE
+    | NAME_EVENTS
     | libc::FAN_ONDIR;
 const FOLDER_WAS_READ: u64 = libc::FAN_OPEN | libc::FAN_ONDIR;
 const METADATA_BYTES: usize = size_of::<libc::fanotify_event_metadata>();
@@ -29,6 +29,8 @@ pub enum Event<'a> {
     Touched {
         filesystem: u64,
         handle: &'a [u8],
+        /// In that folder: it came, went or was replaced.
+        name: Option<&'a [u8]>,
     },
     Harmless,
     /// The queue overflowed, or the kernel could not say which inode it was.
@@ -37,7 +39,10 @@ pub enum Event<'a> {
 
 impl Queue {
     pub fn new() -> io::Result<Self> {
-        let flags = libc::FAN_REPORT_FID | libc::FAN_NONBLOCK | libc::FAN_CLOEXEC;
+        let flags = libc::FAN_REPORT_FID
+            | libc::FAN_REPORT_DFID_NAME
+            | libc::FAN_NONBLOCK
+            | libc::FAN_CLOEXEC;
         // SAFETY: the call takes plain numbers.
         match unsafe { libc::fanotify_init(flags, 0) } {
             ..0 => Err(io::Error::last_os_error()),
@@ -91,16 +96,32 @@ impl Queue {
     }
 }
 
-/// A `fanotify_event_metadata`, and a `fanotify_event_info_fid` unless the event tells of a loss.
+/// A `fanotify_event_metadata`, and unless it tells of a loss, some `fanotify_event_info_fid`s. Of
+/// those, a folder's comes with a name, which is `.` if the event is its own. A file's comes last.
 fn parse(event: &[u8]) -> Option<Event<'_>> {
-    let word = |at: usize| Some(u32::from_ne_bytes(*event.get(at..)?.first_chunk()?));
-    if u64::from_ne_bytes(*event.get(8..)?.first_chunk()?) == FOLDER_WAS_READ {
+    let mask = u64::from_ne_bytes(*event.get(8..)?.first_chunk()?);
+    if mask == FOLDER_WAS_READ {
         return Some(Event::Harmless);
     }
-    let (filesystem_at, handle_at) = (METADATA_BYTES + 4, METADATA_BYTES + 12);
-    let filesystem = u64::from(word(filesystem_at)?) | u64::from(word(filesystem_at + 4)?) << 32;
-    let handle = event.get(handle_at..)?.get(..HANDLE_HEAD_BYTES + word(handle_at)? as usize)?;
-    Some(Event::Touched { filesystem, handle })
+    let (mut rest, mut record) = (event.get(METADATA_BYTES..)?, &event[..0]);
+    while !rest.is_empty() {
+        let length = u16::from_ne_bytes(*rest.get(2..)?.first_chunk()?);
+        record = rest.split_off(..usize::from(length).max(1))?;
+    }
+    let word = |at: usize| Some(u32::from_ne_bytes(*record.get(at..)?.first_chunk()?));
+    let filesystem = u64::from(word(4)?) | u64::from(word(8)?) << 32;
+    let (handle, name) =
+        record.get(12..)?.split_at_checked(HANDLE_HEAD_BYTES + word(12)? as usize)?;
+    let name = match record[0] {
+        libc::FAN_EVENT_INFO_TYPE_DFID_NAME => name.split(|byte| *byte == 0).next(),
+        _ => None,
+    };
+    let name = name.filter(|name| *name != b".");
+    (name.is_some() == (mask & NAME_EVENTS != 0)).then_some(Event::Touched {
+        filesystem,
+        handle,
+        name,
+    })
 }
 
 /// Lends `take` the handle by which events know the inode at `name`. No link is followed.

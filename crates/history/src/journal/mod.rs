@@ -1,7 +1,7 @@
 //! Which inodes of a sandbox's upper folder have been touched since it was last asked.
 //!
 //! A journal never says what happened, only where to look, so the order and the merging of events do
-//! not matter. It hears of the inodes that it was told to watch; a new one shows as a touch of its
+//! not matter. It hears of the inodes that it was told to watch; a new one shows as a name in its
 //! folder. All the journals of a server share one queue, which covers whole filesystems.
 
 mod fanotify;
@@ -25,12 +25,33 @@ use fanotify::{Event, Queue};
 /// Lets events gather and merge, so that a busy sandbox does not wake the reader for each.
 const READING_PAUSE: Duration = Duration::from_millis(4);
 const BUFFER_BYTES: usize = 64 * 1024;
+/// Past this many names, a journal only notes which folders are to be listed.
+const MAX_NAMES: usize = 4096;
 /// Beside the sandbox's `/`, where it cannot see it.
 const PROBE_NAME: &[u8] = b"probing";
 
 /// A hash of an inode's handle. Should two inodes share one, a touch of either counts for both.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Key(u64);
+
+#[derive(Default)]
+pub struct Touched {
+    pub inodes: HashSet<Key>,
+    /// The names that came, went or were replaced, each with its folder.
+    pub names: HashSet<(Key, Vec<u8>)>,
+    /// The folders in which other names did too.
+    pub crowded: HashSet<Key>,
+}
+
+impl Touched {
+    fn add(&mut self, key: Key, name: Option<&[u8]>) {
+        match name {
+            None => self.inodes.insert(key),
+            Some(name) if self.names.len() < MAX_NAMES => self.names.insert((key, name.into())),
+            Some(_) => self.crowded.insert(key),
+        };
+    }
+}
 
 /// A server's journals. It costs nothing while there is none.
 pub struct Journals {
@@ -50,7 +71,7 @@ struct State {
     /// The number of the journal that watches each.
     watched: HashMap<Key, u64>,
     /// By journal. One that may have missed something is not here.
-    touched: HashMap<u64, HashSet<Key>>,
+    touched: HashMap<u64, Touched>,
     /// How many journals are on each.
     filesystems: HashMap<u64, usize>,
     last_number: u64,
@@ -91,7 +112,7 @@ impl Journals {
         *state.filesystems.entry(filesystem).or_default() += 1;
         state.last_number += 1;
         let number = state.last_number;
-        state.touched.insert(number, HashSet::new());
+        state.touched.insert(number, Touched::default());
         drop(state);
         // This keeps a capture's own reads out. Without it, the next one only has more to look at.
         let _ = listener.queue.ignore_mount(upper.as_fd());
@@ -131,10 +152,10 @@ impl Listener {
 
     fn catch_up(&self, State { watched, touched, buffer, .. }: &mut State) {
         let drained = self.queue.drain(buffer, |event| match event {
-            Event::Touched { filesystem, handle } => {
+            Event::Touched { filesystem, handle, name } => {
                 let key = self.key(filesystem, handle);
                 if let Some(keys) = watched.get(&key).and_then(|journal| touched.get_mut(journal)) {
-                    keys.insert(key);
+                    keys.add(key, name);
                 }
             }
             Event::Harmless => {}
@@ -170,10 +191,19 @@ impl Journal {
     }
 
     /// What was touched since the last call. `None`, from then on, if anything may have been missed.
-    pub(crate) fn take(&self) -> Option<HashSet<Key>> {
+    pub(crate) fn take(&self) -> Option<Touched> {
         let mut state = self.listener.state.lock();
         self.listener.catch_up(&mut state);
         state.touched.get_mut(&self.number).map(std::mem::take)
+    }
+
+    /// What [`Self::take`] would give, if that is no name and at most this many inodes.
+    pub(crate) fn peek(&self, max_inodes: usize) -> Option<Touched> {
+        let mut state = self.listener.state.lock();
+        self.listener.catch_up(&mut state);
+        let Touched { inodes, names, .. } = state.touched.get(&self.number)?;
+        (names.is_empty() && inodes.len() <= max_inodes)
+            .then(|| Touched { inodes: inodes.clone(), ..Touched::default() })
     }
 
     /// Before Linux 6.5, an overlay opens the files below it in silence.
@@ -187,7 +217,7 @@ impl Journal {
         let _opened = open()?;
         let touched = self.take();
         self.unwatch(key);
-        Ok(touched.is_some_and(|touched| touched.contains(&key)))
+        Ok(touched.is_some_and(|touched| touched.inodes.contains(&key)))
     }
 }
 

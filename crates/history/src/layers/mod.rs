@@ -4,6 +4,7 @@
 //! fork costs what changed since the last one. What a layer shows never changes, and it stays while a
 //! sandbox or another layer stands on it.
 
+mod sealing;
 mod unused;
 
 use std::collections::{HashMap, HashSet};
@@ -15,10 +16,10 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 use sandbank_api::{Context, ErrorCode, Result, now_ms, random_hex};
-use sandbank_folder::remove_tree;
+use sandbank_folder::{open_folder, remove_tree};
 use sandbank_store::Snapshot;
 
-use crate::apply::{Plan, Purpose, build};
+use crate::apply::{Donors, Plan, Purpose, build};
 use crate::capture::ROOT_NAME;
 use crate::layer_record::{Layer, RECORD_FILE, RECORD_VERSION, Unflushed};
 use crate::{Scope, Stop, View, check_stop};
@@ -235,19 +236,37 @@ impl Layers {
         let old = bare.with_root(footing.map(|(_, shown)| shown.root.clone()));
         let new = bare.with_root(Some(snapshot.root.clone()));
         let plan = Plan::new(&old, &new, &mut Scope::default(), stop)?;
+        let top_of = |name| open_folder(File::open(self.folder.join(name))?.as_fd(), ROOT_NAME);
+        let donors =
+            Donors::new(footing.iter().flat_map(|(stack, _)| &stack.names).flat_map(top_of));
+        let below = footing.and_then(|(stack, _)| stack.names.first().cloned());
+        self.add(name, snapshot, image, below, |root| {
+            fs::create_dir(root)?;
+            build(&plan, (&new, &donors), File::open(root)?.into(), Purpose::Layer, stop)
+        })
+    }
+
+    /// `make` makes the layer's `/` at the path that it is given, and says how much disk that took.
+    fn add(
+        &self,
+        name: &str,
+        snapshot: &Snapshot,
+        image: &str,
+        below: Option<String>,
+        make: impl FnOnce(&Path) -> Result<u64>,
+    ) -> Result<Layer> {
         self.unflushed.mark()?;
         let unfinished = format!("new-{}", random_hex(8));
         let folder = self.folder.join(&unfinished);
         let fill = || {
-            let root = folder.join(String::from_utf8_lossy(ROOT_NAME).as_ref());
-            fs::create_dir_all(&root)?;
+            fs::create_dir_all(&folder)?;
             let layer = Layer {
                 version: RECORD_VERSION,
-                below: footing.and_then(|(stack, _)| stack.names.first().cloned()),
+                below,
                 image: image.to_owned(),
                 snapshot: snapshot.info.id.clone(),
                 sandbox: snapshot.info.sandbox.clone(),
-                bytes: build(&plan, &new, File::open(root)?.into(), Purpose::Layer, stop)?,
+                bytes: make(&folder.join(String::from_utf8_lossy(ROOT_NAME).as_ref()))?,
                 used_at_ms: now_ms(),
                 cache: Some(self.unflushed.cache.clone()),
                 is_partial: false,

@@ -210,8 +210,8 @@ impl<'a> Draft<'a> {
         while let Some(Opened { mut meta, content, edits, has_new_names }) = self.folders.pop() {
             check_stop(stop)?;
             let inherited = self.ours.stored(&content)?;
-            let mut entries: Vec<_> =
-                inherited.iter().filter(|it| !edits.contains_key(&it.name)).cloned().collect();
+            let kept = inherited.iter().filter(|it| !edits.contains_key(&it.name));
+            let mut entries: Vec<_> = kept.map(|it| Entry::clone(it)).collect();
             for (name, edit) in edits {
                 let (meta, kind) = match (edit, &content.image) {
                     (Edit::Leaf(Node { meta, body }), _)

@@ -81,6 +81,26 @@ impl Holders {
         Ok(holds)
     }
 
+    /// Whether any process has a file open to write with `O_DIRECT`. Complete only while frozen.
+    pub fn has_direct_writers(&self) -> io::Result<bool> {
+        let proc = self.proc.as_fd();
+        for pid in ids(proc)? {
+            let mut tables = HashSet::new();
+            for thread in list(proc, &format!("{pid}/task"))? {
+                let descriptors = list(proc, &format!("{pid}/task/{thread}/fdinfo"))?;
+                for number in descriptors.iter().filter(|_| !tables.contains(&descriptors)) {
+                    let about = read_text(proc, &format!("{pid}/task/{thread}/fdinfo/{number}"))?;
+                    let flags = flags_in(&about);
+                    if flags & libc::O_DIRECT != 0 && flags & libc::O_ACCMODE != libc::O_RDONLY {
+                        return Ok(true);
+                    }
+                }
+                tables.insert(descriptors);
+            }
+        }
+        Ok(false)
+    }
+
     pub fn describe(&self, pid: u32) -> ProcessInfo {
         let read = |name| read(self.proc.as_fd(), &format!("{pid}/{name}")).unwrap_or_default();
         let words = Some(read("cmdline")).filter(|words| !words.is_empty());
@@ -120,10 +140,16 @@ impl Holders {
 
 type Note<'a> = &'a mut dyn FnMut(Option<Identity>, Use);
 
+/// `about` is a descriptor's `fdinfo`.
+fn flags_in(about: &str) -> i32 {
+    let flags = about.lines().find_map(|line| line.strip_prefix("flags:"));
+    flags.and_then(|flags| i32::from_str_radix(flags.trim(), 8).ok()).unwrap_or(0)
+}
+
 fn opened(thread: BorrowedFd, number: &str, note: Note) -> io::Result<()> {
     let about = read_text(thread, &format!("fdinfo/{number}"))?;
     let field = |name| about.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
-    let flags = field("flags:").and_then(|flags| i32::from_str_radix(flags, 8).ok()).unwrap_or(0);
+    let flags = flags_in(&about);
     let purpose = match (flags & libc::O_ACCMODE, flags & libc::O_APPEND != 0) {
         _ if field("lock:").is_some() => Use::Locked,
         (libc::O_WRONLY, true) => Use::Appending,

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use sandbank_api::{Context, Result};
 
 use crate::image::{is_host_layer, layer_folder};
-use crate::{Jail, Privilege};
+use crate::{Jail, Privilege, remove_path};
 pub use overlay::LAYERS;
 use overlay::OverlayRoot;
 use plain::PlainRoot;
@@ -84,6 +84,17 @@ impl Jail {
 }
 
 impl RootFs {
+    /// Of the overlay that is kept in `folder`, and has no disk of its own.
+    pub fn upper_in(folder: &Path) -> PathBuf {
+        folder.join("upper")
+    }
+
+    /// Lets a new overlay be mounted from `folder` while the last one is still being closed.
+    pub fn discard_upper_in(folder: &Path) -> Result<()> {
+        remove_path(&Self::upper_in(folder))?;
+        remove_path(&folder.join("work"))
+    }
+
     pub fn open_folders(&self) -> Result<RootFolders> {
         match self {
             Self::Overlay(root) => root.open_folders(),

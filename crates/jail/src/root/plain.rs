@@ -32,7 +32,14 @@ pub struct PlainRoot {
     pub(super) is_durable: bool,
 }
 
+const FILES: &str = "files";
+
 impl Jail {
+    /// The folder that holds the `/` of the plain root in `folder`, if there is one.
+    pub fn plain_files(&self, folder: &Path) -> Option<OwnedFd> {
+        File::open(self.data_dir.join(folder).join(FILES)).ok().map(OwnedFd::from)
+    }
+
     pub(super) fn open_plain(
         &self,
         folder: &Path,
@@ -43,7 +50,7 @@ impl Jail {
             let message = "a disk limit needs a server that runs as root";
             return Err(Error::new(ErrorCode::Unsupported, message));
         }
-        let (files, image) = (folder.join("files"), layer_folder(image_layer).join("fs"));
+        let (files, image) = (folder.join(FILES), layer_folder(image_layer).join("fs"));
         let is_host = is_host_layer(image_layer);
         let read_only = self.mounts.inside(|| {
             make_private_folder(&files)?;

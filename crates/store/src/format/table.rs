@@ -78,31 +78,32 @@ pub(super) fn check_meta(meta: &Meta) -> Checked {
     require(listed <= MAX_XATTR_BYTES, "the names of its attributes take more than 64 KiB")
 }
 
-fn check_entry(entry: &Entry, previous: Option<&Entry>) -> Checked {
-    require(is_name(&entry.name), "no file can have this name")?;
-    let follows = previous.is_none_or(|previous| previous.name < entry.name);
-    require(follows, "it is there twice, or out of order")?;
-    check_meta(&entry.meta)?;
-    match &entry.kind {
-        Kind::Symlink(target) => {
-            require(is_text(target, MAX_PATH_BYTES), "no link can have its target")
+pub(crate) fn check_entry(entry: &Entry, previous: Option<&Entry>) -> Checked {
+    let check = || {
+        require(is_name(&entry.name), "no file can have this name")?;
+        let follows = previous.is_none_or(|previous| previous.name < entry.name);
+        require(follows, "it is there twice, or out of order")?;
+        check_meta(&entry.meta)?;
+        match &entry.kind {
+            Kind::Symlink(target) => {
+                require(is_text(target, MAX_PATH_BYTES), "no link can have its target")
+            }
+            Kind::Folder { under: Under::At(path), .. } => require(
+                path.as_bytes() == b"/" || is_below_root(path),
+                "what it lies over is not a plain absolute path",
+            ),
+            _ => Ok(()),
         }
-        Kind::Folder { under: Under::At(path), .. } => require(
-            path.as_bytes() == b"/" || is_below_root(path),
-            "what it lies over is not a plain absolute path",
-        ),
-        _ => Ok(()),
-    }
+    };
+    check().map_err(|fault| {
+        let shown = &entry.name[..entry.name.len().min(MAX_NAME_BYTES)];
+        format!("the entry {:?}: {fault}", RawPath::from(shown))
+    })
 }
 
 fn check_entries<'a>(entries: impl IntoIterator<Item = &'a Entry>) -> Checked {
     let mut previous = None;
-    entries.into_iter().try_for_each(|entry| {
-        check_entry(entry, previous.replace(entry)).map_err(|fault| {
-            let shown = &entry.name[..entry.name.len().min(MAX_NAME_BYTES)];
-            format!("the entry {:?}: {fault}", RawPath::from(shown))
-        })
-    })
+    entries.into_iter().try_for_each(|entry| check_entry(entry, previous.replace(entry)))
 }
 
 fn check_links(links: &Links) -> Checked {
@@ -163,7 +164,7 @@ impl Input<'_> {
     }
 }
 
-fn put_entry(out: &mut Vec<u8>, entry: &Entry) {
+pub(crate) fn put_entry(out: &mut Vec<u8>, entry: &Entry) {
     put_bytes(out, &entry.name);
     put_meta(out, &entry.meta);
     match &entry.kind {

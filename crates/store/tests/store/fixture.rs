@@ -111,7 +111,7 @@ fn the_first_format_reads_back_and_the_same_files_still_get_the_same_ids() {
     assert_eq!(store.snapshots().unwrap(), [expected.clone()]);
     assert_eq!(*store.links(&expected.root.links).unwrap(), links());
     for (id, entries) in &trees {
-        assert_eq!(*store.tree(id).unwrap(), *entries);
+        assert!(store.tree(id).unwrap().iter().map(|entry| &**entry).eq(entries.iter()));
     }
     for (name, bytes, ranges) in files() {
         let entry = trees.iter().flat_map(|tree| &tree.1).find(|it| it.name == name.as_bytes());

@@ -20,3 +20,4 @@ mod gc;
 mod round_trips;
 mod site;
 mod support;
+mod tree_edits;

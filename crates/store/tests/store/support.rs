@@ -58,7 +58,7 @@ pub fn contents(store: &Store, snapshot: &Snapshot) -> Result<Vec<Content>> {
         Kind::File(content) => content.clone(),
         other => panic!("{other:?} is no file"),
     };
-    Ok(store.tree(&snapshot.root.tree)?.iter().map(content).collect())
+    Ok(store.tree(&snapshot.root.tree)?.iter().map(|entry| content(entry)).collect())
 }
 
 pub fn load(store: &Store, snapshot: &Snapshot) -> Result<Vec<Vec<u8>>> {
