@@ -15,6 +15,7 @@ DEBIAN_PACKAGES = {
     "bwrap": "bubblewrap",
     "find": "findutils",
     "fusermount3": "fuse3",
+    "mkfs.xfs": "xfsprogs",
     "nginx": "nginx-light",
     "node": "nodejs",
     "nsenter": "util-linux",

@@ -23,6 +23,7 @@ from bench.groups import (
     secrets,
     small_files,
     start,
+    steps,
     typescript,
     work,
 )
@@ -43,6 +44,7 @@ GROUPS = {
     "history": history.GROUP,
     "bucket-large": bucket_large.GROUP,
     "changes": changes.GROUP,
+    "steps": steps.GROUP,
     "merge": merge.GROUP,
     "copies": copies.GROUP,
     "builds": builds.GROUP,
