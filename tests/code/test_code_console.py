@@ -12,12 +12,13 @@ SLEEP = "open({!r}, 'w').close(); import time; time.sleep(120)"
 
 
 def test_a_run_shows_its_language_its_code_and_its_files_and_can_be_stopped(server, box):
+    box.update(track=True)
     with ThreadPoolExecutor() as pool, chromium() as browser:
         page = browser.new_page()
         open_console(page, server, box.id)
 
         def press_stop(name, **options):
-            run = pool.submit(box.run_code, SLEEP.format(name), track=True, **options)
+            run = pool.submit(box.run_code, SLEEP.format(name), **options)
             wait_until(lambda: box.files.exists(name), patience=2 * PATIENCE)
             step = entry(page, f"python open({name!r}")
             expect(paths(step).filter(has_text=name)).to_have_count(1)

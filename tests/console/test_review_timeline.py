@@ -127,6 +127,14 @@ def test_a_command_that_keeps_making_files_leaves_the_reader_alone(page, visit, 
     assert stop.bounding_box()["y"] == place
 
 
+def test_a_running_command_shows_its_changes_in_an_untracked_sandbox_too(page, visit, server):
+    with server.create(track=False) as box:
+        box.start("touch made; sleep 999", track=True)
+        wait_until(lambda: "made" in names(box))
+        visit("timeline", box)
+        expect(paths(entry(page, "touch"))).to_have_text(["made"])
+
+
 def test_control_characters_in_output_and_names_are_spelled_out(page, visit, box):
     box.run(r"printf '1%%\b\b99%%\a \0ab \342\200\256x\n'; touch ' a  b' $'tag\363\240\201\201'")
     visit("timeline")

@@ -41,12 +41,14 @@ function badges(entry, isUndone) {
 }
 
 /** `again` lists them anew. */
-function files(entry, { id, path, refresh }, again) {
+function files(entry, { id, path, refresh, isTracked }, again) {
   const { kind, before, gap, change_count } = entry;
   if (kind === "snapshot" || kind === "origin") return null;
   if (gap) return h("p.warning", `Its changes were not recorded: ${shown(gap.message)}`);
   if (!before) return hint("It was not tracked, so its changes count among the untracked ones.");
-  if (change_count === 0)
+  // Only a tracked sandbox counts a step's changes before its end.
+  const isCounted = entry.after || isTracked;
+  if (change_count === 0 && isCounted)
     return hint(entry.running ? "No file changed so far." : "No file changed.");
 
   // Others may have changed files between its two snapshots, so its own list counts.
@@ -70,7 +72,7 @@ function files(entry, { id, path, refresh }, again) {
     const actions = isStep
       ? !entry.running && { Undo: (file) => undo(id, entry.id, file).then(refresh) }
       : from !== IMAGE && { Restore: (file) => restore(id, from, file).then(refresh) };
-    const load = !isStep || path ? compared(from, to, path) : now ? ownUpTo(to) : own;
+    const load = !isStep || !isCounted || path ? compared(from, to, path) : now ? ownUpTo(to) : own;
     return [
       changes({ id, from, to, load, actions }),
       !isStep && now && uncovered(mountsOf(now)),

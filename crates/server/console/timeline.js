@@ -35,7 +35,7 @@ export function timelineTab(id, signal, query) {
   }
 
   function show({ entries, hasOlder, isTracked }) {
-    page.entries = entries;
+    Object.assign(page, { entries, isTracked });
     const busy = entries.filter(
       (one) => one.change_count || (one.kind === "untracked" && one.after),
     );
