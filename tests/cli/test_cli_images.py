@@ -130,6 +130,17 @@ def test_a_docker_login_serves_its_own_registry_alone(cli, locked):
     assert {request.headers["Authorization"] for request in other.requests} == {None}
 
 
+def test_a_build_pulls_with_the_docker_login(cli, locked):
+    (cli.cwd / "Dockerfile").write_text("ARG BASE\nFROM $BASE\n")
+    build = ["image", "build", "-t", "app", "--build-arg", f"BASE={locked}"]
+    wrong = {"auth": base64.b64encode(b"ann:wrong").decode()}
+    configure(cli, auths={locked.partition("/")[0]: wrong})
+    assert b"line 2" in cli(*build, status=1).stderr
+    configure(cli, auths={locked.partition("/")[0]: AUTH})
+    cli(*build)
+    assert locked in cli.text("image", "ls")
+
+
 def test_a_credential_helper_is_asked_only_when_needed(cli, locked):
     host = locked.partition("/")[0]
     helper, asked = cli.cwd / "docker-credential-test", cli.cwd / "asked"

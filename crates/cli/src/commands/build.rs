@@ -1,5 +1,6 @@
 //! `sandbank image build`
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use sandbank_api::{
@@ -8,8 +9,10 @@ use sandbank_api::{
 };
 use sandbank_client::read_dockerfile;
 
+use super::image::pull;
+use crate::docker_config::login_for;
 use crate::progress::with_bar;
-use crate::stdio::{STDERR, Stdin, print_json, print_line, printable};
+use crate::stdio::{STDERR, Stdin, note, print_json, print_line, printable};
 
 const CODE_DOCKERFILE: &str = include_str!("../../templates/code-interpreter-v1/Dockerfile");
 const MAX_SECRET_BYTES: u64 = 1 << 20;
@@ -100,13 +103,28 @@ pub fn main(arguments: Arguments) -> Result<u8> {
             STDERR.send(format!("{line}\n").as_bytes())
         }
     };
-    let built = with_bar(|it| match arguments.builtin {
-        Some(_) => {
-            request.dockerfile = CODE_DOCKERFILE.into();
-            client.build_image(&request, &mut show, it)
+    if arguments.builtin.is_some() {
+        request.dockerfile = CODE_DOCKERFILE.into();
+    }
+    let mut pulled = BTreeSet::new();
+    let built = loop {
+        let place = (&*folder, file.as_deref());
+        let built = with_bar(|it| match arguments.builtin {
+            Some(_) => client.build_image(&request, &mut show, it),
+            None => client.build_image_at(request.clone(), place, &mut show, it),
+        });
+        // As for `--image`, a login is unlocked and sent only once a pull without it has failed.
+        let missing =
+            built.as_ref().err().and_then(unpulled).filter(|it| pulled.insert(it.clone()));
+        let Some((login, name)) = missing.and_then(|it| Some((login_for(&it)?, it))) else {
+            break built;
+        };
+        if let Err(error) = pull(&client, &name, Some(login), true) {
+            crate::signals::check()?;
+            note(format_args!("with your docker login: {}", printable(&error.message)));
+            break built;
         }
-        None => client.build_image_at(request, (&folder, file.as_deref()), &mut show, it),
-    });
+    };
     let image = built.map_err(|mut error| {
         // The rest is the end of the output, which was shown.
         if error.code == ErrorCode::BuildFailed && !quiet {
@@ -115,6 +133,12 @@ pub fn main(arguments: Arguments) -> Result<u8> {
         error
     })?;
     if arguments.json { print_json(&image) } else { print_line(printable(&image.id)) }.map(|()| 0)
+}
+
+/// The image that a build could not pull. Only the server knows what its variables make of a name.
+fn unpulled(error: &Error) -> Option<String> {
+    let (_, rest) = error.message.lines().next()?.split_once(": cannot pull ")?;
+    Some(rest.split_once(": ")?.0.into())
 }
 
 /// As Docker reads it. No error repeats the text, which may hold a value by mistake.

@@ -125,7 +125,7 @@ fn pull_with_saved_login(client: &Client, name: &str) -> Result<Option<ImageInfo
     }
 }
 
-fn pull(
+pub fn pull(
     client: &Client,
     name: &str,
     login: Option<Login>,
