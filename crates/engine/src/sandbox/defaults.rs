@@ -1,14 +1,51 @@
 //! The user and the folder that a sandbox's calls have unless they name others.
 
 use sandbank_api::{
-    ChangeOwner, Context, DEFAULT_USER, Error, ErrorCode, MakeFolder, RawPath, Result, StatFile,
-    TemplateSettings, WORKSPACE,
+    ChangeOwner, Context, DEFAULT_USER, Error, ErrorCode, FileKind, MakeFolder, RawPath, Result,
+    StatFile, TemplateSettings, WORKSPACE,
 };
 use sandbank_guest::{Account, USER_ID};
 
 use super::Sandbox;
 use crate::Cancel;
 use crate::lender::Defaults;
+
+/// No folder in these is handed to the user.
+const SYSTEM_TREES: [&str; 17] = [
+    "/bin",
+    "/boot",
+    "/dev",
+    "/etc",
+    "/lib",
+    "/lib64",
+    "/proc",
+    "/run",
+    "/sbin",
+    "/sys",
+    "/usr/bin",
+    "/usr/include",
+    "/usr/lib",
+    "/usr/libexec",
+    "/usr/local/bin",
+    "/usr/local/sbin",
+    "/usr/sbin",
+];
+/// Nor are these, though projects lie in them, such as `/usr/src/app`.
+const SYSTEM_FOLDERS: [&str; 13] = [
+    "/",
+    "/home",
+    "/opt",
+    "/root",
+    "/usr",
+    "/usr/local",
+    "/usr/local/lib",
+    "/usr/share",
+    "/usr/src",
+    "/var",
+    "/var/cache",
+    "/var/lib",
+    "/var/log",
+];
 
 /// Which of them a create gave itself. A fault in an inherited one must not keep the files out of reach.
 #[derive(Clone, Copy)]
@@ -34,7 +71,12 @@ impl Sandbox {
     /// Part of a create: sees that the user exists and has a folder to start in.
     pub(crate) async fn prepare_defaults(&self, asked: Asked, cancel: &Cancel) -> Result<()> {
         let Defaults { user, cwd } = self.defaults();
-        let account = match user {
+        // The image was made for root, so its folder may be of no use to `user`.
+        // In a sandbox's own snapshot, owners are as it left them.
+        let is_image = self.record().base.as_ref().is_none_or(|base| base.info.sandbox.is_none());
+        let is_for_root = is_image && user.is_none() && !asked.cwd && self.record().has_sudo();
+        let is_barred = is_for_root && self.is_in_roots_home(cwd.as_ref()).await;
+        let account = match user.or(is_barred.then(|| "root".into())) {
             Some(user) => self.settle_user(user, asked.user).await?,
             None => None,
         };
@@ -46,6 +88,7 @@ impl Sandbox {
                     Err(error) if error.code == ErrorCode::AlreadyExists => {
                         Err(Error::new(ErrorCode::NotADirectory, format!("{cwd} is not a folder")))
                     }
+                    Ok(_) if is_for_root && !is_barred => self.hand_over_folder(cwd, cancel).await,
                     made => made.map(drop),
                 }
             }
@@ -73,7 +116,7 @@ impl Sandbox {
             found = Err(Error::invalid("without sudo, the default user cannot be root"));
         }
         match found {
-            Ok(account) if user == named => Ok(Some(account)),
+            Ok(account) if self.defaults().user.as_ref() == Some(&user) => Ok(Some(account)),
             Ok(account) => {
                 self.update(|record| record.settings.user = Some(user)).await?;
                 Ok(Some(account))
@@ -91,6 +134,33 @@ impl Sandbox {
                 Ok(None)
             }
             Err(error) => Err(error),
+        }
+    }
+
+    /// Whether it is, and that is closed to others.
+    async fn is_in_roots_home(&self, folder: Option<&RawPath>) -> bool {
+        folder.is_some_and(|folder| folder.is_within(&"/root".into()))
+            && (self.files.stat(StatFile::new("/root")).await)
+                .is_ok_and(|home| home.uid == 0 && home.mode & 0o001 == 0)
+    }
+
+    /// Gives `user` an image's `WORKDIR` that only root can write in, but nothing that is in it.
+    async fn hand_over_folder(&self, folder: RawPath, cancel: &Cancel) -> Result<()> {
+        let mut kept = self.record().mounted_paths();
+        kept.extend(SYSTEM_TREES.map(RawPath::from));
+        if kept.iter().any(|tree| folder.is_within(tree))
+            || SYSTEM_FOLDERS.iter().any(|own| RawPath::from(*own).is_within(&folder))
+        {
+            return Ok(());
+        }
+        let found = self.files.stat(StatFile::new(folder.clone())).await?;
+        if found.kind != FileKind::Directory || found.uid != 0 || found.mode & 0o002 != 0 {
+            return Ok(());
+        }
+        match self.hand_over(folder, &self.files.account(DEFAULT_USER).await?, cancel).await {
+            // A server without root can change nothing in `/usr` or `/var`.
+            Err(error) if error.code == ErrorCode::ReadOnly => Ok(()),
+            handed => handed,
         }
     }
 
