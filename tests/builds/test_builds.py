@@ -85,6 +85,7 @@ def test_a_secret_is_in_no_snapshot_and_no_key(project, server):
             printf $TOKEN | cmp /run/secrets/token && echo ${#TOKEN} >/length \\
             && test ! -e /run/secrets/absent
         RUN --mount=type=secret,id=token --mount=type=tmpfs,target=/keys cp /run/secrets/* /keys
+        RUN --mount=type=secret,id=token,target=/npmrc sed 1p /npmrc >/new && mv /new /npmrc
         USER app
         RUN --mount=type=secret,id=token,target=/etc/token,uid=77 grep -q . /etc/token
         RUN test ! -e /etc/token && test -z "$(ls -A /dev/shm)$TOKEN"
@@ -100,6 +101,13 @@ def test_a_secret_is_in_no_snapshot_and_no_key(project, server):
         store.export_tar(snapshot, tar := io.BytesIO())
         assert b"hunter2" not in tar.getvalue()
     assert "hunter2" not in server.log.read_text()
+
+
+def test_another_secret_for_a_variable_runs_the_step_again(project):
+    for id, length in [("a", "1"), ("b", "2")]:
+        step = f"RUN --mount=type=secret,id={id},env=T echo ${{#T}} >/length"
+        project.build(f"FROM busybox:1\n{step}\n", secrets={"a": "x", "b": "xx"})
+        assert project.sh("cat /length") == length
 
 
 def test_a_failed_build_leaves_a_snapshot_and_no_image(project, server):
@@ -229,6 +237,23 @@ def test_tenants_have_their_own_builds_caches_and_quotas(server, tmp_path):
     for name, quota in [("poor", {"snapshot_bytes": 1_000_000}), ("idle", {"sandboxes": 0})]:
         with pytest.raises(errors.LimitExceeded, match="quota"):
             Project(server.tenant(name, **quota), tmp_path).build(noisy)
+
+
+def test_a_build_counts_in_the_quota_once_its_steps_are_gone(server, tmp_path):
+    tenant = server.tenant("thrifty", snapshot_bytes=3_000_000)
+    first, twin, second = (Project(tenant, tmp_path) for _ in range(3))
+    noisy = "FROM busybox:1\nRUN head -c 2000000 /dev/urandom >/noise\n"
+    first.build(noisy)
+    first.build(noisy + "ENV A=1\n")
+    twin.build(noisy)
+    Store(**tenant.access).prune()
+    second.build("FROM busybox:1\nRUN true\n")
+    with pytest.raises(errors.LimitExceeded, match="quota"):
+        second.build(noisy)
+    Store(**tenant.access).prune()
+    first.images.remove(first.name)
+    twin.images.remove(twin.name)
+    second.build(noisy)
 
 
 def test_prune_takes_the_cache_and_replaced_builds(start_server, tmp_path):

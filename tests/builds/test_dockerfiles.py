@@ -277,10 +277,14 @@ def test_scratch_and_a_template_are_bases(project, server):
         assert not box.network().enabled
 
 
-def test_a_dockerfile_can_take_the_id_1000(project):
+def account_tools():
     tools = ["/usr/sbin/useradd", "/usr/sbin/groupadd"]
     needed = re.findall(r"(/\S+) \(", subprocess.check_output(["ldd", *tools], text=True))
-    project.write({f"tools{path}": Path(path).read_bytes() for path in {*tools, *needed}})
+    return {f"tools{path}": Path(path).read_bytes() for path in {*tools, *needed}}
+
+
+def test_a_dockerfile_can_take_the_id_1000(project):
+    project.write(account_tools())
     project.build("""
         FROM busybox:1
         COPY --chmod=755 tools /
@@ -289,6 +293,41 @@ def test_a_dockerfile_can_take_the_id_1000(project):
         USER dev
     """)
     assert project.sh("id -un; id -u user; stat -c %u /file").split() == ["dev", "1000", "1000"]
+
+
+@pytest.mark.parametrize("name", ["dev", "user"])
+def test_a_script_can_take_the_id_or_the_name(project, name):
+    project.write({"setup": f"/usr/sbin/useradd -u 1000 {name}\n", **account_tools()})
+    project.build(f"""
+        FROM busybox:1
+        COPY --chmod=755 tools setup /
+        RUN sh /setup
+        USER {name}
+    """)
+    assert project.sh("id -un; id -u; id -u user").split() == [name, "1000", "1000"]
+
+
+def test_hiding_the_account_leaves_no_trace(project, server):
+    image = project.build("FROM busybox:1\nRUN hostname >/a\nRUN hostname | cmp /a\n")
+    with server.create("busybox:1") as box:
+        changes = Store(**server.access).diff(box.snapshot(), image.id)
+    assert [change.path for change in changes] == ["/a"]
+    with pytest.raises(errors.BuildFailed) as caught:
+        project.build("FROM busybox:1\nRUN false\n")
+    assert "\nuser:" in Store(**server.access).files(caught.value.snapshot).read("/etc/passwd")
+
+
+def test_a_workdir_of_roots_is_of_use(project, server):
+    start = "FROM busybox:1\nRUN mkdir -pm700 /root\nWORKDIR {}\nRUN touch old\n"
+    project.build(start.format("/usr/src/app"))
+    owners = "stat -c%u . .. old"
+    assert project.sh(f"touch new; {owners}").split() == ["1000", "0", "0"]
+    for options in [{"sudo": False}, {"user": "app"}, {"cwd": "/usr/src/app"}]:
+        with server.create(project.name, **options) as box:
+            assert sh(box, owners).split() == ["0", "0", "0"]
+    for place, user in [("/etc/app", "user"), ("/usr", "user"), ("/root/app", "root")]:
+        project.build(start.format(place))
+        assert project.sh("id -un; stat -c%u .").split() == [user, "0"]
 
 
 def test_a_steps_processes_end_with_it(project):
@@ -303,6 +342,7 @@ def test_a_steps_processes_end_with_it(project):
         ("ONBUILD RUN true", "ONBUILD"),
         ("RUN --mount=type=ssh true", "type=ssh"),
         ("RUN --mount=type=cache,target=/a,colour=red true", "colour"),
+        ("RUN --mount=type=tmpfs,target=/a,size=1 true", "size"),
         ("RUN --network=host true", "--network=host"),
         ("RUN --security=insecure true", "--security"),
         ("RUN cat <<EOF", "no end"),

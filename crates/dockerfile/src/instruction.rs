@@ -222,7 +222,7 @@ fn mount(text: &str) -> Result<Mount> {
         "bind" => &["target", "source", "from", "rw", "ro"],
         "cache" => &["target", "id", "source", "from", "sharing", "mode", "uid", "gid", "rw", "ro"],
         "secret" => &["target", "id", "source", "env", "required", "mode", "uid", "gid"],
-        "tmpfs" => &["target", "size"],
+        "tmpfs" => &["target"],
         _ => {
             return Err(unsupported(format!(
                 "a mount of type={kind} is not supported; use bind, cache, secret or tmpfs"

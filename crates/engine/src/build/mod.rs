@@ -80,12 +80,9 @@ impl Stage {
         self.image.bare.with_root(self.snapshot.as_ref().map(|snapshot| snapshot.root.clone()))
     }
 
-    /// The same wherever the image came from.
+    /// That of `host` changes with the machine's packages, many of which its fingerprint misses.
     fn image_id(&self) -> &str {
-        match &self.base {
-            BaseImage::Host(_) => &self.image.fingerprint,
-            BaseImage::Oci(image) => &image.layer,
-        }
+        self.base.layer()
     }
 
     /// The files count too, since the step before may have run again and made others.

@@ -84,11 +84,16 @@ impl Layout {
         self.mounts.is_empty() && !self.hides_user
     }
 
-    /// Rules that keep what a `tmpfs` holds out of every snapshot, since it may be a credential.
+    /// Rules that keep credentials out of every snapshot: what a `tmpfs` holds, and the file that an
+    /// edit such as `sed -i` leaves in place of a secret's link.
     pub fn exclusions(&self) -> Vec<String> {
         let all = self.mounts.iter().zip(&self.covered);
-        let empty = all.filter(|((mount, _), _)| matches!(mount.kind, MountKind::Empty));
-        empty.map(|(_, place)| format!("{}/*", rule_for(&place.path))).collect()
+        all.filter_map(|((mount, _), place)| match mount.kind {
+            MountKind::Empty => Some(format!("{}/*", rule_for(&place.path))),
+            MountKind::Secret { .. } => Some(rule_for(&place.path)),
+            MountKind::Bind { .. } | MountKind::Cache { .. } => None,
+        })
+        .collect()
     }
 
     fn pick(&mut self, job: &Job, from: &Origin, path: &str) -> Result<(Option<Picked>, String)> {
@@ -162,8 +167,13 @@ impl Layout {
         covered.sort_by_key(|place| std::cmp::Reverse(place.path.names().count()));
         job.step(after, key, before.snapshot.as_slice(), |editor| {
             covered.iter().try_for_each(|place| editor.uncover(place, &before.view()))?;
-            self.hidden.put_back(editor)
+            self.hidden.put_back(editor, &before.view())
         })
+    }
+
+    /// The files as a failed command left them, with its mounts, and with the account `user`.
+    pub fn keep_failure(&self, job: &Job, [before, after]: [&Stage; 2]) -> Result<Snapshot> {
+        job.keep_edited(after, |editor| self.hidden.put_back(editor, &before.view()))
     }
 }
 

@@ -36,6 +36,8 @@ pub struct RunStep {
     pub env: BTreeMap<String, String>,
     /// As `env`, but in no snapshot and no key.
     pub passing_env: BTreeMap<String, String>,
+    /// The ids of the secrets in `passing_env`, by variable.
+    pub secret_ids: BTreeMap<String, String>,
     pub is_offline: bool,
     pub mounts: Vec<Mount>,
     /// The command may want the name or the id of `user` for an account of its own.
@@ -75,7 +77,7 @@ impl Builder {
         let (mounts, hides_user) = (step.mounts.clone(), step.hides_user && has_overlays());
         let mut layout = self.work(move |job| Layout::new(&job, mounts, hides_user)).await?;
         let key = stage.key_for((
-            ("run", &step.argv, &step.script, &layout.inputs, hides_user),
+            ("run", &step.argv, &step.script, &layout.inputs, &step.secret_ids, hides_user),
             (&settings.user, &settings.cwd, &settings.env, &network, has_overlays()),
         ));
         if self.reuse(stage, &key).await? {
@@ -101,7 +103,6 @@ impl Builder {
         request.metadata = marked(if layout.is_empty() && failure.is_none() { &key } else { "" });
         request.exclude = layout.exclusions();
         let is_tainted = is_tainted || !request.exclude.is_empty();
-        request.settings = failure.is_some().then_some(settings);
         let taken = sandbox.history.take_snapshot(request, Occasion::Passing, &self.cancel).await?;
         during.snapshot = Some(taken.clone());
         if let Some(workshop) = self.workshop.as_mut().filter(|_| !is_tainted) {
@@ -112,7 +113,8 @@ impl Builder {
             layout.keep_caches(&job, &during)?;
             match failure {
                 Some(mut error) => {
-                    error.snapshot = Some(taken.info.id);
+                    (during.settings, during.network) = (settings, network);
+                    error.snapshot = Some(layout.keep_failure(&job, [&before, &during])?.info.id);
                     Err(error)
                 }
                 // If the command changed nothing, the sandbox gave its last snapshot again.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use sandbank_api::{Error, ErrorCode, Result, Secret};
+use sandbank_api::{DEFAULT_USER, Error, ErrorCode, Result, Secret};
 use sandbank_dockerfile::{self as syntax, Command, Expander};
 use sandbank_image::own_platform;
 
@@ -10,6 +10,7 @@ use super::Stage;
 use super::copy::{CopyStep, Origin};
 use super::mounts::{Mount, MountKind};
 use super::run::RunStep;
+use crate::services::BaseImage;
 
 pub type Variables = BTreeMap<String, String>;
 
@@ -149,7 +150,14 @@ impl Scope {
         passing_env.retain(|name, _| {
             is_proxy_arg(name) && !set.contains_key(name) && !env.contains_key(name)
         });
-        let (hides_user, is_offline) = (texts().any(names_tool), run.is_offline);
+        // A script may call those tools too, so root sees `user` only where it asks for it.
+        let is_gap = |it: char| !it.is_alphanumeric() && !"_-/".contains(it);
+        let names_user = |text: &String| text.split(is_gap).any(|word| word == DEFAULT_USER);
+        let user = self.stage.settings.user.as_deref().unwrap_or("root");
+        let may_call_tool = matches!(self.stage.base, BaseImage::Oci(_))
+            && matches!(user.split(':').next(), Some("root" | "0"))
+            && !texts().any(names_user);
+        let (hides_user, is_offline) = (may_call_tool || texts().any(names_tool), run.is_offline);
         RunStep { argv, script, env, passing_env, is_offline, hides_user, ..RunStep::default() }
     }
 
@@ -191,6 +199,7 @@ impl Scope {
                 };
                 if let Some(name) = field("env")? {
                     step.passing_env.insert(name.clone(), secret.expose().into());
+                    step.secret_ids.insert(name.clone(), id.clone());
                     // The key and the snapshots have only that it was given.
                     step.env.insert(name, String::new());
                     if target.is_none() {

@@ -8,7 +8,9 @@ use sandbank_history::{Body, Stop, View};
 use sandbank_store::{Snapshot, new_snapshot_id};
 
 use super::Stage;
-use crate::services::{BUILD_STEP, BUILT_SIZE, BaseImage, Services, is_build_cache};
+use crate::services::{
+    BUILD_STEP, BUILT_SHARE, BUILT_SIZE, BaseImage, Services, is_build_cache, share_for,
+};
 use crate::tenant::Viewer;
 
 /// Raise it when a step comes to give other files for the same inputs.
@@ -50,9 +52,17 @@ impl Job<'_> {
 
     /// The stage as it is, for someone to look into.
     pub fn keep(&self, stage: &Stage) -> Result<Snapshot> {
+        self.keep_edited(stage, |_| Ok(()))
+    }
+
+    pub fn keep_edited(
+        &self,
+        stage: &Stage,
+        edit: impl FnOnce(&mut Editor) -> Result<()>,
+    ) -> Result<Snapshot> {
         let (settings, metadata) = (stage.settings.clone(), marked(""));
         let info = SnapshotInfo { automatic: true, settings, metadata, ..self.describe(stage) };
-        self.write(stage, info, &[], |_| Ok(()))
+        self.write(stage, info, &[], edit)
     }
 
     pub fn commit(
@@ -66,9 +76,12 @@ impl Job<'_> {
         let mut info = SnapshotInfo { name, metadata, settings, ..self.describe(stage) };
         let last =
             info.name.as_ref().and_then(|it| self.services.history.find(self.viewer, it).ok());
+        let replaced = last.as_ref().map(|last| last.info.id.clone());
         if let Some(last) = last.filter(|last| stage.base.carries(&last.info)) {
+            let mut labels = last.info.metadata.clone();
+            labels.remove(BUILT_SHARE);
             let is_same = info.metadata.contains_key(BUILT_SIZE)
-                && (&last.info.metadata, &last.info.settings) == (&info.metadata, &info.settings)
+                && (&labels, &last.info.settings) == (&info.metadata, &info.settings)
                 && (&last.info.network, &last.info.image_fingerprint)
                     == (&info.network, &info.image_fingerprint)
                 && last.info.name == info.name
@@ -79,6 +92,14 @@ impl Job<'_> {
                 // A start looks among the parents for a layer to build on, and this one has the most.
                 info.parent = Some(last.info.id);
             }
+        }
+        if let Some(step) = stage.snapshot.as_ref().filter(|_| info.tenant.is_some()) {
+            let all = self.services.snapshots_of(&info.tenant)?;
+            let share = share_for(own_bytes(&stage.view())?, replaced.as_deref(), &all);
+            // The last step of a named build outlasts the others.
+            let is_before = |it: &&SnapshotInfo| step.info.parent.as_ref() == Some(&it.id);
+            let step = all.iter().find(is_before).filter(|it| it.automatic).unwrap_or(&step.info);
+            info.metadata.insert(BUILT_SHARE.into(), format!("{share} {}", step.id));
         }
         Ok(self.write(stage, info, &[], |_| Ok(()))?.info)
     }

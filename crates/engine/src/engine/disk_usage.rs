@@ -58,8 +58,8 @@ fn measure(
     usage.node = services.settings.node.as_ref().map(|node| node.name.clone());
     if !is_main {
         let all = store.snapshots()?.into_iter().map(|snapshot| snapshot.info);
-        usage.store =
-            all.filter(|info| viewer.is(&info.tenant)).map(|info| info.stored_bytes).sum();
+        let own: Vec<_> = all.filter(|info| viewer.is(&info.tenant)).collect();
+        usage.store = crate::services::counted_bytes(&own);
         return Ok(usage);
     }
     let disk = rustix::fs::statvfs(data_dir).during("cannot measure the disk")?;

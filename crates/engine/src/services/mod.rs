@@ -28,7 +28,10 @@ use crate::record::Record;
 use crate::room::{Room, Share};
 use crate::settings::Settings;
 use crate::state::State;
-pub use builds::{BUILD_STEP, BUILT_SIZE, built_name, is_build_cache, without_latest};
+pub use builds::{
+    BUILD_STEP, BUILT_SHARE, BUILT_SIZE, built_name, counted_bytes, is_build_cache, share_for,
+    without_latest,
+};
 pub use claims::{Claim, hold_of, name_key};
 use cluster::Cluster;
 pub use cluster::{Claimed, Presence, moved};

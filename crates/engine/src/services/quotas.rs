@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use sandbank_api::{Error, ErrorCode, Limits, Quota, Result, Tool, check_tools};
+use sandbank_api::{Error, ErrorCode, Limits, Quota, Result, SnapshotInfo, Tool, check_tools};
 use sandbank_jail::GrantRule;
 use sandbank_network::Reach;
 
 use super::Services;
+use super::builds::counted_bytes;
 use crate::machine::enforceable;
 use crate::settings::{safety_limits, with_defaults};
 use crate::tenant::{Owner, bounded, check_count};
@@ -62,17 +63,21 @@ impl Services {
     }
 
     /// It blocks.
+    pub(crate) fn snapshots_of(&self, owner: &Owner) -> Result<Vec<SnapshotInfo>> {
+        let all = self.history.store.snapshots()?.into_iter().map(|snapshot| snapshot.info);
+        Ok(all.filter(|info| info.tenant == *owner && !info.has_expired()).collect())
+    }
+
+    /// It blocks.
     pub(crate) fn require_snapshot_room(&self, owner: &Owner, is_automatic: bool) -> Result<()> {
         let quota = self.quota(owner);
         let most = quota.snapshots.filter(|_| !is_automatic);
         if most.or(quota.snapshot_bytes).is_none() {
             return Ok(());
         }
-        let all = self.history.store.snapshots()?.into_iter().map(|snapshot| snapshot.info);
-        let own: Vec<_> = all.filter(|info| info.tenant == *owner && !info.has_expired()).collect();
+        let own = self.snapshots_of(owner)?;
         check_count("snapshots", own.iter().filter(|info| !info.automatic).count(), most)?;
-        let bytes: u64 = own.iter().map(|info| info.stored_bytes).sum();
-        check_count("bytes of snapshots", bytes as usize, quota.snapshot_bytes)
+        check_count("bytes of snapshots", counted_bytes(&own) as usize, quota.snapshot_bytes)
     }
 }
 

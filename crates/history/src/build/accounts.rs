@@ -2,9 +2,10 @@
 
 use sandbank_api::{Error, RawPath, Result};
 
-use super::edit::Editor;
+use super::edit::{Covered, Editor};
 use crate::View;
 use crate::browse::owners::read;
+use crate::copies::real_path;
 
 const FILES: [&str; 2] = ["/etc/passwd", "/etc/group"];
 /// How the lines start that Sandbank adds to every OCI image.
@@ -40,7 +41,15 @@ pub fn home_of(view: &View, owner: &str) -> Result<String> {
 
 /// The lines of `user`, while they are out of the way of a `useradd -u 1000`.
 #[derive(Clone, Default)]
-pub struct HiddenAccount(Vec<(&'static str, String)>);
+pub struct HiddenAccount(Vec<Hidden>);
+
+#[derive(Clone)]
+struct Hidden {
+    path: &'static str,
+    line: String,
+    /// The file's text without it.
+    rest: String,
+}
 
 impl HiddenAccount {
     pub fn hide(editor: &mut Editor) -> Result<Self> {
@@ -50,17 +59,23 @@ impl HiddenAccount {
             let (own, others): (Vec<_>, Vec<_>) =
                 text.split_inclusive('\n').partition(|line| line.starts_with(start));
             let Some(line) = own.first() else { break };
-            hidden.0.push((path, line.trim_end().into()));
-            editor.rewrite(&RawPath::from(path), others.concat().as_bytes())?;
+            let (line, rest) = (line.trim_end().into(), others.concat());
+            editor.rewrite(&RawPath::from(path), rest.as_bytes())?;
+            hidden.0.push(Hidden { path, line, rest });
         }
         Ok(hidden)
     }
 
-    /// They go last, so that the build's own account is the name of its id.
-    pub fn put_back(&self, editor: &mut Editor) -> Result<()> {
-        for (path, line) in &self.0 {
+    /// They go last, so that the build's own account is the name of its id. A file that the command
+    /// left alone is again that of `before`.
+    pub fn put_back(&self, editor: &mut Editor, before: &View) -> Result<()> {
+        for Hidden { path, line, rest } in &self.0 {
             let text = read(editor.view, path)?;
-            if !text.lines().any(|line| line.starts_with("user:")) {
+            let place = Covered { path: real_path(before, &RawPath::from(*path))? };
+            let meta = |view: &View| view.lookup(&place.path).map(|it| it.map(|node| node.meta));
+            if text == *rest && meta(editor.view)? == meta(before)? {
+                editor.uncover(&place, before)?;
+            } else if !text.lines().any(|line| line.starts_with("user:")) {
                 let text = format!("{}\n{line}\n", text.trim_end());
                 editor.rewrite(&RawPath::from(*path), text.as_bytes())?;
             }

@@ -213,6 +213,14 @@ impl<'a> Draft<'a> {
             let kept = inherited.iter().filter(|it| !edits.contains_key(&it.name));
             let mut entries: Vec<_> = kept.map(|it| Entry::clone(it)).collect();
             for (name, edit) in edits {
+                // An image's own file that is put back as it was needs no copy.
+                if let (Edit::Leaf(leaf), Some(at), None) = (&edit, &content.image, now_ns)
+                    && let Body::File(FileData::Image { path, shared_inode: None, .. }) = &leaf.body
+                    && *path == at.join(&name)
+                    && self.ours.image.child(at, &name)?.is_some_and(|it| it.meta == leaf.meta)
+                {
+                    continue;
+                }
                 let (meta, kind) = match (edit, &content.image) {
                     (Edit::Leaf(Node { meta, body }), _)
                         if meta.modified_ns < i64::MAX
