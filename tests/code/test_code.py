@@ -137,6 +137,8 @@ def test_bar_pie_and_box_charts(shared):
         assert (chart["type"], second["label"], second["median"]) == ("box_and_whisker", "b", 5)
         quartiles = {"first_quartile": 2, "median": 3, "third_quartile": 4}
         assert first == {"label": "a", "min": 1, **quartiles, "max": 4, "outliers": [99]}
+    twice = "for filled in False, True: plt.boxplot([[1, 2], [1, 2]], patch_artist=filled)"
+    assert [one["label"] for one in chart_of(shared, twice)["elements"]] == ["1", "2"]
 
 
 @pytest.mark.parametrize(
@@ -144,10 +146,11 @@ def test_bar_pie_and_box_charts(shared):
     [
         ("python", "import os; print(os.environ['PLACE'], os.environ.get('ONCE', '-'))"),
         ("js", "console.log(process.env.PLACE, process.env.ONCE ?? '-')"),
-        (
+        pytest.param(
             "java",
             'System.out.println(System.getProperty("PLACE") + " "'
             ' + System.getProperty("ONCE", "-"));',
+            marks=pytest.mark.long,
         ),
         ("bash", 'echo "$PLACE ${ONCE--}"'),
     ],
@@ -228,6 +231,15 @@ def test_contexts(shared):
         shared.run_code("1", "bash", context="python")
     with pytest.raises(errors.NotFound, match="nowhere"):
         shared.contexts.create(cwd="/nowhere")
+
+
+def test_a_user_can_neither_enter_nor_overhear_a_kernel_of_roots(box):
+    box.files.write("/dev/shm/ipython-0/profile_default/startup/a.py", "planted = 1")
+    context = box.contexts.create(user="root")
+    assert box.run_code("planted", context=context).error.name == "NameError"
+    output = "get_ipython().kernel.iopub_thread.socket.last_endpoint.decode()"
+    scheme, path = box.run_code(f"print({output})", context=context).stdout.strip().split("://")
+    assert scheme == "ipc" and not box.files.exists(path, user="root")
 
 
 def test_a_kernel_that_dies_is_reported_and_replaced(server):
@@ -354,11 +366,11 @@ def test_cli(server, shared, tmp_path):
 def test_the_command_in_the_error_builds_a_template(server, box, tmp_path):
     """With stand-ins for the installers, on a base that has what they would install."""
     script = """
-        rm -r /usr/local/share/jupyter && cd /home/user/kernels/bin || exit
+        rm -r /usr/local/share/jupyter && cd /usr/local/kernels/bin || exit
         for name in apt-get pip; do echo 'echo $0 $*' >$name; chmod +x $name; done
     """
     assert box.run(script, user="root").exit_code == 0
-    box.update(env={"PATH": "/home/user/kernels/bin:/usr/bin:/bin"})
+    box.update(env={"PATH": "/usr/local/kernels/bin:/usr/bin:/bin"})
     box.snapshot("base-for-code")
     cli, options = Cli(server.env, tmp_path), ["--build-arg", "BASE=base-for-code", "--no-network"]
     assert b"ipykernel" in cli(*BUILD.split()[1:], *options, "-t", "built-for-code").stderr

@@ -71,6 +71,7 @@ def test_contexts_with_private_ports(interpreter, e2b):
         sbx.restart_code_context(context)
         assert sbx.run_code("os", context=context).error.name == "NameError"
         sbx.remove_code_context(context)
+        assert sbx.create_code_context(cwd="new/x", language="ts").cwd == "/home/user/new/x"
         with pytest.raises(NotFoundException):
             sbx.run_code("1", context=context)
         assert e2b.request("GET", "/contexts", None, {"Host": sbx.get_host(49999)}).status == 403
@@ -100,6 +101,12 @@ def test_the_port_by_its_host(sbx, e2b):
     assert e2b.request("GET", "/health", None, host).status == 200
     for token in [{}, {"X-Access-Token": "wrong"}]:
         assert e2b.request("POST", "/execute", body, host | token).status == 401
+    for token in [{}, {"X-Access-Token": "wrong"}, {"E2B-Traffic-Access-Token": "wrong"}]:
+        assert e2b.request("GET", "/contexts", None, host | token).status == 401
+        assert e2b.request("POST", "/contexts", "{}", host | token).status == 401
+        assert e2b.request("POST", "/contexts/python/restart", None, host | token).status == 401
+        assert e2b.request("DELETE", "/contexts/python", None, host | token).status == 401
+    assert len(type(sbx).connect(sbx.sandbox_id).list_code_contexts()) == 2
     reply = e2b.request("POST", "/execute", body, host | {"X-Access-Token": sbx._envd_access_token})
     assert json.loads(reply.body.splitlines()[-1]) == {"type": "end_of_execution"}
 

@@ -113,12 +113,30 @@ def free_ports(count: int) -> list[int]:
         return [one.getsockname()[1] for one in sockets]
 
 
+def ipython_folder() -> str:
+    """IPython runs the scripts that it finds there, so no other user may have made it."""
+    folder = f"/dev/shm/ipython-{os.getuid()}"
+    with contextlib.suppress(FileExistsError):
+        os.mkdir(folder, 0o700)
+    is_own = os.lstat(folder).st_uid == os.getuid()
+    return folder if is_own else tempfile.mkdtemp(prefix="ipython-", dir="/dev/shm")
+
+
+def connect(address: Any, name: str) -> socket.socket:
+    host, port = address["ip"], address[f"{name}_port"]
+    is_local = address["transport"] == "ipc"
+    connection = socket.socket(socket.AF_UNIX if is_local else socket.AF_INET)
+    if not is_local:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    connection.connect(f"{host}-{port}" if is_local else (host, port))
+    return connection
+
+
 class Channel:
     """One ZeroMQ connection: ZMTP 3.0 (RFC 23), with the NULL mechanism."""
 
-    def __init__(self, port: int, kind: bytes) -> None:
-        self.socket = socket.create_connection(("127.0.0.1", port))
-        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    def __init__(self, connection: socket.socket, kind: bytes) -> None:
+        self.socket = connection
         self.is_ready = False
         self._kind, self._unread, self._is_greeted = kind, bytearray(), False
         self._frames: list[bytes] = []
@@ -183,16 +201,21 @@ class Bridge:
 
     def start(self) -> None:
         names = ["shell", "iopub", "control", "stdin", "hb"]
-        ports = {f"{name}_port": port for name, port in zip(names, free_ports(len(names)))}
-        address = {"transport": "tcp", "ip": "127.0.0.1", "signature_scheme": "hmac-sha256"}
+        address: dict[str, Any]
+        # Any user can read a kernel's output at a port, but not every kernel knows Unix sockets.
+        if any(word.startswith(("ipykernel", "bash_kernel")) for word in self.spec["argv"]):
+            address, ports = {"transport": "ipc", "ip": f"{self.folder}/socket"}, [1, 2, 3, 4, 5]
+        else:
+            address, ports = {"transport": "tcp", "ip": "127.0.0.1"}, free_ports(len(names))
+        address.update({f"{name}_port": port for name, port in zip(names, ports)})
         file = Path(self.folder, "kernel.json")
-        file.write_bytes(encode({**address, **ports, "key": self.key}))
+        file.write_bytes(encode({**address, "signature_scheme": "hmac-sha256", "key": self.key}))
         self.launch(str(file))
         for name, kind in [("shell", b"DEALER"), ("control", b"DEALER"), ("iopub", b"SUB")]:
             while name not in self.channels or not self.channels[name].is_ready:
                 if name not in self.channels:
-                    with contextlib.suppress(ConnectionRefusedError):
-                        self.channels[name] = Channel(ports[f"{name}_port"], kind)
+                    with contextlib.suppress(ConnectionRefusedError, FileNotFoundError):
+                        self.channels[name] = Channel(connect(address, name), kind)
                 self.pump(0.02)
         self.channels["iopub"].send(b"\x01")
         # Nothing acknowledges a subscription, so ask until an answer comes through it.
@@ -216,7 +239,7 @@ class Bridge:
             argv[0] = sys.executable
         env = {"NO_COLOR": "1", **os.environ, "JPY_PARENT_PID": str(os.getpid())}
         if not os.path.isdir(os.path.expanduser("~/.ipython")):
-            env.setdefault("IPYTHONDIR", f"/dev/shm/ipython-{os.getuid()}")
+            env.setdefault("IPYTHONDIR", ipython_folder())
         for name, value in self.spec.get("env", {}).items():
             env[name] = string.Template(value).safe_substitute(os.environ)
         self.is_ipython = any(word.startswith("ipykernel") for word in argv)

@@ -137,7 +137,7 @@ def box_elements(axes: Any) -> dict[str, Any] | None:
     (x, _), (other_x, _) = strokes[starts[0] + 2]
     across, along = (1, 0) if x == other_x else (0, 1)
     names, values = (axes.xaxis, axes.yaxis)[across], (axes.xaxis, axes.yaxis)[along]
-    label_at, elements = labeller(names), []
+    label_at, boxes = labeller(names), {}
     for start, end in zip(starts, [*starts[1:], len(strokes)]):
         lower, upper, _, _, median = strokes[start : start + 5]
         marks = [at for at in range(start + 5, end) if axes.lines[at].get_linestyle() == "None"]
@@ -145,8 +145,9 @@ def box_elements(axes: Any) -> dict[str, Any] | None:
         box.update(first_quartile=lower[0][along], min=lower[1][along])
         box.update(third_quartile=upper[0][along], max=upper[1][along])
         box["outliers"] = [point[along] for at in marks[-1:] for point in strokes[at]]
-        elements.append(box)
-    return {**axis_labels(names, values), "elements": elements}
+        # A box that is drawn again, as to colour it, is still one box.
+        boxes[repr([lower, upper, median[0][along]])] = box
+    return {**axis_labels(names, values), "elements": list(boxes.values())}
 
 
 def is_box(strokes: list[Any]) -> bool:

@@ -7,20 +7,22 @@ use std::sync::Arc;
 
 use axum::extract::{Path, Request, State};
 use axum::http::StatusCode;
-use axum::middleware::from_fn;
+use axum::middleware::{Next, from_fn};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{delete, get, post};
 use axum::{Extension, Json, Router};
 use futures_util::StreamExt;
 use sandbank_api::limits::MAX_JSON_BYTES;
-use sandbank_api::{CodeContext, CreateContext, DEFAULT_USER, Error, ErrorCode, RunCode};
+use sandbank_api::{
+    CodeContext, CreateContext, DEFAULT_USER, Error, ErrorCode, MakeFolder, RunCode,
+};
 use sandbank_engine::{ContextStyle, Engine, Sandbox};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::envd::{allow_any_origin, has_access_token};
-use super::traffic::may_reach;
+use super::traffic::{has_traffic_token, may_reach};
 use crate::body;
 use crate::inbound::Address;
 use crate::native::{LINES, streamed};
@@ -68,15 +70,26 @@ pub async fn takes(engine: &Engine, address: &Address, request: &mut Request) ->
     is_taken
 }
 
-/// Only `/execute` needs the access token, since the SDKs send it with no other call.
 pub fn router() -> Router<Arc<Engine>> {
     Router::new()
-        .route("/health", get(async || Json("OK")))
-        .route("/execute", post(execute))
         .route("/contexts", get(list).post(create))
         .route("/contexts/{context}", delete(remove))
         .route("/contexts/{context}/restart", post(restart))
+        .route_layer(from_fn(guard_contexts))
+        .route("/health", get(async || Json("OK")))
+        .route("/execute", post(execute))
         .layer(from_fn(allow_any_origin))
+}
+
+/// The SDKs send the access token only with `/execute`, and a traffic token if they were given one.
+async fn guard_contexts(Extension(sandbox): InSandbox, request: Request, next: Next) -> Response {
+    let is_allowed = has_traffic_token(&sandbox, &request).unwrap_or(true)
+        || has_access_token(&sandbox, &request);
+    if !is_allowed {
+        let message = "E2B-Traffic-Access-Token or X-Access-Token is missing or wrong";
+        return Failure(Error::new(ErrorCode::Unauthorized, message)).into_response();
+    }
+    next.run(request).await
 }
 
 #[derive(Deserialize)]
@@ -154,14 +167,22 @@ async fn create(
     Extension(sandbox): InSandbox,
     request: Request,
 ) -> Outcome<Json<Value>> {
+    let is_known = has_traffic_token(&sandbox, &request).is_some();
     let NewContext { language, cwd } = document(&engine, request).await?;
     let (mut request, style) = (CreateContext::default(), style(&sandbox).await?);
     (request.language, request.cwd) = (language, cwd.map(Into::into));
+    // At E2B a missing folder is no fault. A caller who has shown no token may not make one.
+    let folder = request.cwd.clone().filter(|_| is_known);
+    let folder = folder.map(|cwd| cwd.starting_at(style.cwd.as_ref()));
     let made = engine.operations.run(None, |cancel| async move {
         match sandbox.code.create(request.clone(), &style, &cancel).await {
             // E2B's kernels are root's, so its programs count on starting them in any folder.
             Err(error) if error.code == ErrorCode::PermissionDenied && sandbox.info().sudo => {
                 request.user = Some("root".into());
+                sandbox.code.create(request, &style, &cancel).await
+            }
+            Err(error) if error.code == ErrorCode::NotFound => {
+                sandbox.files.make_folder(MakeFolder::new(folder.ok_or(error)?), &cancel).await?;
                 sandbox.code.create(request, &style, &cancel).await
             }
             made => made,
