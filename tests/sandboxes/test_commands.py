@@ -1,6 +1,7 @@
 import io
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -138,6 +139,16 @@ def test_output_goes_on_after_a_broken_connection(proxied_box, proxy):
     trap = proxy.cut(b"/commands/run", reply_bytes=100_000)
     assert proxied_box.run("seq 100000").stdout.split() == list(map(str, range(1, 100_001)))
     assert trap.sprung.is_set()
+
+
+def test_a_wait_outlasts_any_number_of_cuts(proxied_box, proxy):
+    traps = [proxy.cut(b"?wait=true", request_bytes=1) for _ in range(15)]
+    command = proxied_box.start("read line", stdin=True)
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(command.wait)
+        traps[-1].wait()
+        command.send("\n")
+        assert waiting.result().exit_code == 0
 
 
 def test_a_terminal(box):

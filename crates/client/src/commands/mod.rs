@@ -17,8 +17,9 @@ use crate::call::{Call, Fault};
 use crate::client::check_finite;
 use crate::http::{Request, segment};
 use crate::operation::{from_result, outcome_unknown};
-use crate::retry::Retry;
 use crate::{CancelToken, Control, Sandbox};
+
+const BETWEEN_WAITS: Duration = Duration::from_millis(100);
 
 /// A command in a sandbox. Dropping the handle kills nothing.
 #[derive(Clone, Debug)]
@@ -90,7 +91,6 @@ impl Command {
     /// Waits for the end. Fails with `Timeout` after `limit`, and the command goes on.
     pub fn wait(&self, limit: Option<Duration>, control: &Control) -> Result<Exit> {
         let call = Call::new(control).with_limit(limit);
-        let mut retry = Retry::lasting();
         loop {
             // A quick answer first, which also shows that a silent server is alive.
             if let Some(exit) = self.info(control)?.exit {
@@ -100,8 +100,10 @@ impl Command {
                 self.sandbox.client.send(&call, &mut Request::get(self.route("?wait=true")), None);
             match reply.and_then(|reply| reply.json(&call)) {
                 Ok(CommandInfo { exit: Some(exit), .. }) => return Ok(exit),
-                Ok(_) | Err(Fault::Idle(_)) => retry.renew(),
-                Err(fault) => retry.after(&call, fault)?,
+                Ok(_) | Err(Fault::Idle(_)) => {}
+                // A proxy's time limit can end any number of waits.
+                Err(Fault::Broken(_) | Fault::Unreachable(_)) => call.pause(BETWEEN_WAITS)?,
+                Err(fault) => return Err(fault.into_error()),
             }
         }
     }
