@@ -232,6 +232,13 @@ pub fn secrets(arguments: &[String]) -> Result<BTreeMap<String, SandboxSecret>> 
     Ok(secrets)
 }
 
+/// The changes of an update that sets each of these secrets.
+pub fn secret_changes(
+    secrets: BTreeMap<String, SandboxSecret>,
+) -> BTreeMap<String, Option<SandboxSecret>> {
+    secrets.into_iter().map(|(name, secret)| (name, Some(secret))).collect()
+}
+
 /// Reads a number of seconds, or a duration with units.
 pub fn parse_seconds(text: &str) -> Result<f64> {
     let with_units = || humantime::parse_duration(text).ok().map(|duration| duration.as_secs_f64());

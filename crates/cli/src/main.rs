@@ -15,6 +15,7 @@ mod local_server;
 mod output;
 mod patch_view;
 mod progress;
+mod pull;
 mod signals;
 mod stdio;
 mod steps;

@@ -9,9 +9,9 @@ use sandbank_api::{
 };
 use sandbank_client::read_dockerfile;
 
-use super::image::pull;
 use crate::docker_config::login_for;
 use crate::progress::with_bar;
+use crate::pull::pull;
 use crate::stdio::{STDERR, Stdin, note, print_json, print_line, printable};
 
 const CODE_DOCKERFILE: &str = include_str!("../../templates/code-interpreter-v1/Dockerfile");

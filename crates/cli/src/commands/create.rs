@@ -3,10 +3,10 @@
 use sandbank_api::{Error, Result};
 use sandbank_client::{Control, Sandbox};
 
-use super::image::pull_if_missing;
 use super::update::LifetimeArguments;
 use crate::arguments::{DefaultArguments, SandboxArguments, environment, parse_seconds};
 use crate::copies::CopyArguments;
+use crate::pull::pull_if_missing;
 use crate::signals;
 use crate::stdio::{note, print_json, print_line, printable};
 

@@ -8,12 +8,12 @@ use sandbank_api::{Compare, Context, Error, RawPath, Result, WORKSPACE};
 use sandbank_client::{Changes, Client, Sandbox};
 
 use super::create::warn;
-use super::image::pull_if_missing;
 use super::network::tell_refusals;
 use crate::arguments::SandboxArguments;
 use crate::copies::{Copies, CopyArguments, Folder};
 use crate::copy_back::{Origin, copy_back};
 use crate::execution::{self, CommandArguments, Ended, OWN_FAILURE};
+use crate::pull::pull_if_missing;
 use crate::stdio::{STDERR, STDOUT};
 use crate::{changes, failure, lease, signals};
 

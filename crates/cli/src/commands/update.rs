@@ -5,7 +5,7 @@ use std::time::Duration;
 use sandbank_api::{Error, Lifetime, Limits, OnTimeout, Result, UpdateSandbox, parse_size};
 
 use super::create::parse_note;
-use crate::arguments::{SECRET_SYNTAX, environment, parse_seconds, secrets};
+use crate::arguments::{SECRET_SYNTAX, environment, parse_seconds, secret_changes, secrets};
 use crate::signals;
 use crate::stdio::print_json;
 
@@ -105,9 +105,7 @@ pub fn main(arguments: Arguments) -> Result<u8> {
     request.env.extend(arguments.unset_env.into_iter().map(|name| (name, None)));
     request.env.extend(environment(&arguments.env)?.into_iter().map(|(name, to)| (name, Some(to))));
     request.secrets.extend(arguments.unset_secret.into_iter().map(|name| (name, None)));
-    request
-        .secrets
-        .extend(secrets(&arguments.secret)?.into_iter().map(|(name, to)| (name, Some(to))));
+    request.secrets.extend(secret_changes(secrets(&arguments.secret)?));
 
     let (sandbox, control) = (crate::client()?.sandbox(&arguments.id), signals::control());
     let before = sandbox.info(&control)?;

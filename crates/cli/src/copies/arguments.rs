@@ -12,8 +12,8 @@ use sandbank_manifest::{CredentialScreen, Manifest, give_to_user};
 use super::{Folder, Sent};
 use crate::arguments::{local_name, raw, split_at_last_colon};
 use crate::commands::cp::remote_file_path;
-use crate::commands::image::pull_if_missing;
 use crate::progress::{tell_skipped, tell_withheld, with_bar_in};
+use crate::pull::pull_if_missing;
 use crate::signals;
 
 /// Every sandbox has something mounted on these.

@@ -10,6 +10,7 @@ use sandbank_api::{
 use sandbank_client::{Client, Control, Sandbox};
 use sandbank_manifest::Manifest;
 
+use crate::arguments::secret_changes;
 use crate::commands::create::warn;
 use crate::copies::Copies;
 use crate::stdio::note;
@@ -100,8 +101,7 @@ impl Workshop {
                     }
                     let mut update = UpdateSandbox::default();
                     update.track = Some(true);
-                    let secrets = request.secrets.clone().into_iter();
-                    update.secrets = secrets.map(|(name, it)| (name, Some(it))).collect();
+                    update.secrets = secret_changes(request.secrets.clone());
                     sandbox.update(&update, control)?;
                     return Place::new(sandbox, false, control);
                 }

@@ -15,10 +15,10 @@ use super::head;
 use super::home::Home;
 use super::options::{self, SNAPSHOT_KEY};
 use super::tools::Toolbox;
-use crate::arguments::SandboxArguments;
+use crate::arguments::{SandboxArguments, secret_changes};
 use crate::commands::create::warn;
-use crate::commands::image::pull_if_missing;
 use crate::copies::{self, Folder};
+use crate::pull::pull_if_missing;
 use crate::signals;
 use crate::stdio::{note, printable};
 
@@ -270,8 +270,7 @@ impl Entry<'_> {
         update
             .env
             .extend(request.env.iter().map(|(name, value)| (name.clone(), Some(value.clone()))));
-        update.secrets =
-            request.secrets.clone().into_iter().map(|(name, it)| (name, Some(it))).collect();
+        update.secrets = secret_changes(request.secrets.clone());
         update.metadata = Some(metadata.clone());
         let mut info = sandbox.update(&update, &control)?;
         let home = Home::new(self.checkout, tools);
