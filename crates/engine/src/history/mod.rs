@@ -5,6 +5,7 @@ mod in_use;
 mod merge;
 mod pages;
 mod recording;
+mod scan_cache;
 mod session;
 mod taking;
 mod three_way;
@@ -26,9 +27,9 @@ use crate::services::{Services, has_unfinished_writes};
 use crate::{Cancel, blocking, unless_cancelled};
 pub use full_disk::rule_for;
 pub use recording::OpenStep;
+use scan_cache::ScanCache;
 use session::Session;
 pub use session::plain_path;
-use taking::ScanCache;
 
 pub struct History {
     owner: OwnerRef<dyn Lifecycle>,

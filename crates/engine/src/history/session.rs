@@ -12,7 +12,7 @@ use tokio::runtime::Handle;
 use tokio::sync::OwnedMutexGuard;
 
 use super::in_use::InUse;
-use super::taking::ScanCache;
+use super::scan_cache::ScanCache;
 use super::{History, Occasion, full_disk};
 use crate::Cancel;
 use crate::lender::Lifecycle;

@@ -1,47 +1,24 @@
 //! How a session takes a snapshot, or finds that the last one still serves.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use sandbank_api::{
     Error, ErrorCode, Lineage, LogEvent, Result, SnapshotInfo, TakeSnapshot, now_ms,
 };
-use sandbank_history::{Captured, Exclusions, Files, Recollection, Subject, capture};
-use sandbank_jail::RootFs;
+use sandbank_history::{Captured, Exclusions, Files, Subject, capture};
 use sandbank_store::{Snapshot, Writer, new_snapshot_id};
 use tokio::runtime::Handle;
 
+use super::scan_cache::ScanCache;
 use super::session::Session;
-use super::tip::Idle;
+use super::tip::{Idle, REUSE_WITHIN};
 use super::{History, Occasion};
 use crate::blocking;
 use crate::machine::Stillness;
-use crate::services::files_of;
 use crate::settings::settings_to_keep;
 
-/// An automatic snapshot serves again while nothing changes, but not so long that it might expire.
-pub const REUSE_WITHIN: Duration = Duration::from_secs(600);
-
-/// What the last snapshot learnt, which spares the next from looking at unchanged files.
-#[derive(Default)]
-pub struct ScanCache {
-    files: Recollection,
-    pub(super) last: Option<Snapshot>,
-    folders: Option<Arc<Files>>,
-}
-
-impl ScanCache {
-    /// To open them takes a thread, so they stay open for as long as `root` is mounted.
-    pub(super) fn folders(&mut self, root: &RootFs) -> Result<Arc<Files>> {
-        Ok(Arc::clone(match &mut self.folders {
-            Some(open) => open,
-            closed => closed.insert(Arc::new(files_of(root)?)),
-        }))
-    }
-}
-
 impl History {
-    /// See [`Recollection::size_as_layer`]. The caller holds the slot's lock.
+    /// See [`sandbank_history::Recollection::size_as_layer`]. The caller holds the slot's lock.
     pub(crate) async fn size_as_layer(&self, snapshot: &Snapshot) -> Result<Option<u64>> {
         let (cache, root) = (Arc::clone(&self.cache).lock_owned().await, snapshot.root.clone());
         blocking(move || {

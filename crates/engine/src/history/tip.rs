@@ -1,17 +1,20 @@
 //! Keeps the log's tip at the newest automatic snapshot, and knows when that is still the present.
 
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use sandbank_api::{LogEntry, LogEvent, RawPath, Result, TakeSnapshot, now_ms};
 use sandbank_history::{Exclusions, Scope, Stop, View, browse};
 use sandbank_store::Snapshot;
 
 use super::session::Session;
-use super::taking::REUSE_WITHIN;
 use super::{History, Occasion};
 use crate::log::{ChangeList, Found, Role};
 use crate::machine::Machine;
 use crate::record::Span;
+
+/// An automatic snapshot serves again while nothing changes, but not so long that it might expire.
+pub const REUSE_WITHIN: Duration = Duration::from_secs(600);
 
 /// A moment at which the sandbox had no process. From then on, only a call that passes the gate,
 /// or a new guest, can change its files.
