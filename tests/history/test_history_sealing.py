@@ -2,8 +2,11 @@
 
 import random
 import shutil
+import time
 
-from sandbank import Sandbox
+import pytest
+
+from sandbank import Sandbox, errors
 from support import wait_until
 from support.data import sh
 from support.history import FURNISHINGS, as_root, compared, kinds, state
@@ -127,3 +130,53 @@ def test_a_watch_goes_on_through_a_fork(server, box):
         box.fork().delete()
         sh(box, "touch seen")
         assert next(iter(watch)).path.endswith("seen")
+
+
+def test_a_seal_that_fails_leaves_the_original_as_it_was(start_server):
+    server = start_server()
+    box = server.create()
+    as_root(box, LARGE + "; echo mine >/workspace/gone")
+    # Where no layer can be made, the fork fails too.
+    layers = server.data_dir / "layers"
+    layers.rmdir()
+    layers.touch()
+    with pytest.raises(errors.SandbankError):
+        box.fork()
+    assert sh(box, "cat gone; rm gone") == "mine\n"
+    wait_until(lambda: not any((server.data_dir / "store/holds").iterdir()), "the holds to go")
+    layers.unlink()
+    layers.mkdir()
+    assert state(box.fork()) == state(box) and is_sealed(server, box)
+    assert not box.files.exists("gone")
+
+
+def test_a_fork_stores_again_what_the_store_has_lost(start_server):
+    server = start_server()
+    box = server.create(track=True)
+    as_root(box, LARGE + "; echo mine >/workspace/kept")
+    # So that the last snapshot plainly still serves.
+    time.sleep(0.025)
+    box.run("true")
+    box.run("true")
+    for pack in (server.data_dir / "store/packs").rglob("*"):
+        if pack.is_file():
+            pack.unlink()
+    assert box.fork().files.read("kept") == "mine\n"
+    assert box.store.files(box.snapshot()).read("kept") == "mine\n"
+
+
+def test_a_prune_removes_what_a_sealed_folder_replaced(start_server):
+    server = start_server()
+    first = server.create()
+    sh(first, "mkdir d; echo hush >d/secret; echo shown >kept")
+    box = first.fork()
+    as_root(box, "rm -r d; mkdir d; echo new >d/new; " + LARGE)
+    fork = box.fork()
+    assert is_sealed(server, box)
+    first.delete()
+    box.delete()
+    for snapshot in fork.store.list(all=True):
+        fork.store.delete(snapshot)
+    fork.store.prune()
+    assert list(server.data_dir.glob("layers/*/fs/workspace/d/secret")) == []
+    assert sh(fork, "cat kept d/*") == "shown\nnew\n"

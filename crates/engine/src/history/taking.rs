@@ -38,6 +38,10 @@ impl Session {
             request.exclude = Exclusions::anchored(&request.exclude, cwd);
         }
         let exclusions = Exclusions::new(&[&request.exclude], self.mounts())?;
+        if occasion == Occasion::Passing {
+            // Sandboxes may come to stand on it, so the last is forgotten if the store has lost data.
+            self.writer()?;
+        }
         if matches!(occasion, Occasion::Tracking | Occasion::Passing)
             && let Some((last, idle)) = self.unchanged(&request, &exclusions)?
         {

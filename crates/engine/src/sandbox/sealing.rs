@@ -51,17 +51,34 @@ impl Sandbox {
         self.record_seal(&held, snapshot).await?;
         let parts = (self.history.take_cache().await, held.root.take());
         let (snapshot, below) = (snapshot.clone(), record.layers.clone());
+        let folder = services.settings.data_dir.join(record.folder());
+        let upper = RootFs::upper_in(&folder);
+        let (own_files, old_layers) = (upper.join("fs"), below.clone());
         let stack = blocking(move || {
             drop(parts);
             services.state.flush()?;
             let bare = services.history.image(&services.jail, &services.image_of(&record)?)?.bare;
-            let folder = services.settings.data_dir.join(record.folder());
-            let (upper, image) = (RootFs::upper_in(&folder), (&*record.image_layer, &bare));
-            let stack = layers.seal(&upper, (&snapshot, bytes), image, &below)?;
-            RootFs::discard_upper_in(&folder).map(|()| stack)
+            layers.seal(&upper, (&snapshot, bytes), (&*record.image_layer, &bare), &below)
         });
-        held.stack = stack.await?;
-        Ok(())
+        let stack = stack.await;
+        if own_files.exists() {
+            self.revoke_seal(&held, old_layers).await?;
+        }
+        let Some(stack) = stack? else { return Ok(()) };
+        held.stack = Some(stack);
+        blocking(move || RootFs::discard_upper_in(&folder)).await
+    }
+
+    /// For when no file has moved. What stopped the seal could stop a layer from being built too.
+    async fn revoke_seal(&self, held: &RootState, layers: Vec<String>) -> Result<()> {
+        self.store_change(held, |record| (record.sealed, record.layers) = (None, layers)).await?;
+        let (services, holder) = (Arc::clone(&self.services), self.record().seal_holder());
+        blocking(move || {
+            // Before the files change again, or a power cut would lay them over the wrong snapshot.
+            services.state.flush()?;
+            services.history.store.release(&holder)
+        })
+        .await
     }
 
     /// False if a caller uses the machine, or it holds something that a new one would lack.

@@ -33,6 +33,7 @@ use contents::Live;
 use known::KnownFiles;
 pub use partial::{Partial, capture_partly};
 pub use rejoin::{rejoin, settle};
+pub(crate) use scan::OPAQUE;
 use scan::Scanner;
 use survey::{Lesson, Survey};
 pub use survey::{Method, Recollection};

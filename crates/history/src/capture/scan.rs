@@ -25,7 +25,7 @@ use crate::journal::{Journal, Key};
 use crate::place::{FOLDER, Place};
 use crate::{Exclusions, Stop, View, check_stop, parallel};
 
-const OPAQUE: &[u8] = b"trusted.overlay.opaque";
+pub const OPAQUE: &[u8] = b"trusted.overlay.opaque";
 const REDIRECT: &[u8] = b"trusted.overlay.redirect";
 
 pub struct Scanner<'a> {

@@ -8,11 +8,11 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::fs::{AtFlags, FileType, Mode, mknodat, renameat, statat};
 use rustix::io::Errno;
 use sandbank_api::{Context, Result, random_hex};
-use sandbank_folder::{names, open_folder, remove_tree};
+use sandbank_folder::{names, open_folder, read_xattrs, remove_tree};
 use sandbank_store::Snapshot;
 
 use super::{Layers, State};
-use crate::capture::ROOT_NAME;
+use crate::capture::{OPAQUE, ROOT_NAME};
 use crate::layer_record::RECORD_FILE;
 
 /// Each level holds a descriptor for every layer above.
@@ -95,16 +95,23 @@ impl State {
 
 /// What the layers of one stack do to a name of a layer below them.
 enum Cover {
-    /// One has a file or a whiteout there, which hides everything below.
+    /// One has a file, a whiteout or an opaque folder there, which hides everything below.
     Whole,
     /// Their folders of that name, if any. A folder hides a file, and merges with a folder.
     Folders(Vec<OwnedFd>),
+}
+
+/// Only a sealed layer has such folders.
+fn is_opaque(folder: BorrowedFd) -> io::Result<bool> {
+    let xattrs = read_xattrs(folder)?;
+    Ok(xattrs.iter().any(|(name, value)| name == OPAQUE && value == b"y"))
 }
 
 fn cover(above: &[OwnedFd], name: &[u8]) -> io::Result<Cover> {
     let mut folders = Vec::new();
     for layer in above {
         match open_folder(layer.as_fd(), name) {
+            Ok(folder) if is_opaque(folder.as_fd())? => return Ok(Cover::Whole),
             Ok(folder) => folders.push(folder),
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
             Err(error) if error.kind() == io::ErrorKind::NotADirectory => return Ok(Cover::Whole),
