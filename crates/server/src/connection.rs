@@ -221,10 +221,12 @@ fn turn_away(stream: TcpStream, is_secure: bool) {
 /// An error breaks the connection, with no reply.
 async fn answer(peer: Arc<Peer>, request: Request<Incoming>) -> Result<Response> {
     let request = request.map(Body::new);
-    match websocket::is_meant(&request) {
-        true => Ok(Box::pin(websocket::serve(peer, request, answer_plainly)).await),
-        false => answer_plainly(peer, request).await,
+    if !websocket::is_meant(&request) {
+        return answer_plainly(peer, request).await;
     }
+    let upgraded = Arc::clone(&peer);
+    let answer = move |request| answer_plainly(peer, request);
+    Ok(Box::pin(websocket::serve(request, answer, move |work| upgraded.carry_on(work))).await)
 }
 
 async fn answer_plainly(peer: Arc<Peer>, mut request: Request<Body>) -> Result<Response> {

@@ -3,7 +3,6 @@
 //! A browser opens only six connections to a server for all its tabs, and WebSockets do not count.
 //! The request goes on as a plain one, so routes, keys and other nodes see no difference.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use axum::extract::ws::{CloseFrame, Message, WebSocket, WebSocketUpgrade, close_code};
@@ -14,10 +13,10 @@ use axum::response::{IntoResponse, Response};
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use futures_util::StreamExt;
+use futures_util::future::BoxFuture;
 use sandbank_api::Result;
 use tokio::time::timeout;
 
-use crate::connection::Peer;
 use crate::inbound::Address;
 
 const PROTOCOL: &str = "sandbank-reply";
@@ -41,10 +40,11 @@ pub fn is_meant(request: &Request) -> bool {
 }
 
 /// It upgrades before it asks `answer`, since a browser makes one handshake at a time.
+/// `carry_on` runs what follows the upgrade.
 pub async fn serve<F>(
-    peer: Arc<Peer>,
     request: Request,
-    answer: impl FnOnce(Arc<Peer>, Request) -> F + Send + 'static,
+    answer: impl FnOnce(Request) -> F + Send + 'static,
+    carry_on: impl FnOnce(BoxFuture<'static, ()>) + Send + 'static,
 ) -> Response
 where
     F: Future<Output = Result<Response>> + Send + 'static,
@@ -61,10 +61,10 @@ where
     for name in [CONNECTION, UPGRADE, SEC_WEBSOCKET_PROTOCOL] {
         parts.headers.remove(name);
     }
-    let reply = answer(Arc::clone(&peer), Request::from_parts(parts, body));
+    let reply = answer(Request::from_parts(parts, body));
     let upgrade = upgrade.max_message_size(MAX_MESSAGE_BYTES).max_frame_size(MAX_MESSAGE_BYTES);
     upgrade.on_upgrade(async move |mut socket| {
-        peer.carry_on(async move {
+        carry_on(Box::pin(async move {
             let code =
                 relay(&mut socket, reply).await.map_or(close_code::ERROR, |()| close_code::NORMAL);
             let _ = timeout(FAREWELL, async {
@@ -73,7 +73,7 @@ where
                 while let Some(Ok(_)) = socket.recv().await {}
             })
             .await;
-        });
+        }));
     })
 }
 
