@@ -247,7 +247,7 @@ impl Builder {
         request.metadata = [("sandbank.purpose".into(), "build".into())].into();
         let sandbox = self.engine.create_for_build(request, &self.cancel).await?;
         self.workshop = Some(Workshop { sandbox: Arc::clone(&sandbox), shows: None });
-        sandbox.make_temporary().await.map(|()| sandbox)
+        Ok(sandbox)
     }
 
     pub(super) async fn leave_workshop(&mut self) {

@@ -4,6 +4,7 @@ use sandbank_api::{CreateSandbox, Result, ServiceInfo};
 
 use super::{Builder, Stage};
 use crate::Cancel;
+use crate::engine::DoorOptions;
 
 impl Builder {
     /// Gives them as they were once all were ready. What they write is not kept.
@@ -16,13 +17,11 @@ impl Builder {
         (request.limits, request.durable, request.track) =
             (self.options.limits, Some(false), Some(false));
         request.metadata = [("sandbank.purpose".into(), "build".into())].into();
-        let sandbox = self.engine.sandbox(&self.engine.create(request, &self.cancel).await?.id)?;
-        let started = async {
-            sandbox.make_temporary().await?;
-            sandbox.start_services(Default::default(), &self.cancel).await
-        };
-        let (started, deleted) =
-            (started.await, self.engine.delete(&sandbox.id, &Cancel::new()).await);
+        let options = DoorOptions { is_temporary: true, ..DoorOptions::default() };
+        let made = self.engine.create_with(request, options, &self.cancel).await?;
+        let sandbox = self.engine.sandbox(&made.id)?;
+        let started = sandbox.start_services(Default::default(), &self.cancel).await;
+        let deleted = self.engine.delete(&sandbox.id, &Cancel::new()).await;
         started.and_then(|services| deleted.map(|()| services))
     }
 }

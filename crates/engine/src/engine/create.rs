@@ -39,6 +39,8 @@ pub struct DoorOptions {
     /// Without them, a fork has those of its original.
     pub header_rules: Option<HeaderRules>,
     pub set_up: Option<SetUp>,
+    /// It has no timeout, and is deleted by the server's next start or a node that takes it over.
+    pub is_temporary: bool,
 }
 
 /// What a fork takes from its original beyond what a request can say.
@@ -92,9 +94,8 @@ impl Engine {
         cancel: &Cancel,
     ) -> Result<Arc<Sandbox>> {
         let bare = Original { id: None, relative: None, settings: TemplateSettings::default() };
-        self.sandbox(
-            &self.create_near(request, DoorOptions::default(), Some(bare), cancel).await?.id,
-        )
+        let options = DoorOptions { is_temporary: true, ..DoorOptions::default() };
+        self.sandbox(&self.create_near(request, options, Some(bare), cancel).await?.id)
     }
 
     /// The fork runs, whatever the state of the original, and has none of its processes.
@@ -160,11 +161,12 @@ impl Engine {
     async fn create_near(
         &self,
         mut request: CreateSandbox,
-        DoorOptions { id, notes, header_rules, set_up }: DoorOptions,
+        DoorOptions { id, notes, header_rules, set_up, is_temporary }: DoorOptions,
         original: Option<Original>,
         cancel: &Cancel,
     ) -> Result<SandboxInfo> {
         let timeout = check_timeout(request.timeout)?.or(self.settings().default_timeout);
+        let timeout = timeout.filter(|_| !is_temporary);
         self.services.room.settled().await;
         let mut mounts = std::mem::take(&mut request.mounts);
         let mut copies = std::mem::take(&mut request.copies);
@@ -179,7 +181,8 @@ impl Engine {
         record.anchor(paths.chain(copies.iter_mut().map(|it| &mut it.path)));
         let has_set_up =
             set_up.is_some() || user.is_some() || cwd.is_some() || !services.is_empty();
-        (record.notes, record.is_half_made, record.forked_from) = (notes, has_set_up, forked_from);
+        (record.notes, record.forked_from) = (notes, forked_from);
+        record.is_half_made = has_set_up || is_temporary;
         record.secrets.header_rules = header_rules.unwrap_or_default();
         record.mounts = self.check_mounts(mounts, &record, cancel).await?;
         let relative = self.start_with(copies, &mut record, cancel).await?.or(relative);
@@ -215,6 +218,8 @@ impl Engine {
             }
             if has_set_up {
                 sandbox.start_first_services(defers_services, is_fork, cancel).await?;
+            }
+            if has_set_up && !is_temporary {
                 sandbox.mark_whole().await?;
             }
             // Counted from here, since a start from a large snapshot takes a while.

@@ -34,7 +34,8 @@ pub struct Record {
     #[serde(default)]
     pub tenant: Owner,
     pub state: SandboxState,
-    /// Its create has set-up left to do, so whoever finds the record without that create deletes it.
+    /// Its create has set-up left to do, or it is a build's. Whoever finds the record without that
+    /// create or build deletes it.
     #[serde(default)]
     pub is_half_made: bool,
     pub image: String,

@@ -51,15 +51,6 @@ impl Sandbox {
         Ok(())
     }
 
-    /// It then has no timeout, and is deleted by the server's next start or a node that takes it over.
-    pub(crate) async fn make_temporary(self: &Arc<Self>) -> Result<()> {
-        self.update(|record| (record.is_half_made, record.expires_at_ms) = (true, None)).await?;
-        if self.services.cluster.is_some() {
-            self.save_record().await?;
-        }
-        Ok(())
-    }
-
     /// Ends its create, and lets callers find it.
     pub(crate) fn finish_create(&self) {
         self.leave_phase(|phase| phase == Phase::Creating, self.stored_phase());
