@@ -173,7 +173,7 @@ fn follow(
     thread::scope(|scope| {
         let _ends_the_feeder = CancelOnDrop(&over);
         let feed = || {
-            if let Err(error) = command.feed(stdin, &over) {
+            if let Err(error) = command.feed(stdin, control, &over) {
                 input_error.get_or_init(|| error);
                 over.cancel();
             }

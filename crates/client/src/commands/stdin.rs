@@ -56,11 +56,17 @@ impl Command {
         self.sandbox.client.operate(call, request.carrying(payload, Patience::NONE))
     }
 
-    /// Sends all of `stdin`, unless the command stops listening or `over` is cancelled first.
-    pub(super) fn feed(&self, stdin: Stdin<'_>, over: &CancelToken) -> Result<()> {
+    /// Sends all of `stdin`, unless the command stops listening or `caller` or `over` is cancelled first.
+    pub(super) fn feed(
+        &self,
+        stdin: Stdin<'_>,
+        caller: &Control,
+        over: &CancelToken,
+    ) -> Result<()> {
         // A command may take any time to read its input.
-        let control = Control { cancel: Some(over.clone()), timeout: None, ..Control::default() };
-        let call = Call::new(&control);
+        let control =
+            Control { cancel: caller.cancel.clone(), timeout: None, ..Control::default() };
+        let call = Call::new(&control).also_stopped_by(over);
         let still_listening = |data: &[u8], close| match self.put_stdin(&call, data, close) {
             Err(Error { code: ErrorCode::InvalidArgument, .. }) => Ok(false),
             result => result.map(|()| !close),
