@@ -1,4 +1,5 @@
 import asyncio
+import collections
 import contextlib
 import functools
 import inspect
@@ -17,6 +18,17 @@ from support.disk import remove_files
 from support.e2b import E2b
 from support.typescript import install_package
 from support.users import UID
+
+# Files with few tests that take a minute or more.
+LONGEST = {
+    "test_ordinary_host.py",
+    "test_cluster.py",
+    "test_durability.py",
+    "test_inspect.py",
+    "test_trial_input.py",
+    "test_trial_faults.py",
+    "test_trial_crashes.py",
+}
 
 
 def pytest_addoption(parser):
@@ -60,6 +72,9 @@ def pytest_collection_modifyitems(config, items):
         return not any(map(item.get_closest_marker, barred.get(user, []) + unless_long))
 
     items[:] = filter(can_run, items)
+    # Workers take files in this order. One that began a long file last would run on alone.
+    sizes = collections.Counter(item.path for item in items)
+    items.sort(key=lambda item: (item.path.name not in LONGEST, -sizes[item.path]))
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -135,6 +135,7 @@ def test_an_evaluation_builds_its_dockerfile_and_cleans_up(inspect, server):
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.long
 def test_sandboxes_are_kept_on_request_and_deleted_later(inspect, server):
     output, _ = inspect("eval", "task/tasks.py@built", "--epochs", "1", "--no-sandbox-cleanup")
     kept = Sandbox.list(**server.access)

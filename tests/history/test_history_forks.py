@@ -73,17 +73,20 @@ def test_hard_links_stay_linked_in_a_fork(box, script, changed):
 
 
 @pytest.mark.needs_root
-def test_a_chain_of_200_forks(start_server):
+def test_a_long_chain_of_forks(start_server, size):
+    # Either way, the stack of layers reaches its limit more than once.
+    length = size(60, 200)
     box = start_server().create()
     as_root(box, "mkdir 0; echo kept >0/file; : >count; ln count linked; rm /usr/bin/yes")
-    for number in range(1, 201):
+    for number in range(1, length + 1):
         with box:
             box = box.fork()
         box.files.rename(str(number - 1), str(number))
         sh(box, f"echo {number} >>count", user="root")
     with box:
-        assert names(box) == ["200", "count", "linked"]
-        assert sh(box, "cat 200/file linked").split() == ["kept", *map(str, range(1, 201))]
+        assert names(box) == [str(length), "count", "linked"]
+        numbers = map(str, range(1, length + 1))
+        assert sh(box, f"cat {length}/file linked").split() == ["kept", *numbers]
         assert not box.files.exists("/usr/bin/yes")
 
 

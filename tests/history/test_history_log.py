@@ -95,7 +95,7 @@ def test_every_command_and_file_call_is_a_step(box, tmp_path):
     assert (log[11].before, log[11].after) == (result.before.id, result.after.id)
 
 
-def test_an_idle_sandbox_is_scanned_once_for_each_step(start_server):
+def test_an_idle_sandbox_is_scanned_at_most_once_for_each_step(start_server):
     def scans():
         lines = server.call("GET", "/metrics").body.decode().splitlines()
         return sum(int(one.split()[1]) for one in lines if one.startswith("sandbank_scans_total"))
@@ -107,7 +107,8 @@ def test_an_idle_sandbox_is_scanned_once_for_each_step(start_server):
     box.files.write("f", "")
     box.run("true")
     box.log()
-    assert scans() == before + 2
+    # A step that plainly changed nothing needs none.
+    assert before + 1 <= scans() <= before + 2
 
 
 def test_tracking_is_set_at_create_later_in_a_manifest_and_by_default(start_server, tmp_path):

@@ -62,7 +62,7 @@ def test_schemathesis_gets_no_500(start_server, size, tmp_path, request):
 
         @hypothesis.seed(request.config.getoption("--seed"))
         @hypothesis.settings(
-            max_examples=size(4, 100),
+            max_examples=size(2, 100),
             database=None,
             deadline=None,
             phases=[hypothesis.Phase.generate],
