@@ -80,6 +80,11 @@ impl PackCache {
         self.touch(pack).then(|| read_range(&self.path(pack), range).ok())?
     }
 
+    /// It stays readable when the cache drops it.
+    pub fn open_file(&self, name: PackName) -> Option<fs::File> {
+        fs::File::open(self.path(name)).ok()
+    }
+
     /// Keeps what `download` gives, unless the pack is here. On a full disk it keeps nothing.
     pub fn fill(
         &self,

@@ -10,6 +10,7 @@ use sandbank_api::{Error, ErrorCode, GcReport, Result};
 use crate::backend::{HOLDS, PACKS, SNAPSHOTS, key};
 use crate::blobs::Blobs;
 use crate::format::pack::{PackName, Slots};
+use crate::hints::Listing;
 use crate::index::{Damage, Place};
 use crate::packer::{Class, PACK_BYTES, Packer};
 use crate::walk::Walk;
@@ -110,10 +111,18 @@ impl Store {
             self.remember_only(|id| collection.needed.contains_key(id));
         }
 
+        blobs.refresh_all(stop)?;
+        match self.reindex(stop).and_then(|()| self.relabel(stop)) {
+            // Every pack has hints now, so the memory can go back.
+            Ok(()) => blobs.index.write().clear(),
+            Err(error) if error.code == ErrorCode::NoSpace => {}
+            Err(error) => return Err(error),
+        }
         blobs.refresh(stop)?;
         let notes = blobs.index.read().damage().clone();
         let present: HashSet<_> = blobs.list_packs()?.into_iter().map(|(pack, _)| pack).collect();
-        blobs.cache_only(|pack| present.contains(pack));
+        let hints = Listing::of(backend)?.files;
+        blobs.cache_only(|name| present.contains(name) || hints.contains(name));
         notes
             .into_iter()
             .filter(|note| !present.contains(&note.pack))

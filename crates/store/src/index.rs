@@ -1,8 +1,9 @@
-//! Which pack holds which blob, as far as this process knows.
+//! Which pack holds which blob, among the packs whose lists this process has read.
 
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 use std::fmt::{self, Display};
+use std::mem::take;
 
 use crate::Id;
 use crate::format::pack::{PackName, Slot, Slots};
@@ -38,8 +39,12 @@ impl Display for Damage {
     }
 }
 
+/// Past this, it starts again. That is about 64 MiB.
+const MAX_BLOBS: usize = 450_000;
+
 #[derive(Default)]
 pub struct Index {
+    /// A place in any other pack is left over, and does not count.
     packs: HashSet<PackName>,
     first: HashMap<Id, Place>,
     /// Further copies, which few blobs have.
@@ -63,7 +68,8 @@ impl Index {
     }
 
     pub fn places(&self, id: &Id) -> impl Iterator<Item = Place> {
-        self.first.get(id).into_iter().chain(self.more.get(id).into_iter().flatten()).copied()
+        let all = self.first.get(id).into_iter().chain(self.more.get(id).into_iter().flatten());
+        all.filter(|place| self.packs.contains(&place.pack)).copied()
     }
 
     pub fn is_damaged(&self, pack: PackName, id: &Id) -> bool {
@@ -88,19 +94,22 @@ impl Index {
         }
     }
 
-    pub fn remove(&mut self, gone: &HashSet<PackName>) {
-        if gone.is_empty() {
-            return;
-        }
+    /// For a pack that has gone. A collection may have moved its blobs, so this is no loss yet.
+    pub fn forget(&mut self, pack: PackName) {
+        self.packs.remove(&pack);
+    }
+
+    pub fn note_loss(&mut self) {
         self.losses += 1;
-        self.packs.retain(|pack| !gone.contains(pack));
-        self.first.retain(|_, place| !gone.contains(&place.pack));
-        self.first.shrink_to(2 * self.first.len());
-        for (id, places) in std::mem::take(&mut self.more) {
-            for place in places.into_iter().filter(|place| !gone.contains(&place.pack)) {
-                self.add_place(id, place);
-            }
-        }
+    }
+
+    /// Forgets every pack. Their lists are read again as they are needed.
+    pub fn clear(&mut self) {
+        *self = Self { damage: take(&mut self.damage), losses: self.losses, ..Self::default() };
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.first.len() + self.more.len() > MAX_BLOBS
     }
 
     /// Says whether this is news.

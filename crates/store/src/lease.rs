@@ -14,6 +14,7 @@ use crate::{Stop, check_stop};
 const WRITE: &str = "write-";
 const COLLECT: &str = "collect-";
 const SWEEP: &str = "sweep-";
+const INDEX: &str = "index-";
 
 const WAIT_LIMIT: Duration = Duration::from_secs(600);
 /// The longest that a sweep holds up new writers while it waits for old ones.
@@ -81,6 +82,12 @@ pub fn to_write(backend: &dyn Backend, stop: Stop) -> Result<Box<dyn Lease>> {
 /// While this lasts, nobody else deletes a pack.
 pub fn to_collect(backend: &dyn Backend, stop: Stop) -> Result<Box<dyn Lease>> {
     yielding_to(COLLECT, backend, COLLECT, stop)
+}
+
+/// Keeps servers from all writing the same hints. `None` if another is at it.
+pub fn to_index(backend: &dyn Backend) -> Result<Option<Box<dyn Lease>>> {
+    let lease = announce(backend, INDEX)?;
+    Ok(others(&*lease, INDEX)?.is_empty().then_some(lease))
 }
 
 /// While this lasts, no snapshot or hold appears.

@@ -11,7 +11,10 @@ mod courtesy;
 #[doc(hidden)]
 pub mod format;
 mod gc;
+mod hints;
 mod index;
+mod indexer;
+mod labels;
 mod lease;
 mod memo;
 mod packer;
@@ -29,6 +32,7 @@ mod writer;
 use sandbank_api::{Error, ErrorCode, Result};
 
 pub use backend::{Fence, Ledger, Tag};
+pub use labels::Label;
 pub use reader::{ContentReader, Extractor};
 pub use records::no_such_snapshot;
 pub use store::Store;

@@ -15,6 +15,7 @@ use crate::backend::{PACKS, key};
 use crate::blobs::Blobs;
 use crate::courtesy::join_long_work;
 use crate::format::pack::{PackBuilder, PackName, with_stored_form};
+use crate::hints::flag_key;
 
 pub const PACK_BYTES: usize = 8 << 20;
 const MAX_UPLOADS: usize = 3;
@@ -47,6 +48,7 @@ fn upload(blobs: &Blobs, stored: &Mutex<Vec<PackName>>, builder: PackBuilder) ->
     let (pack, bytes) = (PackName::random(), Bytes::from(bytes));
     blobs.backend.put(&key(PACKS, pack), bytes.clone())?;
     stored.lock().push(pack);
+    blobs.backend.touch(&flag_key(pack))?;
     blobs.index.write().add(pack, slots);
     Ok(bytes.into())
 }

@@ -35,7 +35,7 @@ fn by_age(one: &Snapshot, other: &Snapshot) -> Ordering {
 }
 
 impl Store {
-    fn record_keys(&self, group: &str) -> Result<Vec<String>> {
+    pub(crate) fn record_keys(&self, group: &str) -> Result<Vec<String>> {
         let is_record = if group == HOLDS { is_holder } else { is_snapshot_id };
         let names = self.backend().list(group)?.into_iter().map(|listed| listed.name);
         Ok(names.filter(|name| is_record(name)).map(|name| key(group, name)).collect())
@@ -72,17 +72,13 @@ impl Store {
         {
             return Ok(Some(found));
         }
-        let holds = parallel::map(&self.record_keys(HOLDS)?, self.record_readers(), probe)?;
+        let holds = parallel::map(&self.record_keys(HOLDS)?, self.blobs.readers(), probe)?;
         Ok(holds.into_iter().flatten().next())
-    }
-
-    fn record_readers(&self) -> usize {
-        if self.blobs.is_cached() { parallel::SMALL_REQUESTS } else { 1 }
     }
 
     /// The records under `keys` that are still there. That of a snapshot may come from memory.
     pub(crate) fn recall(&self, keys: &[String], stop: Stop) -> Result<Vec<Result<Arc<Snapshot>>>> {
-        let recalled = parallel::map(keys, self.record_readers(), |key| {
+        let recalled = parallel::map(keys, self.blobs.readers(), |key| {
             check_stop(stop)?;
             if let Some(snapshot) = self.records.get(key) {
                 return Ok(Some(Ok(snapshot)));
@@ -116,25 +112,18 @@ impl Store {
         Ok(snapshots.into_iter().map(Arc::unwrap_or_clone).collect())
     }
 
-    /// The last of [`Self::snapshots`] that is wanted, without a copy of all the others.
-    pub fn newest_snapshot(
-        &self,
-        is_wanted: impl Fn(&Snapshot) -> bool,
-    ) -> Result<Option<Snapshot>> {
-        let records = self.recall(&self.record_keys(SNAPSHOTS)?, &|| false)?;
-        let wanted = records.into_iter().flatten().filter(|snapshot| is_wanted(snapshot));
-        Ok(wanted.max_by(|one, other| by_age(one, other)).map(Arc::unwrap_or_clone))
-    }
-
     /// Removes a snapshot, even a damaged one. Its data stays until [`Self::gc`].
     pub fn remove_snapshot(&self, id: &str) -> Result<()> {
         let (backend, key) = (self.backend(), snapshot_key(id)?);
         backend.size(&key)?.ok_or_else(|| no_such_snapshot(id))?;
         // Holds are made in a hurry, and matter only from now on.
         backend.sync(HOLDS)?;
+        let record = self.read_record(&key).ok().flatten();
         backend.delete(&key)?;
         self.records.remove(&key);
-        backend.sync(SNAPSHOTS)
+        backend.sync(SNAPSHOTS)?;
+        record.iter().for_each(|(snapshot, _)| self.unlabel(&snapshot.info));
+        Ok(())
     }
 
     /// Keeps a snapshot's data even if it is removed, in place of what `holder` held before. Fails
@@ -160,7 +149,7 @@ impl Store {
 
     /// Each holder, and what it holds. A damaged hold is left out.
     pub fn holds(&self) -> Result<Vec<(String, Snapshot)>> {
-        let holds = parallel::map(&self.holders()?, self.record_readers(), |holder| {
+        let holds = parallel::map(&self.holders()?, self.blobs.readers(), |holder| {
             let read = unless_corrupt(self.read_record(&key(HOLDS, holder)))?;
             Ok(read.ok().flatten().map(|(snapshot, _)| (holder.clone(), snapshot)))
         })?;

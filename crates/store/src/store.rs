@@ -3,17 +3,20 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
+use parking_lot::Mutex;
 use sandbank_api::{Context, Error, Result};
 use sandbank_bucket::Objects;
 
 use crate::backend::{Backend, Bucket, Fence, Folder, Ledger, Listed, MARKER, PACKS, key};
 use crate::blobs::Blobs;
 use crate::cache::{CACHE_BYTES, PackCache};
-use crate::format::record::{check_marker, encode_marker};
+use crate::format::STORE_VERSION;
+use crate::format::record::{decode_marker, encode_marker};
 use crate::format::table::decode_links;
 use crate::memo::Memo;
-use crate::{Content, Id, Links, Snapshot, Tree};
+use crate::{Content, Id, Links, Snapshot, Stop, Tree};
 
 const MAX_MARKER_BYTES: u64 = 4096;
 /// Roughly how much more room something takes once it is decoded.
@@ -28,6 +31,12 @@ pub struct Store {
     pub(crate) records: Arc<Memo<String, Arc<Snapshot>>>,
     /// Roots that had all their blobs, with the index's count of losses at the time.
     pub(crate) whole: Arc<Memo<(Id, Id), u64>>,
+    upgrade: Arc<Upgrade>,
+}
+
+struct Upgrade {
+    is_done: AtomicBool,
+    turn: Mutex<()>,
 }
 
 impl Store {
@@ -67,14 +76,40 @@ impl Store {
         let marker = marker.ok_or_else(|| {
             Error::invalid(format!("{url:?} is neither empty nor a Sandbank store"))
         })?;
-        check_marker(&marker).map_err(|error| error.during(format_args!("{MARKER} in {url:?}")))?;
+        let version = decode_marker(&marker)
+            .map_err(|error| error.during(format_args!("{MARKER} in {url:?}")))?;
+        let is_done = AtomicBool::new(version == STORE_VERSION);
         Ok(Self {
             blobs: Arc::new(Blobs::new(backend, cache)),
             trees: Arc::new(Memo::new(64 << 20)),
             links: Arc::new(Memo::new(16 << 20)),
             records: Arc::new(Memo::new(64 << 20)),
             whole: Arc::new(Memo::new(16_384)),
+            upgrade: Arc::new(Upgrade { is_done, turn: Mutex::default() }),
         })
+    }
+
+    /// Until it is, a look-up by name reads every record.
+    pub(crate) fn is_upgraded(&self) -> bool {
+        self.upgrade.is_done.load(SeqCst)
+    }
+
+    /// Gives a store of version 1 its hints and labels. It changes no pack or record.
+    pub(crate) fn upgrade(&self, stop: Stop) -> Result<()> {
+        let _turn = self.upgrade.turn.lock();
+        if self.is_upgraded() {
+            return Ok(());
+        }
+        let backend = self.backend();
+        let marker = backend.get(MARKER, MAX_MARKER_BYTES)?.unwrap_or_default();
+        if decode_marker(&marker)? != STORE_VERSION {
+            self.reindex(stop)?;
+            self.relabel(stop)?;
+            // If a power cut undoes this, the work is only done again.
+            backend.put(MARKER, encode_marker().into())?;
+        }
+        self.upgrade.is_done.store(true, SeqCst);
+        Ok(())
     }
 
     /// For a node of a cluster. From now on, every write to the store asks `fence` first.

@@ -9,6 +9,7 @@ use sandbank_api::Result;
 
 use crate::backend::{HOLDS, PACKS, SNAPSHOTS, key};
 use crate::format::pack::PackName;
+use crate::hints::flag_key;
 use crate::walk::Walk;
 use crate::{Id, Stop, Store, check_stop, lease};
 
@@ -51,7 +52,6 @@ impl Store {
         }
         let (mut walk, mut needed) = (Walk::new(blobs), HashSet::new());
         let mut keep_what_is_needed = || -> Result<Vec<PackName>> {
-            blobs.refresh(stop)?;
             for snapshot in self.recall(&self.root_keys()?, stop)? {
                 walk.visit(&snapshot?.root, stop, &mut |id: &Id, _| {
                     needed.insert(*id);
@@ -74,9 +74,10 @@ impl Store {
             collecting.check()?;
             sweeping.check()?;
             backend.delete(&key(PACKS, pack))?;
+            backend.delete(&flag_key(pack))?;
         }
         backend.sync(PACKS)?;
-        blobs.refresh(stop)
+        blobs.refresh_all(stop)
     }
 
     /// Changes whenever a pack, a snapshot or a hold comes or goes, and so whenever garbage may arise.

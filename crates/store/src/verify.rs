@@ -10,7 +10,7 @@ use crate::format::pack::{PackName, decode_slots};
 use crate::index::Damage;
 use crate::records::snapshot_of;
 use crate::walk::Walk;
-use crate::{Root, Stop, Store, check_stop, parallel, unless_corrupt};
+use crate::{Stop, Store, check_stop, parallel, unless_corrupt};
 
 const MAX_PROBLEMS: usize = 1000;
 
@@ -27,7 +27,7 @@ impl Store {
             report.bytes += size;
             report.problems.extend(fault.map(|fault| fault.message));
         }
-        blobs.refresh(stop)?;
+        blobs.refresh_all(stop)?;
 
         let mut walk = Walk::new(blobs);
         let mut damaged = BTreeSet::new();
@@ -36,7 +36,8 @@ impl Store {
             let (id, fault) = match unless_corrupt(self.read_record(key))? {
                 Ok(None) => continue,
                 Ok(Some((snapshot, _))) => {
-                    let fault = check_root(blobs, &mut walk, &snapshot.root, stop)?;
+                    let checked = walk.check(&snapshot.root, &|_| Ok(true), stop);
+                    let fault = unless_corrupt(checked)?.err();
                     (Some(snapshot.info.id), fault.map(|fault| fault.during(key)))
                 }
                 Err(fault) => (snapshot_of(key).map(str::to_owned), Some(fault)),
@@ -54,15 +55,6 @@ impl Store {
         report.damaged_snapshots = damaged.into_iter().collect();
         Ok(report)
     }
-}
-
-fn check_root(blobs: &Blobs, walk: &mut Walk, root: &Root, stop: Stop) -> Result<Option<Error>> {
-    if unless_corrupt(walk.check(root, stop))?.is_ok() {
-        return Ok(None);
-    }
-    // The last listing may have crossed a collection that was moving blobs.
-    blobs.refresh(stop)?;
-    Ok(unless_corrupt(walk.check(root, stop))?.err())
 }
 
 /// Returns the pack's size and its first fault, and makes the notes about it true.

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use sandbank_api::Result;
 
-use crate::blobs::Blobs;
+use crate::blobs::{Blobs, IsThere};
 use crate::format::table::{decode_links, decode_tree};
 use crate::packer::Class;
 use crate::{Content, Id, Kind, Root, Stop, check_stop};
@@ -65,12 +65,9 @@ impl<'a> Walk<'a> {
         Ok(())
     }
 
-    /// Fails unless the index has a copy of every blob of `root` that is not known to be damaged.
-    pub fn check(&mut self, root: &Root, stop: Stop) -> Result<()> {
+    /// Fails unless the store has a copy of every blob of `root` that is not known to be damaged.
+    pub fn check(&mut self, root: &Root, is_there: IsThere, stop: Stop) -> Result<()> {
         let blobs = self.blobs;
-        self.visit(root, stop, &mut |id, _| {
-            let place = blobs.index.read().sound_place(id);
-            place.map(drop).ok_or_else(|| blobs.lost(id))
-        })
+        self.visit(root, stop, &mut |id, _| blobs.require(id, is_there))
     }
 }

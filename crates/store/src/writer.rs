@@ -1,5 +1,5 @@
-//! Adding a snapshot. A writer holds a lease from before it lists the packs until its record is
-//! stored, so whatever it finds in the store stays there.
+//! Adding a snapshot. A writer holds a lease until its record is stored, so a pack that it has seen
+//! in the store stays there. It relies on no other, except through a record that keeps them.
 
 use std::collections::HashSet;
 use std::fs::File;
@@ -13,11 +13,13 @@ use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
 use sandbank_api::{Context, Error, ErrorCode, Result};
 
-use crate::backend::{Lease, SNAPSHOTS, key};
+use crate::backend::{Lease, PACKS, SNAPSHOTS, key};
 use crate::chunker::{Chunker, MIN_DATA_CHUNK_BYTES, PutBlob};
 use crate::courtesy::give_way;
+use crate::format::pack::PackName;
 use crate::format::table::{Head, MAX_TABLE_BYTES, encode_links, encode_tree};
 use crate::format::{MAX_FILE_BYTES, record};
+use crate::indexer::MAX_FLAGS;
 use crate::packer::{Class, Packer};
 use crate::store::DECODED_GROWTH;
 use crate::sweep::Uncommitted;
@@ -35,6 +37,8 @@ const SECTOR_BYTES: usize = 512;
 pub struct Writer {
     store: Store,
     added: Mutex<HashSet<Id>>,
+    seen_packs: Mutex<HashSet<PackName>>,
+    is_indexing_due: bool,
     /// The index's count of losses at the start.
     losses: u64,
     // The three are dropped in this order.
@@ -45,14 +49,20 @@ pub struct Writer {
 
 impl Store {
     pub fn writer(&self, stop: Stop) -> Result<Writer> {
+        self.upgrade(stop)?;
         let lease = lease::to_write(self.backend(), stop)?;
-        self.blobs.refresh(stop)?;
+        if self.blobs.index.read().is_full() {
+            self.blobs.index.write().clear();
+        }
+        let is_indexing_due = self.blobs.refresh(stop)? >= MAX_FLAGS;
         let losses = self.blobs.index.read().losses();
         let packer = Packer::new(self.blobs.clone());
         let uncommitted = Uncommitted { store: self.clone(), packs: packer.stored.clone() };
         Ok(Writer {
             store: self.clone(),
             added: Mutex::default(),
+            seen_packs: Mutex::default(),
+            is_indexing_due,
             losses,
             packer,
             lease,
@@ -114,11 +124,22 @@ pub(crate) fn extend_ranges(ranges: &mut Vec<Range<u64>>, range: Range<u64>) {
 }
 
 impl Writer {
+    fn is_there(&self, pack: PackName) -> Result<bool> {
+        if self.seen_packs.lock().contains(&pack) {
+            return Ok(true);
+        }
+        let size = self.store.backend().size(&key(PACKS, pack))?;
+        Ok(size.inspect(|_| _ = self.seen_packs.lock().insert(pack)).is_some())
+    }
+
+    fn has(&self, id: &Id) -> Result<bool> {
+        self.store.blobs.has(id, &|pack| self.is_there(pack))
+    }
+
     fn put_blob(&self, blob: &[u8], class: Class) -> Result<Id> {
         give_way();
         let id = Id::of(blob);
-        let is_stored = self.store.blobs.index.read().sound_place(&id).is_some();
-        if !is_stored && self.added.lock().insert(id) {
+        if !self.has(&id)? && self.added.lock().insert(id) {
             self.packer.add(id, blob, class)?;
         }
         Ok(id)
@@ -145,7 +166,7 @@ impl Writer {
         let absent = Error::new(ErrorCode::NotFound, "a chunk is not in the store");
         let find = |blob: &[u8], _| {
             let id = Id::of(blob);
-            self.store.blobs.index.read().sound_place(&id).map(|_| id).ok_or_else(|| absent.clone())
+            self.has(&id)?.then_some(id).ok_or_else(|| absent.clone())
         };
         match Self::read_file(file, size, &find, stop) {
             Err(error) if error == absent => Ok(None),
@@ -250,19 +271,25 @@ impl Writer {
 
     /// Whether this writer may refer to that snapshot's trees and content without storing them.
     pub fn vouches_for(&self, snapshot: &Snapshot) -> Result<bool> {
-        Ok(self.store.find_record(snapshot)?.is_some() && self.has_all_of(snapshot)?)
+        Ok(self.store.find_record(snapshot)?.is_some() && self.is_whole(snapshot, true)?)
     }
 
     /// As [`Self::vouches_for`], but also for a deleted snapshot whose data has not been collected.
     /// The writer's lease keeps that data from going.
     pub fn has_all_of(&self, snapshot: &Snapshot) -> Result<bool> {
+        self.is_whole(snapshot, self.store.find_record(snapshot)?.is_some())
+    }
+
+    fn is_whole(&self, snapshot: &Snapshot, has_record: bool) -> Result<bool> {
         let Store { blobs, whole, .. } = &self.store;
         let root = (snapshot.root.tree, snapshot.root.links);
         let losses = blobs.index.read().losses();
-        if whole.get(&root) == Some(losses) {
+        // No collection takes what a record needs. One blob shows that the packs are still there.
+        if has_record && whole.get(&root) == Some(losses) && self.has(&root.0)? {
             return Ok(true);
         }
-        let checked = unless_corrupt(Walk::new(blobs).check(&snapshot.root, &|| false))?;
+        let is_there = |pack| self.is_there(pack);
+        let checked = unless_corrupt(Walk::new(blobs).check(&snapshot.root, &is_there, &|| false))?;
         Ok(checked.inspect(|()| whole.insert(root, losses, 1)).is_ok())
     }
 
@@ -275,7 +302,7 @@ impl Writer {
     pub fn commit_unless(self, mut snapshot: Snapshot, stop: Stop) -> Result<Snapshot> {
         // Bound first, so that it is dropped last.
         let uncommitted = self.uncommitted;
-        let Self { store, losses, lease, packer, .. } = self;
+        let Self { store, losses, lease, packer, is_indexing_due, .. } = self;
         let backend = store.backend();
         let pack_bytes = packer.finish()?;
         // The record counts its own size, which depends on the digits of that count.
@@ -291,10 +318,16 @@ impl Writer {
         }
         check_stop(stop)?;
         lease.check()?;
-        backend.put(&key, bytes.into())?;
-        if let Err(error) = backend.sync(SNAPSHOTS).and_then(|()| lease.check()) {
-            let _ = backend.delete(&key);
-            return Err(error);
+        let publish = || {
+            store.label(&snapshot.info)?;
+            backend.put(&key, bytes.into())?;
+            backend.sync(SNAPSHOTS).and_then(|()| lease.check()).inspect_err(|_| {
+                let _ = backend.delete(&key);
+            })
+        };
+        publish().inspect_err(|_| store.unlabel(&snapshot.info))?;
+        if is_indexing_due {
+            store.index_flagged_soon();
         }
         uncommitted.packs.lock().clear();
         store.whole.insert((snapshot.root.tree, snapshot.root.links), losses, 1);

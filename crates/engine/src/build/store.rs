@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use sandbank_api::{Error, ErrorCode, Result, SnapshotInfo, now_ms};
 use sandbank_history::build::Editor;
 use sandbank_history::{Body, Stop, View};
-use sandbank_store::{Snapshot, new_snapshot_id};
+use sandbank_store::{Label, Snapshot, new_snapshot_id};
 
 use super::Stage;
 use crate::services::{
@@ -32,10 +32,8 @@ pub fn marked(key: &str) -> BTreeMap<String, String> {
 
 impl Job<'_> {
     pub fn cached(&self, key: &str) -> Result<Option<Snapshot>> {
-        let owner = self.viewer.owner();
-        self.services.history.store.newest_snapshot(|Snapshot { info, .. }| {
-            is_build_cache(info) && info.tenant == owner && info.metadata[BUILD_STEP] == key
-        })
+        let (owner, label) = (self.viewer.owner(), Label::Note(BUILD_STEP, key));
+        self.services.history.store.newest_snapshot(owner.as_deref(), &[label], is_build_cache)
     }
 
     /// `stage` with the edit made, as an automatic snapshot.

@@ -11,7 +11,7 @@ use sandbank_api::{
 };
 use sandbank_history::copies::{Placement, give, other_owner, place, real_path, receive};
 use sandbank_history::{Stop, View};
-use sandbank_store::{Root, Snapshot, Writer, new_snapshot_id};
+use sandbank_store::{Label, Root, Snapshot, Writer, new_snapshot_id};
 
 use super::Engine;
 use crate::outlet::{Inlet, on_own_thread};
@@ -157,7 +157,9 @@ impl<'a> Trees<'a> {
         let all = all.collect::<Result<Vec<_>>>()?;
         let places: Vec<_> = all.iter().map(|one| one.path.to_string()).collect();
         self.metadata.insert(PLACES.into(), places.join(" "));
-        let last = self.image.bare.store.newest_snapshot(|Snapshot { info, .. }| {
+        let label = self.metadata.get(FOLDERS).map(|ids| Label::Note(FOLDERS, ids));
+        let (store, tenant) = (&self.image.bare.store, self.record.tenant.as_deref());
+        let last = store.newest_snapshot(tenant, label.as_slice(), |info| {
             info.metadata == self.metadata && info.image_fingerprint == self.image.fingerprint
         })?;
         Ok((self.commit(|writer| place(&onto, &all, writer, self.stop))?, last))
@@ -187,10 +189,9 @@ impl Engine {
     /// The newest that has this label.
     pub async fn labelled_folder(&self, label: String) -> Result<Option<SnapshotInfo>> {
         self.with_snapshots(move |access| {
-            let found = access.history.store.newest_snapshot(|Snapshot { info, .. }| {
-                info.metadata.get(LABEL) == Some(&label)
-                    && is_sent_folder(info)
-                    && access.viewer.is(&info.tenant)
+            let (owner, labels) = (access.viewer.owner(), [Label::Note(LABEL, &label)]);
+            let found = access.history.store.newest_snapshot(owner.as_deref(), &labels, |info| {
+                is_sent_folder(info) && access.viewer.is(&info.tenant)
             });
             Ok(found?.map(|snapshot| snapshot.info))
         })

@@ -6,10 +6,10 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use sandbank_api::{Error, ErrorCode, Result};
+use sandbank_api::{Error, ErrorCode, Result, SnapshotInfo};
 use sandbank_history::{Files, Image, Journals, Layers, Overlay, Plain, View};
 use sandbank_jail::{FIRST_HOST_ID, Jail, LAYERS, RootFolders, RootFs, make_private_folder};
-use sandbank_store::{Snapshot, Store, is_snapshot_id, no_such_snapshot};
+use sandbank_store::{Label, Snapshot, Store, is_snapshot_id, no_such_snapshot};
 
 use super::builds::{built_name, without_latest};
 use super::images::BaseImage;
@@ -98,13 +98,14 @@ impl HistoryStore {
             }
             return Ok(snapshot);
         }
-        let named = |Snapshot { info, .. }: &Snapshot| {
-            (info.name.as_deref() == Some(id_or_name)
-                || built_name(info) == Some(without_latest(id_or_name)))
+        let short = without_latest(id_or_name);
+        let named = |info: &SnapshotInfo| {
+            (info.name.as_deref() == Some(id_or_name) || built_name(info) == Some(short))
                 && viewer.is(&info.tenant)
                 && !info.has_expired()
         };
-        self.store.newest_snapshot(named)?.ok_or_else(|| {
+        let labels = [Label::Name(short), Label::Name(&format!("{short}:latest"))];
+        self.store.newest_snapshot(viewer.owner().as_deref(), &labels, named)?.ok_or_else(|| {
             Error::new(
                 ErrorCode::NotFound,
                 format!("there is no snapshot with the id or name {id_or_name:?}"),

@@ -64,8 +64,9 @@ impl Services {
 
     /// It blocks.
     pub(crate) fn snapshots_of(&self, owner: &Owner) -> Result<Vec<SnapshotInfo>> {
-        let all = self.history.store.snapshots()?.into_iter().map(|snapshot| snapshot.info);
-        Ok(all.filter(|info| info.tenant == *owner && !info.has_expired()).collect())
+        let mut own = self.history.store.snapshots_of(owner.as_deref())?;
+        own.retain(|info| !info.has_expired());
+        Ok(own)
     }
 
     /// It blocks.

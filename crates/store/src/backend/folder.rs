@@ -11,13 +11,17 @@ use std::time::Duration;
 use bytes::Bytes;
 use sandbank_api::{Context, Error, ErrorCode, Result, random_hex};
 
-use super::{Backend, DAMAGED, HOLDS, LEASES, Lease, Listed, MARKER, PACKS, SNAPSHOTS, too_large};
+use super::{
+    Backend, DAMAGED, HINTS, HOLDS, LABELS, LEASES, Lease, Listed, MARKER, PACKS, SNAPSHOTS,
+    too_large,
+};
 use crate::courtesy::give_way;
 
 const TEMPORARY: &str = "tmp";
 const TEMPORARY_PREFIX: &str = ".sandbank-tmp-";
 /// A temporary file lives for one write and one sync.
 const LEFTOVER_AGE: Duration = Duration::from_secs(3600);
+const GROUP_TRIES: usize = 8;
 /// One write of a whole pack would keep its core for milliseconds.
 const WRITE_BYTES: usize = 128 << 10;
 
@@ -103,7 +107,7 @@ impl Folder {
     }
 
     fn make_groups(&self) -> io::Result<()> {
-        for group in [PACKS, SNAPSHOTS, HOLDS, DAMAGED, LEASES, TEMPORARY] {
+        for group in [PACKS, HINTS, SNAPSHOTS, LABELS, HOLDS, DAMAGED, LEASES, TEMPORARY] {
             match DirBuilder::new().mode(0o700).create(self.root.join(group)) {
                 Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
                 _ => {}
@@ -181,6 +185,27 @@ impl Backend for Folder {
         self.place(key, |path| write_synced(path, &bytes))
     }
 
+    /// Having no bytes, it is whole as soon as it has a name.
+    fn touch(&self, key: &str) -> Result<()> {
+        let path = self.root.join(key);
+        let unless_there = |made: io::Result<()>| match made {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
+            other => other,
+        };
+        let make = || unless_there(create(&path).map(drop));
+        // While a group is empty, a delete may take it away again.
+        for _ in 0..GROUP_TRIES {
+            if self.found(make())?.is_some() {
+                return Ok(());
+            }
+            let group = DirBuilder::new().mode(0o700).create(path.with_file_name(""));
+            if self.found(unless_there(group))?.is_none() {
+                self.make_groups().map_err(|error| self.failure(error))?;
+            }
+        }
+        make().map_err(|error| self.failure(error))
+    }
+
     /// A hard link shares bytes that are already on disk, so it needs no sync.
     fn put_copy(&self, key: &str, bytes: Bytes, original: &str) -> Result<()> {
         self.place(key, |path| fs::hard_link(self.root.join(original), path))
@@ -188,7 +213,12 @@ impl Backend for Folder {
     }
 
     fn delete(&self, key: &str) -> Result<()> {
-        self.found(fs::remove_file(self.root.join(key))).map(drop)
+        self.found(fs::remove_file(self.root.join(key)))?;
+        // As in a bucket, a group within another goes with its last object.
+        if let Some((group, _)) = key.rsplit_once('/').filter(|(group, _)| group.contains('/')) {
+            let _ = fs::remove_dir(self.root.join(group));
+        }
+        Ok(())
     }
 
     fn sync(&self, group: &str) -> Result<()> {

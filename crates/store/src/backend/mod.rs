@@ -18,6 +18,8 @@ pub use ledger::{Fence, Ledger, Tag};
 /// The object that makes a folder or a prefix a store.
 pub const MARKER: &str = "sandbank-store";
 pub const PACKS: &str = "packs";
+pub const HINTS: &str = "hints";
+pub const LABELS: &str = "labels";
 pub const SNAPSHOTS: &str = "snapshots";
 pub const HOLDS: &str = "holds";
 pub const DAMAGED: &str = "damaged";
@@ -59,6 +61,11 @@ pub trait Backend: Send + Sync {
 
     /// Replaces the object. That is durable once its group has been synced.
     fn put(&self, key: &str, bytes: Bytes) -> Result<()>;
+
+    /// As [`Self::put`], for an empty object, whose group may be a new one within another.
+    fn touch(&self, key: &str) -> Result<()> {
+        self.put(key, Bytes::new())
+    }
 
     /// As [`Self::put`], for bytes that the object `original` holds too.
     fn put_copy(&self, key: &str, bytes: Bytes, _original: &str) -> Result<()> {

@@ -3,6 +3,7 @@
 //! The encoding is written by hand because ids are hashes of it: it must never change with the
 //! release of a library. Whatever an encoder accepts, its decoder gives back.
 
+pub mod hint;
 pub mod pack;
 pub mod record;
 pub mod table;
@@ -13,20 +14,23 @@ use sandbank_api::{Error, ErrorCode, Result};
 
 use crate::{Content, Id, corrupt};
 
+/// Of packs and records.
 pub const VERSION: u32 = 1;
+/// Of the store as a whole. Version 1 has no hints and no labels.
+pub const STORE_VERSION: u32 = 2;
 
 /// The most that a blob holds, uncompressed.
 pub const MAX_BLOB_BYTES: usize = 512 << 10;
 pub const MAX_FILE_BYTES: u64 = i64::MAX as u64;
 const MAX_LEVEL: u8 = 16;
 
-pub fn check_version(what: impl Display, version: u32) -> Result<()> {
-    if version == VERSION {
+pub fn check_version(what: impl Display, version: u32, newest: u32) -> Result<()> {
+    if (1..=newest).contains(&version) {
         return Ok(());
     }
     let message = format!(
-        "{what} is in format version {version}, and this release reads only version {VERSION}; \
-         upgrade Sandbank"
+        "{what} is in format version {version}, and this release reads only up to version \
+         {newest}; upgrade Sandbank"
     );
     Err(Error::new(ErrorCode::Unsupported, message))
 }

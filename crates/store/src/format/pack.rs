@@ -18,7 +18,7 @@ const ZSTD_LEVEL: i32 = 1;
 
 /// Random, so that a name never comes back once its pack is deleted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct PackName([u8; 16]);
+pub struct PackName(pub(super) [u8; 16]);
 
 impl PackName {
     pub fn random() -> Self {
@@ -157,7 +157,7 @@ pub fn decode_slots(tail: &[u8], size: u64) -> Result<Slots> {
     if trailer.id()? != Id::of(&tail[..list.len() + 8]) {
         return Err(damaged());
     }
-    check_version("it", version)?;
+    check_version("it", version, VERSION)?;
     let mut end = 0_u32;
     let slots = Input(list).all(|input| {
         let (id, slot) =

@@ -4,7 +4,7 @@ use sandbank_api::{Error, ErrorCode, Result, SnapshotInfo, hex};
 use serde::{Deserialize, Serialize};
 
 use super::table::{check_meta, put_meta};
-use super::{Input, VERSION, check_version, unhex, unhex_any};
+use super::{Input, STORE_VERSION, VERSION, check_version, unhex, unhex_any};
 use crate::{Id, Root, Snapshot, corrupt, is_snapshot_id};
 
 pub const MAX_RECORD_BYTES: u64 = 64 << 20;
@@ -16,11 +16,13 @@ struct Body {
 }
 
 pub fn encode_marker() -> Vec<u8> {
-    format!("sandbank-store {VERSION}\n").into()
+    format!("sandbank-store {STORE_VERSION}\n").into()
 }
 
-pub fn check_marker(marker: &[u8]) -> Result<()> {
-    check_version("the store", version_line(marker, "sandbank-store ")?.0)
+/// The store's version.
+pub fn decode_marker(marker: &[u8]) -> Result<u32> {
+    let (version, _) = version_line(marker, "sandbank-store ")?;
+    check_version("the store", version, STORE_VERSION).map(|()| version)
 }
 
 /// Splits off the first line, which is `label` and a version.
@@ -58,7 +60,7 @@ pub fn decode(record: &[u8]) -> Result<Snapshot> {
     });
     let (text, _) = checked.ok_or_else(|| corrupt("it does not match its checksum"))?;
     let (version, body) = version_line(text, "sandbank-snapshot ")?;
-    check_version("it", version)?;
+    check_version("it", version, VERSION)?;
     let Body { info, root } =
         serde_json::from_str(body).map_err(|error| corrupt(error.to_string()))?;
     let bytes = unhex_any(&root).ok_or_else(|| corrupt("its root is not hex"))?;

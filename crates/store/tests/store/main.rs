@@ -17,6 +17,7 @@ mod damage;
 mod failures;
 mod fixture;
 mod gc;
+mod index;
 mod round_trips;
 mod site;
 mod support;

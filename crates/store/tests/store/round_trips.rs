@@ -134,8 +134,8 @@ fn a_small_change_to_large_things_stores_little(site: &Site) {
 fn what_is_not_a_store_of_this_version_is_refused(site: &Site) {
     site.put("photos/cat", b"mine");
     assert!(assert_fails(site.try_open(), InvalidArgument).contains("neither empty nor"));
-    site.put("sandbank-store", b"sandbank-store 2\n");
-    assert!(assert_fails(site.try_open(), Unsupported).contains("version 2"));
+    site.put("sandbank-store", b"sandbank-store 3\n");
+    assert!(assert_fails(site.try_open(), Unsupported).contains("version 3"));
 }
 
 #[test]

@@ -124,8 +124,9 @@ impl Site {
         let names: Vec<String> = match &self.minio {
             Some(Minio { client, runtime, .. }) => {
                 let listed = runtime.block_on(client.list_with_delimiter(Some(&object(group))));
-                let objects = listed.unwrap().objects;
-                objects.iter().map(|it| it.location.filename().unwrap().into()).collect()
+                let listed = listed.unwrap();
+                let all = listed.objects.iter().map(|it| &it.location);
+                all.chain(&listed.common_prefixes).map(|it| it.filename().unwrap().into()).collect()
             }
             None => {
                 let entries = fs::read_dir(self.path(group)).unwrap();

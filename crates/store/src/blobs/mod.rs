@@ -1,7 +1,10 @@
-//! Finding and reading blobs. No byte leaves here unchecked, and a failed check is noted in the
-//! store, so that no server's writer relies on that copy again.
+//! Reading blobs. No byte leaves here unchecked, and a failed check is noted in the store, so that
+//! no server's writer relies on that copy again.
+
+mod locate;
 
 use std::collections::HashSet;
+use std::sync::atomic::AtomicBool;
 
 use bytes::Bytes;
 use parking_lot::{Mutex, RwLock};
@@ -11,9 +14,11 @@ use crate::backend::{Backend, DAMAGED, PACKS, key};
 use crate::cache::{CACHE_BYTES, PackCache};
 use crate::format::pack::{self, MAX_PACK_BYTES, PackName, Slots};
 use crate::format::table::Head;
+use crate::hints::Hints;
 use crate::index::{Damage, Index, Place};
 use crate::packer::PACK_BYTES;
 use crate::{Content, Id, Stop, check_stop, corrupt, format, parallel, unless_corrupt};
+pub use locate::IsThere;
 
 /// Holds the list of most packs, so that one read is enough.
 const TAIL_GUESS: u64 = 32 << 10;
@@ -21,17 +26,14 @@ const TAIL_GUESS: u64 = 32 << 10;
 pub struct Blobs {
     pub backend: Box<dyn Backend>,
     pub index: RwLock<Index>,
+    pub is_indexing: AtomicBool,
+    hints: Hints,
     cache: Option<PackCache>,
-    /// Locked while the index is brought up to date, so that an older listing never wins.
-    findings: Mutex<Findings>,
-}
-
-#[derive(Default)]
-struct Findings {
-    /// Damage that the store could not be told of.
-    unsaved: HashSet<Damage>,
+    /// Damage that the store could not be told of. Locked while the index is brought up to date, so
+    /// that an older listing never wins.
+    unsaved: Mutex<HashSet<Damage>>,
     /// A pack whose list of blobs could not be read, as the likely cause of a missing blob.
-    unreadable: Option<Error>,
+    unreadable: Mutex<Option<Error>>,
 }
 
 /// A pack, with its size if the listing gave that.
@@ -47,7 +49,20 @@ pub fn damaged_blob(pack: PackName, id: &Id) -> Error {
 
 impl Blobs {
     pub fn new(backend: Box<dyn Backend>, cache: Option<PackCache>) -> Self {
-        Self { backend, index: RwLock::default(), cache, findings: Mutex::default() }
+        Self {
+            backend,
+            index: RwLock::default(),
+            is_indexing: AtomicBool::default(),
+            hints: Hints::default(),
+            cache,
+            unsaved: Mutex::default(),
+            unreadable: Mutex::default(),
+        }
+    }
+
+    /// How many small requests to make at once.
+    pub fn readers(&self) -> usize {
+        if self.is_cached() { parallel::SMALL_REQUESTS } else { 1 }
     }
 
     pub fn list_packs(&self) -> Result<Vec<ListedPack>> {
@@ -80,43 +95,17 @@ impl Blobs {
         self.backend.get(&key(PACKS, pack), MAX_PACK_BYTES).map_err(in_pack(pack))
     }
 
-    /// Brings the index up to date with the packs and the notes of damage in the store.
-    pub fn refresh(&self, stop: Stop) -> Result<()> {
-        let mut findings = self.findings.lock();
-        // Taken before the listing, which may miss a pack that a writer adds meanwhile.
-        let mut gone = self.index.read().packs().clone();
-        let mut new = self.list_packs()?;
-        new.retain(|(pack, _)| !gone.remove(pack));
-        let notes = self.backend.list(DAMAGED)?;
-        let notes = notes.iter().filter_map(|note| Damage::parse(&note.name));
-        {
-            let mut index = self.index.write();
-            index.remove(&gone);
-            index.set_damage(notes.chain(findings.unsaved.iter().copied()).collect());
-        }
-        if let Some(cache) = &self.cache {
-            gone.iter().for_each(|pack| cache.forget(*pack));
-        }
-        let faults = parallel::map(&new, parallel::SMALL_REQUESTS, |listed| {
-            check_stop(stop)?;
-            let Some((_, slots)) = self.read_slots(*listed)? else { return Ok(None) };
-            Ok(slots.map(|slots| self.index.write().add(listed.0, slots)).err())
-        })?;
-        findings.unreadable = faults.into_iter().flatten().next();
-        Ok(())
-    }
-
     pub fn note(&self, damage: Damage) {
-        let mut findings = self.findings.lock();
+        let mut unsaved = self.unsaved.lock();
         let is_new = self.index.write().add_damage(damage);
         if is_new && self.backend.put(&key(DAMAGED, damage), Bytes::new()).is_err() {
-            findings.unsaved.insert(damage);
+            unsaved.insert(damage);
         }
     }
 
     /// Withdraws a note. If that fails, the cost is only that a blob is stored once more.
     pub fn withdraw(&self, damage: Damage) {
-        self.findings.lock().unsaved.remove(&damage);
+        self.unsaved.lock().remove(&damage);
         let _ = self.backend.delete(&key(DAMAGED, damage));
     }
 
@@ -125,7 +114,10 @@ impl Blobs {
         let stored = match unless_corrupt(self.backend.get_range(&key(PACKS, pack), slot.range()))?
         {
             Ok(Some(stored)) => stored,
-            Ok(None) => return Err(corrupt(format!("pack {pack} is missing"))),
+            Ok(None) => {
+                self.index.write().forget(pack);
+                return Err(corrupt(format!("pack {pack} is missing")));
+            }
             Err(_) => Vec::new(),
         };
         if (stored.len() as u64) < slot.range().end - slot.range().start {
@@ -153,38 +145,24 @@ impl Blobs {
     }
 
     pub fn read(&self, id: &Id) -> Result<Vec<u8>> {
-        let mut tried = Vec::new();
-        let mut fault = None;
-        // One listing can miss both a pack that gc is deleting and the pack that replaces it.
-        let mut refreshes = 0..2;
-        loop {
+        let (mut tried, mut fault) = (Vec::new(), None);
+        let untried = |tried: &[Place]| {
             let index = self.index.read();
             // A damaged copy comes last, in case someone has repaired it.
             let untried = index.places(id).filter(|place| !tried.contains(place));
-            let place = untried.min_by_key(|place| index.is_damaged(place.pack, id));
-            drop(index);
-            match place {
-                Some(place) => match unless_corrupt(self.read_place(id, place))? {
-                    Ok(blob) => return Ok(blob),
-                    Err(error) => {
-                        fault = Some(error);
-                        tried.push(place);
-                    }
-                },
-                None if refreshes.next().is_some() => self.refresh(&|| false)?,
-                None => return Err(fault.unwrap_or_else(|| self.lost(id))),
+            untried.min_by_key(|place| index.is_damaged(place.pack, id))
+        };
+        let found = self.search(id, || {
+            while let Some(place) = untried(&tried) {
+                match unless_corrupt(self.read_place(id, place))? {
+                    Ok(blob) => return Ok(Some(blob)),
+                    Err(error) => fault = Some(error),
+                }
+                tried.push(place);
             }
-        }
-    }
-
-    /// Why there is no sound copy of a blob.
-    pub fn lost(&self, id: &Id) -> Error {
-        let place = self.index.read().places(id).next();
-        match (place, &self.findings.lock().unreadable) {
-            (Some(place), _) => damaged_blob(place.pack, id),
-            (None, Some(fault)) => corrupt(format!("no readable pack holds blob {id}; {fault}")),
-            (None, None) => corrupt(format!("the pack that held blob {id} is missing")),
-        }
+            Ok(None)
+        })?;
+        found.ok_or_else(|| fault.unwrap_or_else(|| self.lost(id)))
     }
 
     /// Also drops the packs that were deleted while this server was not running.
@@ -200,8 +178,10 @@ impl Blobs {
     pub fn prefetch(&self, ids: &[Id], stop: Stop) -> Result<()> {
         let Some(cache) = &self.cache else { return Ok(()) };
         let place = |id| self.index.read().sound_place(id);
-        if ids.iter().any(|id| place(id).is_none()) {
+        let unknown = Vec::from_iter(ids.iter().filter(|id| place(id).is_none()).copied());
+        if !unknown.is_empty() {
             self.refresh(stop)?;
+            self.follow_hints(&unknown, stop)?;
         }
         let mut seen = HashSet::new();
         let mut room = CACHE_BYTES as usize / PACK_BYTES * 3 / 4;
