@@ -1,6 +1,7 @@
 """The benchmarks. To add a group, write a module with a `GROUP` and name it here."""
 
 from bench.groups import (
+    aged,
     agents,
     bucket_large,
     buckets,
@@ -45,6 +46,7 @@ GROUPS = {
     "bucket-large": bucket_large.GROUP,
     "changes": changes.GROUP,
     "steps": steps.GROUP,
+    "aged": aged.GROUP,
     "merge": merge.GROUP,
     "copies": copies.GROUP,
     "builds": builds.GROUP,

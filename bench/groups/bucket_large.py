@@ -14,13 +14,12 @@ def measure(bench: Bench) -> Iterator[Row]:
         read, write = buckets.prepare_large(bench, store, inputs)
         if not bench.peers_only:
             buckets.send_inputs(inputs, bench.box)
-        for work, rounds in (read, 5), (write, 3):
+        for work, rounds, limit in (read, 5, 1.3), (write, 3, buckets.MAX_RATIO_TO_CURL):
             ours, curl = [], []
             for _ in range(1 if bench.quick else rounds):
                 curl.append(buckets.time_curl(work, store, store))
                 if not bench.peers_only:
                     ours.append(buckets.time_sandbank(bench.box, work, store, store))
-            limit = buckets.MAX_RATIO_TO_CURL
             yield versus(f"{work.name} on a bucket", ours, curl, peer_name="curl", max_ratio=limit)
 
 

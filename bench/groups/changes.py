@@ -109,7 +109,7 @@ def measure(bench: Bench) -> Iterator[Row]:
     for name, side, peer, peer_name, max_ratio in [
         ("snapshot after a one-file change", Project.snapshot, find, "find", 0.05),
         ("undo a one-file change", Project.undo, find, "find", 0.05),
-        ("fork after one, and run true", Project.fork, partial(run, *BWRAP, "true"), "bwrap", 2.5),
+        ("fork after one, and run true", Project.fork, partial(run, *BWRAP, "true"), "bwrap", 2),
     ]:
         compare = partial(bench.compare, rounds=ROUNDS)
         yield compare(name, side(project), Side(peer), peer_name=peer_name, max_ratio=max_ratio)

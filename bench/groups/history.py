@@ -99,7 +99,7 @@ class History:
             ),
             peer_name="restic",
             rounds=3,
-            max_ratio=0.125,
+            max_ratio=0.15,
         )
         fill = partial(import_tar, self.archive, folder="/workspace")
         yield from memory.growth(

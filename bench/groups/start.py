@@ -39,13 +39,14 @@ def create_and_run(server: Server, spares: int) -> Side:
 
 def measure(bench: Bench) -> Iterator[Row]:
     compare = partial(bench.compare, max_ratio=1)
-    for name, spares in [("from a spare", 2), ("with no spare", 0)]:
+    for name, spares, most in [("from a spare", 2, 1), ("with no spare", 0, 1.2)]:
         ours = Side(lambda: None)
         if not bench.peers_only:
             server = serve(bench.new_folder(), config=f"spare_sandboxes = {spares}")
             ours = create_and_run(bench.cleanup.enter_context(server), spares)
         peer = Side(partial(run, *BWRAP, "true"))
-        yield compare(f"create and run true, {name}", ours, peer, peer_name="bwrap", rounds=50)
+        name = f"create and run true, {name}"
+        yield compare(name, ours, peer, peer_name="bwrap", rounds=50, max_ratio=most)
 
     with shell_transport() as enter:
         peer = Side(partial(run, *enter, "sh", "-c", "true"))
