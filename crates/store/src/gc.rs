@@ -112,13 +112,14 @@ impl Store {
         }
 
         blobs.refresh_all(stop)?;
-        match self.reindex(stop).and_then(|()| self.relabel(stop)) {
-            // Every pack has hints now, so the memory can go back.
-            Ok(()) => blobs.index.write().clear(),
+        let indexed = self.reindex(stop).and_then(|()| self.relabel(stop));
+        let flagged = blobs.refresh(stop)?;
+        match indexed {
+            // The other packs have hints now, so their memory can go back.
+            Ok(()) => blobs.index.write().trim(&flagged),
             Err(error) if error.code == ErrorCode::NoSpace => {}
             Err(error) => return Err(error),
         }
-        blobs.refresh(stop)?;
         let notes = blobs.index.read().damage().clone();
         let present: HashSet<_> = blobs.list_packs()?.into_iter().map(|(pack, _)| pack).collect();
         let hints = Listing::of(backend)?.files;

@@ -6,6 +6,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
+use std::time::{Duration, Instant};
 
 use parking_lot::RwLock;
 use sandbank_api::Result;
@@ -18,6 +19,7 @@ use crate::format::pack::PackName;
 /// A look-up reads this many hints from each file.
 const BLOCK: usize = 64;
 const FILE_SUFFIX: &str = ".hints";
+const RETRY_AFTER: Duration = Duration::from_secs(30);
 
 pub fn flag_key(pack: PackName) -> String {
     key(HINTS, pack)
@@ -47,7 +49,7 @@ impl Listing {
     }
 }
 
-struct HintFile {
+pub struct HintFile {
     file: File,
     /// The prefix with which each block starts.
     starts: Vec<u64>,
@@ -60,7 +62,7 @@ fn read_whole<T>(name: PackName, file: &File, take: impl FnOnce(&[Hint]) -> T) -
 }
 
 impl HintFile {
-    fn new(name: PackName, file: File) -> Option<Self> {
+    pub fn new(name: PackName, file: File) -> Option<Self> {
         let starts = |hints: &[Hint]| hints.iter().step_by(BLOCK).map(prefix).collect();
         Some(Self { starts: read_whole(name, &file, starts)?, file })
     }
@@ -75,19 +77,23 @@ impl HintFile {
     }
 }
 
-/// The files of hints that this process has open. `None` is one that it could not read.
+/// The files of hints that this process has open, or when it last failed to read each.
 #[derive(Default)]
-pub struct Hints(RwLock<HashMap<PackName, Option<HintFile>>>);
+pub struct Hints(RwLock<HashMap<PackName, Result<HintFile, Instant>>>);
 
 impl Hints {
     /// Opens the files that are new, and closes those that have gone, whose names it gives.
     pub fn follow(
         &self,
         names: &[PackName],
-        open: impl Fn(PackName) -> Result<Option<File>>,
+        open: impl Fn(PackName) -> Result<Option<HintFile>>,
     ) -> Result<Vec<PackName>> {
-        for name in names.iter().filter(|name| !self.0.read().contains_key(name)) {
-            let file = open(*name)?.and_then(|file| HintFile::new(*name, file));
+        let is_due = |name: &&PackName| match self.0.read().get(name) {
+            Some(tried) => tried.as_ref().is_err_and(|at| at.elapsed() > RETRY_AFTER),
+            None => true,
+        };
+        for name in names.iter().filter(is_due) {
+            let file = open(*name)?.ok_or_else(Instant::now);
             self.0.write().insert(*name, file);
         }
         let mut files = self.0.write();
@@ -103,7 +109,7 @@ impl Hints {
     pub fn covered(&self) -> HashSet<PackName> {
         let mut packs = HashSet::new();
         for (name, open) in self.0.read().iter() {
-            if let Some(HintFile { file, .. }) = open {
+            if let Ok(HintFile { file, .. }) = open {
                 read_whole(*name, file, |hints| packs.extend(hints.iter().map(pack_of)));
             }
         }

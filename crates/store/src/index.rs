@@ -39,7 +39,7 @@ impl Display for Damage {
     }
 }
 
-/// Past this, it starts again. That is about 64 MiB.
+/// It is trimmed once it has grown by this many, which take about 64 MiB.
 const MAX_BLOBS: usize = 450_000;
 
 #[derive(Default)]
@@ -52,6 +52,7 @@ pub struct Index {
     damage: HashSet<Damage>,
     /// Goes up whenever a blob may have been lost.
     losses: u64,
+    size_when_trimmed: usize,
 }
 
 impl Index {
@@ -103,13 +104,25 @@ impl Index {
         self.losses += 1;
     }
 
-    /// Forgets every pack. Their lists are read again as they are needed.
-    pub fn clear(&mut self) {
-        *self = Self { damage: take(&mut self.damage), losses: self.losses, ..Self::default() };
+    /// Forgets all but these packs. The lists of the others are read again as they are needed.
+    pub fn trim(&mut self, kept: &[PackName]) {
+        self.packs = kept.iter().filter(|pack| self.packs.contains(pack)).copied().collect();
+        let more = take(&mut self.more).into_iter();
+        let more = more.flat_map(|(id, places)| places.into_iter().map(move |place| (id, place)));
+        for (id, place) in take(&mut self.first).into_iter().chain(more) {
+            if self.packs.contains(&place.pack) {
+                self.add_place(id, place);
+            }
+        }
+        self.size_when_trimmed = self.size();
+    }
+
+    fn size(&self) -> usize {
+        self.first.len() + self.more.len()
     }
 
     pub fn is_full(&self) -> bool {
-        self.first.len() + self.more.len() > MAX_BLOBS
+        self.size() > self.size_when_trimmed + MAX_BLOBS
     }
 
     /// Says whether this is news.

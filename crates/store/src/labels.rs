@@ -3,10 +3,12 @@
 //! A label is an empty object that comes before its record and goes after it. So none is missing,
 //! and one whose record is not there means nothing.
 
+use std::sync::Arc;
+
 use sandbank_api::{Result, SnapshotInfo, hex};
 
 use crate::backend::{LABELS, SNAPSHOTS, key};
-use crate::{Id, Snapshot, Stop, Store, is_snapshot_id, parallel, unless_corrupt};
+use crate::{Id, Snapshot, Stop, Store, check_stop, is_snapshot_id, parallel};
 
 /// The notes in a snapshot's metadata by which it can be found.
 const NOTES: [&str; 3] = ["sandbank.folders", "sandbank.label", "sandbank.step"];
@@ -62,17 +64,33 @@ impl Store {
         labels_of(info).for_each(|(key, _)| drop(self.backend().delete(&key)));
     }
 
+    pub(crate) fn unlabel_if_gone(&self, info: &SnapshotInfo) {
+        if self.backend().size(&key(SNAPSHOTS, &info.id)) == Ok(None) {
+            self.unlabel(info);
+        }
+    }
+
     /// Adds the labels that records lack, as those of version 1 do.
     pub(crate) fn relabel(&self, stop: Stop) -> Result<()> {
-        for keys in self.record_keys(SNAPSHOTS)?.chunks(RECORDS_AT_ONCE) {
-            let records = self.recall(keys, stop)?;
-            let labels = records.iter().flatten().flat_map(|snapshot| labels_of(&snapshot.info));
-            parallel::map(&Vec::from_iter(labels), self.blobs.readers(), |label| {
-                match self.backend().size(&label.0)? {
-                    Some(_) => Ok(()),
-                    None => self.put_label(label.clone()),
+        let relabel = |snapshot: &&Arc<Snapshot>| {
+            check_stop(stop)?;
+            for label in labels_of(&snapshot.info) {
+                if self.backend().size(&label.0)?.is_none() {
+                    self.put_label(label)?;
+                    // It may have lacked them because it was being removed.
+                    self.unlabel_if_gone(&snapshot.info);
                 }
-            })?;
+            }
+            Ok(())
+        };
+        let mut all = self.record_keys(SNAPSHOTS)?;
+        all.sort();
+        // Or a label that a crash left would keep its record alive in memory.
+        self.records.retain(|key| all.binary_search(key).is_ok());
+        for keys in all.chunks(RECORDS_AT_ONCE) {
+            let records = self.recall(keys, stop)?;
+            let sound = Vec::from_iter(records.iter().flatten());
+            parallel::map(&sound, self.blobs.readers(), relabel)?;
         }
         Ok(())
     }
@@ -103,11 +121,13 @@ impl Store {
             let mut all = self.snapshots()?.into_iter();
             return Ok(all.rfind(|Snapshot { info, .. }| has_label(info) && is_wanted(info)));
         }
-        for key in self.labelled(groups.into_iter())?.iter().rev() {
-            if let Ok(Some((snapshot, _))) = unless_corrupt(self.read_record(key))?
-                && is_wanted(&snapshot.info)
-            {
-                return Ok(Some(snapshot));
+        for keys in self.labelled(groups.into_iter())?.rchunks(self.blobs.readers()) {
+            for snapshot in self.recall(keys, &|| false)?.into_iter().flatten().rev() {
+                let id = &snapshot.info.id;
+                if is_wanted(&snapshot.info) && self.backend().size(&key(SNAPSHOTS, id))?.is_some()
+                {
+                    return Ok(Some(Arc::unwrap_or_clone(snapshot)));
+                }
             }
         }
         Ok(None)

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use sandbank_api::{Context, Error, Result};
@@ -16,7 +17,7 @@ use crate::format::STORE_VERSION;
 use crate::format::record::{decode_marker, encode_marker};
 use crate::format::table::decode_links;
 use crate::memo::Memo;
-use crate::{Content, Id, Links, Snapshot, Stop, Tree};
+use crate::{Content, Id, Links, Snapshot, Stop, Tree, check_stop};
 
 const MAX_MARKER_BYTES: u64 = 4096;
 /// Roughly how much more room something takes once it is decoded.
@@ -96,10 +97,14 @@ impl Store {
 
     /// Gives a store of version 1 its hints and labels. It changes no pack or record.
     pub(crate) fn upgrade(&self, stop: Stop) -> Result<()> {
-        let _turn = self.upgrade.turn.lock();
-        if self.is_upgraded() {
-            return Ok(());
-        }
+        let _turn = loop {
+            if self.is_upgraded() {
+                return Ok(());
+            } else if let Some(turn) = self.upgrade.turn.try_lock_for(Duration::from_millis(50)) {
+                break turn;
+            }
+            check_stop(stop)?;
+        };
         let backend = self.backend();
         let marker = backend.get(MARKER, MAX_MARKER_BYTES)?.unwrap_or_default();
         if decode_marker(&marker)? != STORE_VERSION {

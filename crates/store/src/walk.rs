@@ -1,6 +1,7 @@
 //! Going through all the blobs that snapshots need, each shared tree and list only once.
 
 use std::collections::HashSet;
+use std::mem::take;
 
 use sandbank_api::Result;
 
@@ -8,6 +9,8 @@ use crate::blobs::{Blobs, IsThere};
 use crate::format::table::{decode_links, decode_tree};
 use crate::packer::Class;
 use crate::{Content, Id, Kind, Root, Stop, check_stop};
+
+const CHECKED_AT_ONCE: usize = 8192;
 
 /// A file can hold the very bytes of a tree, so an id alone does not say what is below it.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -35,6 +38,17 @@ impl<'a> Walk<'a> {
         stop: Stop,
         uses: &mut dyn FnMut(&Id, Class) -> Result<()>,
     ) -> Result<()> {
+        let seen = self.traverse(root, stop, uses)?;
+        self.done.extend(seen);
+        Ok(())
+    }
+
+    fn traverse(
+        &self,
+        root: &Root,
+        stop: Stop,
+        uses: &mut dyn FnMut(&Id, Class) -> Result<()>,
+    ) -> Result<HashSet<Node>> {
         let mut seen = HashSet::new();
         let mut pending = vec![Node::Links(root.links), Node::Tree(root.tree)];
         while let Some(node) = pending.pop() {
@@ -61,13 +75,22 @@ impl<'a> Walk<'a> {
                 }
             }
         }
-        self.done.extend(seen);
-        Ok(())
+        Ok(seen)
     }
 
     /// Fails unless the store has a copy of every blob of `root` that is not known to be damaged.
     pub fn check(&mut self, root: &Root, is_there: IsThere, stop: Stop) -> Result<()> {
-        let blobs = self.blobs;
-        self.visit(root, stop, &mut |id, _| blobs.require(id, is_there))
+        let (blobs, mut ids) = (self.blobs, Vec::new());
+        let seen = self.traverse(root, stop, &mut |id, _| {
+            ids.push(*id);
+            if ids.len() < CHECKED_AT_ONCE {
+                Ok(())
+            } else {
+                blobs.require(&take(&mut ids), is_there, stop)
+            }
+        })?;
+        blobs.require(&ids, is_there, stop)?;
+        self.done.extend(seen);
+        Ok(())
     }
 }

@@ -51,10 +51,7 @@ impl Store {
     pub fn writer(&self, stop: Stop) -> Result<Writer> {
         self.upgrade(stop)?;
         let lease = lease::to_write(self.backend(), stop)?;
-        if self.blobs.index.read().is_full() {
-            self.blobs.index.write().clear();
-        }
-        let is_indexing_due = self.blobs.refresh(stop)? >= MAX_FLAGS;
+        let is_indexing_due = self.blobs.refresh_to_write(stop)?.len() >= MAX_FLAGS;
         let losses = self.blobs.index.read().losses();
         let packer = Packer::new(self.blobs.clone());
         let uncommitted = Uncommitted { store: self.clone(), packs: packer.stored.clone() };
@@ -325,7 +322,7 @@ impl Writer {
                 let _ = backend.delete(&key);
             })
         };
-        publish().inspect_err(|_| store.unlabel(&snapshot.info))?;
+        publish().inspect_err(|_| store.unlabel_if_gone(&snapshot.info))?;
         if is_indexing_due {
             store.index_flagged_soon();
         }

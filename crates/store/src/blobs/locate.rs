@@ -2,7 +2,7 @@
 //! listing of all packs.
 
 use std::collections::HashSet;
-use std::fs::File;
+use std::time::{Duration, Instant};
 
 use sandbank_api::{Error, Result};
 
@@ -10,12 +10,17 @@ use super::{Blobs, ListedPack, damaged_blob};
 use crate::backend::DAMAGED;
 use crate::format::hint::MAX_FILE_BYTES;
 use crate::format::pack::PackName;
-use crate::hints::{Listing, file_key};
+use crate::hints::{HintFile, Listing, file_key};
 use crate::index::Damage;
 use crate::{Id, Stop, check_stop, corrupt, parallel, unless_corrupt};
 
+/// If other servers have flagged more packs than this, a writer reads their lists only once in a
+/// while. Otherwise every node of a cluster would read every pack's.
+const FEW_PACKS: usize = 16;
+const CATCH_UP_EVERY: Duration = Duration::from_secs(60);
+
 /// Asks whether a pack is still in the store.
-pub type IsThere<'a> = &'a dyn Fn(PackName) -> Result<bool>;
+pub type IsThere<'a> = &'a (dyn Fn(PackName) -> Result<bool> + Sync);
 
 impl Blobs {
     /// Reads the lists of those packs that the index lacks.
@@ -33,16 +38,19 @@ impl Blobs {
         parallel::map(&packs, parallel::SMALL_REQUESTS, load).map(drop)
     }
 
-    fn open_hints(&self, name: PackName) -> Result<Option<File>> {
-        let key = file_key(name);
-        let Some(cache) = &self.cache else { return Ok(self.backend.open(&key)) };
+    fn open_hints(&self, name: PackName) -> Result<Option<HintFile>> {
+        let (key, check) = (file_key(name), |file| HintFile::new(name, file));
+        let Some(cache) = &self.cache else { return Ok(self.backend.open(&key).and_then(check)) };
         let filled = unless_corrupt(cache.fill(name, || self.backend.get(&key, MAX_FILE_BYTES)))?;
-        Ok(filled.ok().and_then(|()| cache.open_file(name)))
+        let opened = filled.ok().and_then(|()| cache.open_file(name)).and_then(check);
+        if opened.is_none() {
+            cache.forget(name);
+        }
+        Ok(opened)
     }
 
-    /// Learns of new packs, hints and notes of damage, at a cost that does not grow with the store.
-    /// Gives the count of flagged packs.
-    pub fn refresh(&self, stop: Stop) -> Result<usize> {
+    /// Learns of new hints and notes of damage, and gives the flagged packs.
+    fn follow_store(&self) -> Result<Vec<PackName>> {
         let unsaved = self.unsaved.lock();
         let Listing { files, flagged } = Listing::of(&*self.backend)?;
         let notes = self.backend.list(DAMAGED)?;
@@ -51,18 +59,46 @@ impl Blobs {
         for name in self.hints.follow(&files, |name| self.open_hints(name))? {
             self.cache.iter().for_each(|cache| cache.forget(name));
         }
+        Ok(flagged)
+    }
+
+    fn load_flagged(&self, flagged: &[PackName], stop: Stop) -> Result<()> {
         self.load(flagged.iter().map(|pack| (*pack, None)).collect(), stop)?;
-        Ok(flagged.len())
+        *self.caught_up_at.lock() = Some(Instant::now());
+        Ok(())
+    }
+
+    /// Learns what is new, at a cost that does not grow with the store. Gives the flagged packs.
+    pub fn refresh(&self, stop: Stop) -> Result<Vec<PackName>> {
+        let flagged = self.follow_store()?;
+        self.load_flagged(&flagged, stop).map(|()| flagged)
+    }
+
+    /// As [`Self::refresh`], for a writer, which at worst stores again a blob that it missed.
+    pub fn refresh_to_write(&self, stop: Stop) -> Result<Vec<PackName>> {
+        let flagged = self.follow_store()?;
+        let mut index = self.index.write();
+        if index.is_full() {
+            index.trim(&flagged);
+        }
+        let unknown = flagged.iter().filter(|pack| !index.packs().contains(pack)).count();
+        drop(index);
+        let is_due = self.caught_up_at.lock().is_none_or(|at| at.elapsed() > CATCH_UP_EVERY);
+        if is_due || unknown <= FEW_PACKS {
+            self.load_flagged(&flagged, stop)?;
+        }
+        Ok(flagged)
     }
 
     /// As [`Self::refresh`], but lists all packs, to find those that have gone or have no hints.
     pub fn refresh_all(&self, stop: Stop) -> Result<()> {
         *self.unreadable.lock() = None;
-        self.refresh(stop)?;
+        let flagged = self.refresh(stop)?;
         let _turn = self.unsaved.lock();
         // Taken before the listing, which may miss a pack that a writer adds meanwhile.
         let mut gone = self.hints.covered();
         gone.extend(self.index.read().packs());
+        gone.extend(flagged);
         let mut new = self.list_packs()?;
         new.retain(|(pack, _)| !gone.remove(pack));
         for pack in gone {
@@ -127,10 +163,18 @@ impl Blobs {
         self.has_known_copy(id, is_there)
     }
 
-    /// Fails if the store has no such copy at all.
-    pub fn require(&self, id: &Id, is_there: IsThere) -> Result<()> {
-        let found = self.search(id, || Ok(self.has_known_copy(id, is_there)?.then_some(())))?;
-        found.ok_or_else(|| self.lost(id))
+    /// Fails if the store has no such copy at all of one of these.
+    pub fn require(&self, ids: &[Id], is_there: IsThere, stop: Stop) -> Result<()> {
+        // Side by side first, since a bucket takes a request for each pack.
+        let pack_of = |id: &Id| self.index.read().sound_place(id).map(|place| place.pack);
+        let unknown = Vec::from_iter(ids.iter().filter(|id| pack_of(id).is_none()).copied());
+        self.follow_hints(&unknown, stop)?;
+        let packs = Vec::from_iter(ids.iter().filter_map(pack_of).collect::<HashSet<_>>());
+        parallel::map(&packs, self.readers(), |pack| is_there(*pack))?;
+        ids.iter().try_for_each(|id| {
+            let found = self.search(id, || Ok(self.has_known_copy(id, is_there)?.then_some(())))?;
+            found.ok_or_else(|| self.lost(id))
+        })
     }
 
     /// Why there is no sound copy of a blob.

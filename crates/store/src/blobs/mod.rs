@@ -5,6 +5,7 @@ mod locate;
 
 use std::collections::HashSet;
 use std::sync::atomic::AtomicBool;
+use std::time::Instant;
 
 use bytes::Bytes;
 use parking_lot::{Mutex, RwLock};
@@ -28,6 +29,8 @@ pub struct Blobs {
     pub index: RwLock<Index>,
     pub is_indexing: AtomicBool,
     hints: Hints,
+    /// When the lists of all flagged packs were last read.
+    caught_up_at: Mutex<Option<Instant>>,
     cache: Option<PackCache>,
     /// Damage that the store could not be told of. Locked while the index is brought up to date, so
     /// that an older listing never wins.
@@ -54,6 +57,7 @@ impl Blobs {
             index: RwLock::default(),
             is_indexing: AtomicBool::default(),
             hints: Hints::default(),
+            caught_up_at: Mutex::default(),
             cache,
             unsaved: Mutex::default(),
             unreadable: Mutex::default(),

@@ -161,6 +161,27 @@ fn a_label_without_a_record_means_nothing_and_gc_labels_a_record_without_one() {
 }
 
 #[test]
+fn a_writer_skips_a_flood_of_packs_that_a_reader_still_finds() {
+    let site = Site::folder();
+    let (store, other, data) = (site.open(), site.open(), noise(1, 100_000));
+    save(&store, &[b"first"]);
+    let wanted = save(&other, &[&data, &data[1..]]);
+    (0..20).for_each(|byte| drop(save(&other, &[&[byte]])));
+    assert!(save(&store, &[&data]).info.stored_bytes > 100_000);
+    assert_holds(&store, &wanted, &[&data, &data[1..]]);
+}
+
+#[test]
+fn gc_notices_a_lost_pack_of_data() {
+    let site = Site::folder();
+    let store = site.open();
+    let snapshot = save(&store, &[&noise(1, 2 << 20)]);
+    site.delete(&site.packs().pop().unwrap().0);
+    store.gc(GO).unwrap();
+    assert!(!vouches(&store, &snapshot));
+}
+
+#[test]
 fn a_running_server_notices_that_the_packs_are_gone() {
     let site = Site::folder();
     let store = site.open();
