@@ -36,5 +36,5 @@ pub fn encode(mut hints: Vec<Hint>) -> (PackName, Vec<u8>) {
 
 /// `None` if the file is damaged.
 pub fn decode(name: PackName, bytes: &[u8]) -> Option<&[Hint]> {
-    (name_of(bytes) == name).then(|| bytes.as_chunks().0)
+    (name_of(bytes) == name).then_some(bytes.as_chunks().0)
 }
