@@ -47,7 +47,7 @@ def pack(blobs: list[bytes]) -> bytes:
 
 def record(number: int) -> bytes:
     """Of an empty tree. One in ten has a name."""
-    info = {
+    info: dict[str, object] = {
         "id": f"sn{number:016x}",
         "name": None if number % 10 else f"name-{number}",
         "parent": None,
