@@ -42,6 +42,8 @@ struct Collection<'a> {
     blobs: &'a Blobs,
     stop: Stop<'a>,
     walk: Walk<'a>,
+    /// The keys of the snapshots that `needed` covers.
+    marked: HashSet<String>,
     needed: HashMap<Id, Class>,
     /// Where needed blobs are in the packs that stay.
     staying: HashMap<Id, Place>,
@@ -82,6 +84,7 @@ impl Store {
             blobs,
             stop,
             walk: Walk::new(blobs),
+            marked: HashSet::new(),
             needed: HashMap::new(),
             staying: HashMap::new(),
             safe: HashSet::new(),
@@ -111,12 +114,14 @@ impl Store {
             self.remember_only(|id| collection.needed.contains_key(id));
         }
 
+        // Another server's collection may have dropped the hints of a pack that was lost.
+        blobs.index.write().note_loss();
         blobs.refresh_all(stop)?;
         let indexed = self.reindex(stop).and_then(|()| self.relabel(stop));
         let flagged = blobs.refresh(stop)?;
         match indexed {
             // The other packs have hints now, so their memory can go back.
-            Ok(()) => blobs.index.write().trim(&flagged),
+            Ok(()) => blobs.trim(&flagged),
             Err(error) if error.code == ErrorCode::NoSpace => {}
             Err(error) => return Err(error),
         }
@@ -151,7 +156,7 @@ impl Collection<'_> {
             ErrorCode::Corrupt => error.during("nothing was deleted, as a snapshot is damaged"),
             _ => error,
         };
-        for snapshot in self.store.recall(&self.store.root_keys()?, self.stop)? {
+        for snapshot in self.store.new_roots(&mut self.marked, self.stop)? {
             let snapshot = snapshot.map_err(unknown)?;
             let mut need = |id: &Id, class| {
                 self.needed.insert(*id, class);

@@ -6,7 +6,7 @@ use std::mem::take;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 
-use sandbank_api::Result;
+use sandbank_api::{ErrorCode, Result};
 
 use crate::backend::HINTS;
 use crate::blobs::Blobs;
@@ -27,7 +27,9 @@ struct Indexer<'a> {
     blobs: &'a Blobs,
     stop: Stop<'a>,
     hints: Vec<Hint>,
-    written: HashSet<String>,
+    /// The files that were there before it.
+    old: Vec<PackName>,
+    written: Vec<PackName>,
     /// The keys of the flags and files that it makes needless.
     replaced: Vec<String>,
 }
@@ -35,7 +37,14 @@ struct Indexer<'a> {
 impl<'a> Indexer<'a> {
     fn new(blobs: &'a Blobs, listing: &Listing, stop: Stop<'a>) -> Self {
         let replaced = listing.flagged.iter().copied().map(flag_key).collect();
-        Self { blobs, stop, hints: Vec::new(), written: HashSet::new(), replaced }
+        Self {
+            blobs,
+            stop,
+            hints: Vec::new(),
+            old: listing.files.clone(),
+            written: Vec::new(),
+            replaced,
+        }
     }
 
     /// Nothing if the file is gone or damaged.
@@ -69,19 +78,27 @@ impl<'a> Indexer<'a> {
     }
 
     fn write(&mut self) -> Result<()> {
-        if !self.hints.is_empty() {
-            let (name, bytes) = hint::encode(take(&mut self.hints));
-            self.blobs.backend.put(&file_key(name), bytes.into())?;
-            self.written.insert(file_key(name));
+        if self.hints.is_empty() {
+            return Ok(());
         }
-        Ok(())
+        let (backend, (name, bytes)) = (&self.blobs.backend, hint::encode(take(&mut self.hints)));
+        let stored = backend.put(&file_key(name), bytes.into());
+        self.written.push(name);
+        // The old files stay, so a full disk has no room for the new ones too.
+        if stored.as_ref().is_err_and(|error| error.code == ErrorCode::NoSpace) {
+            let new = self.written.iter().filter(|name| !self.old.contains(name));
+            new.for_each(|name| drop(backend.delete(&file_key(*name))));
+        }
+        stored
     }
 
     fn finish(mut self) -> Result<()> {
         self.write()?;
         let backend = &self.blobs.backend;
         backend.sync(HINTS)?;
-        self.replaced.retain(|key| !self.written.contains(key));
+        // An old file may have come out the same.
+        let written: HashSet<_> = self.written.into_iter().map(file_key).collect();
+        self.replaced.retain(|key| !written.contains(key));
         parallel::map(&self.replaced, self.blobs.readers(), |key| backend.delete(key)).map(drop)
     }
 }

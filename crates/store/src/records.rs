@@ -1,6 +1,7 @@
 //! Snapshots and holds: the records from which everything that is kept hangs.
 
 use std::cmp::Ordering;
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use sandbank_api::{Error, ErrorCode, RawPath, Result};
@@ -67,13 +68,27 @@ impl Store {
                 found.filter(|(it, _)| it.info.id == wanted.info.id && it.root == wanted.root);
             Ok(found.map(|(_, bytes)| (key.clone(), bytes)))
         };
-        if let Ok(key) = snapshot_key(&wanted.info.id)
-            && let Some(found) = probe(&key)?
-        {
-            return Ok(Some(found));
+        let id = &wanted.info.id;
+        for key in snapshot_key(id).into_iter().chain(self.held_by.get(id)) {
+            if let Some(found) = probe(&key)? {
+                return Ok(Some(found));
+            }
         }
         let holds = parallel::map(&self.record_keys(HOLDS)?, self.blobs.readers(), probe)?;
-        Ok(holds.into_iter().flatten().next())
+        let found = holds.into_iter().flatten().next();
+        Ok(found.inspect(|(key, _)| self.held_by.insert(id.clone(), key.clone(), 1)))
+    }
+
+    /// The records that are there now, less the snapshots in `known`, to which it adds. Those never
+    /// change, and a hold may.
+    pub(crate) fn new_roots(
+        &self,
+        known: &mut HashSet<String>,
+        stop: Stop,
+    ) -> Result<Vec<Result<Arc<Snapshot>>>> {
+        let mut keys = self.root_keys()?;
+        keys.retain(|key| snapshot_of(key).is_none() || known.insert(key.clone()));
+        self.recall(&keys, stop)
     }
 
     /// The records under `keys` that are still there. That of a snapshot may come from memory.

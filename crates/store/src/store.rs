@@ -30,6 +30,8 @@ pub struct Store {
     links: Arc<Memo<Id, Arc<Links>>>,
     /// Records by key, for listings. A record never changes.
     pub(crate) records: Arc<Memo<String, Arc<Snapshot>>>,
+    /// For a removed snapshot, the key of the hold in which it was last found.
+    pub(crate) held_by: Arc<Memo<String, String>>,
     /// Roots that had all their blobs, with the index's count of losses at the time.
     pub(crate) whole: Arc<Memo<(Id, Id), u64>>,
     upgrade: Arc<Upgrade>,
@@ -85,6 +87,7 @@ impl Store {
             trees: Arc::new(Memo::new(64 << 20)),
             links: Arc::new(Memo::new(16 << 20)),
             records: Arc::new(Memo::new(64 << 20)),
+            held_by: Arc::new(Memo::new(16_384)),
             whole: Arc::new(Memo::new(16_384)),
             upgrade: Arc::new(Upgrade { is_done, turn: Mutex::default() }),
         })

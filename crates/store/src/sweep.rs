@@ -50,9 +50,9 @@ impl Store {
                 doomed.push((listed.0, slots));
             }
         }
-        let (mut walk, mut needed) = (Walk::new(blobs), HashSet::new());
+        let (mut walk, mut needed, mut marked) = (Walk::new(blobs), HashSet::new(), HashSet::new());
         let mut keep_what_is_needed = || -> Result<Vec<PackName>> {
-            for snapshot in self.recall(&self.root_keys()?, stop)? {
+            for snapshot in self.new_roots(&mut marked, stop)? {
                 walk.visit(&snapshot?.root, stop, &mut |id: &Id, _| {
                     needed.insert(*id);
                     Ok(())

@@ -274,7 +274,8 @@ impl Writer {
     /// As [`Self::vouches_for`], but also for a deleted snapshot whose data has not been collected.
     /// The writer's lease keeps that data from going.
     pub fn has_all_of(&self, snapshot: &Snapshot) -> Result<bool> {
-        self.is_whole(snapshot, self.store.find_record(snapshot)?.is_some())
+        let record = self.store.snapshot(&snapshot.info.id);
+        self.is_whole(snapshot, record.is_ok_and(|record| record.root == snapshot.root))
     }
 
     fn is_whole(&self, snapshot: &Snapshot, has_record: bool) -> Result<bool> {

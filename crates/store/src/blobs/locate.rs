@@ -74,15 +74,21 @@ impl Blobs {
         self.load_flagged(&flagged, stop).map(|()| flagged)
     }
 
+    /// Gives back the memory of all packs but these.
+    pub fn trim(&self, flagged: &[PackName]) {
+        self.index.write().trim(flagged);
+        // More may have been flagged since that listing.
+        *self.caught_up_at.lock() = None;
+    }
+
     /// As [`Self::refresh`], for a writer, which at worst stores again a blob that it missed.
     pub fn refresh_to_write(&self, stop: Stop) -> Result<Vec<PackName>> {
         let flagged = self.follow_store()?;
-        let mut index = self.index.write();
-        if index.is_full() {
-            index.trim(&flagged);
+        if self.index.read().is_full() {
+            self.trim(&flagged);
         }
-        let unknown = flagged.iter().filter(|pack| !index.packs().contains(pack)).count();
-        drop(index);
+        let is_unknown = |pack: &&PackName| !self.index.read().packs().contains(pack);
+        let unknown = flagged.iter().filter(is_unknown).count();
         let is_due = self.caught_up_at.lock().is_none_or(|at| at.elapsed() > CATCH_UP_EVERY);
         if is_due || unknown <= FEW_PACKS {
             self.load_flagged(&flagged, stop)?;
