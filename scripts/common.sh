@@ -164,7 +164,7 @@ install_harbor() {
 
 # Installs all that the tests run, but for Sandbank itself.
 install_test_tools() {
-    local browser=chromium-headless-shell
+    local browser='chromium chromium-headless-shell'
     ! command -v chromium-browser >/dev/null || browser=
     install_packages attr build-essential busybox-static curl e2fsprogs fuse3 git iproute2 \
         libarchive-tools musl openssl procps python3 python3-pip python3-venv rsync sqlite3 \

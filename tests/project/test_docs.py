@@ -53,7 +53,7 @@ def test_every_page_that_the_source_names_exists(top):
     named = {
         (file, path.decode())
         for file in files
-        if file.is_file() and not {"__pycache__", "node_modules"} & set(file.parts)
+        if file.is_file() and not {"__pycache__", "node_modules", ".work"} & set(file.parts)
         if file.suffix != ".so"
         for path in mention.findall(file.read_bytes())
     }
