@@ -77,6 +77,13 @@ def test_large_output_is_whole_or_counted(shared):
     assert "html is left out" in over.stderr
 
 
+def test_a_run_of_javascript_has_all_its_output_and_no_other(shared):
+    for run in range(10):
+        code = f"for (let line = 0; line < 300; line++) console.log({run}); {run} + 1"
+        done = shared.run_code(code, "js")
+        assert (done.stdout, done.text, done.error) == (f"{run}\n" * 300, str(run + 1), None)
+
+
 def test_tables_json_and_pictures(shared):
     frame = "pd.DataFrame({'b': [1.5, None], 'a': pd.to_datetime(['2020-01-02', None])})"
     [table] = shared.run_code(f"import pandas as pd; {frame}").results

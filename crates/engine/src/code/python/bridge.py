@@ -183,6 +183,7 @@ class Channel:
 class Bridge:
     def __init__(self, settings: Any, spec: Any) -> None:
         self.settings, self.spec = settings, spec
+        self.is_deno = Path(spec["argv"][0]).name == "deno"
         self.key = os.urandom(16).hex()
         self.channels: dict[str, Channel] = {}
         # The kernel drops what is not read at once, so output waits here for a slow client.
@@ -268,7 +269,7 @@ class Bridge:
             self.execute(f"exec({body!r}, {{'__name__': 'sandbank'}})", silent=True)
         elif language_of(self.spec) == "java":
             self.execute("System.getenv().forEach(System::setProperty);", silent=True)
-        elif Path(self.spec["argv"][0]).name == "deno":
+        elif self.is_deno:
             require = '(await import("node:module")).createRequire(Deno.cwd() + "/")'
             self.execute(f"void (globalThis.require = {require});", silent=True)
 
@@ -359,30 +360,44 @@ class Bridge:
         else:
             os.killpg(self.kernel.pid, signal.SIGINT)
 
-    def execute(self, code: str, *, silent: bool) -> int | None:
-        """Gives the kernel's number for the run, once the kernel is idle again."""
+    def submit(self, code: str, *, silent: bool) -> str:
         request = {"code": code, "silent": silent, "store_history": not silent}
         rest = {"user_expressions": {}, "allow_stdin": False, "stop_on_error": False}
-        id = self.send("shell", "execute_request", {**request, **rest})
+        return self.send("shell", "execute_request", {**request, **rest})
+
+    def execute(self, code: str, *, silent: bool) -> int | None:
+        """Gives the kernel's number for the run, once all of its output is in."""
+        id, flush = self.submit(code, silent=silent), None
         self.running = "" if silent else id
         count, has_begun, deadline, next_signal = None, False, None, 0.0
         while True:
             while self.messages:
                 kind, parent, content = self.messages.popleft()
-                if parent != id:
+                if parent not in (id, flush):
                     continue
-                if kind == "status" and content["execution_state"] == "idle":
+                is_idle = kind == "status" and content["execution_state"] == "idle"
+                if parent == flush:
+                    is_over = kind == "error" or content.get("text") == id
+                elif is_idle and self.is_deno and not silent:
+                    # Deno's output has a queue of its own, which "idle" can overtake. What is
+                    # still there comes out under the next request, so send a mark through it.
+                    mark = f'Deno.jupyter.broadcast("stream", {{name: "stdout", text: "{id}"}})'
+                    flush, is_over = self.submit(f"void await {mark};", silent=True), False
+                else:
+                    is_over = is_idle
+                if is_over:
                     self.running = ""
                     return count
                 if kind == "execute_input":
-                    count, has_begun = content.get("execution_count"), True
+                    if parent == id:
+                        count, has_begun = content.get("execution_count"), True
                 elif not silent:
                     self.pass_on(kind, content)
             if self.is_interrupted:
                 deadline = deadline or time.monotonic() + self.settings["grace"]
                 # A kernel ignores an interrupt that comes before it has begun, and can miss one
                 # that reaches the wrong thread.
-                if has_begun and not silent and time.monotonic() > next_signal:
+                if has_begun and not (silent or flush) and time.monotonic() > next_signal:
                     self.interrupt()
                     next_signal = time.monotonic() + REPEAT_SECONDS
                 if time.monotonic() > deadline:
