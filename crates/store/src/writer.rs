@@ -274,8 +274,10 @@ impl Writer {
     /// As [`Self::vouches_for`], but also for a deleted snapshot whose data has not been collected.
     /// The writer's lease keeps that data from going.
     pub fn has_all_of(&self, snapshot: &Snapshot) -> Result<bool> {
-        let record = self.store.snapshot(&snapshot.info.id);
-        self.is_whole(snapshot, record.is_ok_and(|record| record.root == snapshot.root))
+        // One that was taken only to compare, and deleted, often has its parent's files.
+        let mut ids = [&snapshot.info.id].into_iter().chain(&snapshot.info.parent);
+        let keeps = |id: &String| self.store.snapshot(id).is_ok_and(|it| it.root == snapshot.root);
+        self.is_whole(snapshot, ids.any(keeps))
     }
 
     fn is_whole(&self, snapshot: &Snapshot, has_record: bool) -> Result<bool> {
