@@ -78,6 +78,43 @@ def test_a_server_that_is_killed_before_the_folder_moves_loses_nothing(start_ser
     assert state(box) == state(box.fork()) == then
 
 
+def test_a_database_from_before_the_seal_can_be_put_back(start_server, tmp_path):
+    server = start_server()
+    box = server.create()
+    as_root(box, SEALABLE + LARGE)
+    server.stop()
+    shutil.copy(server.data_dir / "state.db", tmp_path)
+    server, box = restart(start_server, server, box)
+    sh(box, "echo before >new")
+    box.fork().delete()
+    assert is_sealed(server, box)
+    sh(box, "echo after >>new; rm plain")
+    now = state(box)
+    server.stop()
+    (server.data_dir / "state.db-wal").unlink(missing_ok=True)
+    shutil.copy(tmp_path / "state.db", server.data_dir)
+    note = server.data_dir / "sandboxes" / box.id / "sealed"
+    text = note.read_text()
+    note.write_text('{"version": 2, "snapshot": []}')
+    with pytest.raises(RuntimeError, match="sealed is in format version 2"):
+        start_server(data_dir=server.data_dir)
+    note.write_text(text)
+    server, box = restart(start_server, server, box)
+    assert state(box) == now and len(box.files.list("/var/many")) == 2000
+
+
+def test_a_sealed_layer_outlasts_a_restart_before_its_first_use(start_server):
+    server = start_server(config='[history]\nlayer_cache = "1 B"')
+    box = server.create()
+    as_root(box, LARGE)
+    box.fork().delete()
+    [layer] = (server.data_dir / "layers").iterdir()
+    server.stop()
+    server = start_server(config='[history]\nlayer_cache = "1 B"', data_dir=server.data_dir)
+    Sandbox.connect(box.id, **server.access).store.gc()
+    assert (layer / "fs/var/many").exists()
+
+
 def test_random_changes_before_and_after_agree_with_the_tree(server):
     rng = random.Random(0)
     with server.create() as first, first.fork() as box:

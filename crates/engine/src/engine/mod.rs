@@ -34,6 +34,7 @@ use crate::sandbox::{HookTable, Hooks, Parts, Phase, RootState, Sandbox, gone};
 use crate::services::{Services, stopping};
 use crate::settings::{Settings, check_limits};
 use crate::spares::{Pool, remove_old_spares};
+use crate::state::seal_note;
 use crate::tenant::Viewer;
 use crate::volumes::{Keepers, Volumes};
 use crate::{Cancel, blocking, unless_cancelled};
@@ -129,6 +130,11 @@ impl Engine {
         // Its frozen processes ended with the last server.
         if record.state == SandboxState::Paused {
             record.enter(SandboxState::Stopped);
+        }
+        if record.sealed.is_none()
+            && let Some(sealed) = seal_note::read(&self.settings().data_dir.join(record.folder()))?
+        {
+            (record.sealed, record.layers) = (Some(sealed), Vec::new());
         }
         let layers = &self.services.history.layers;
         if !layers.has_all(&record.layers) {

@@ -11,7 +11,7 @@ use sandbank_jail::RootFs;
 use sandbank_store::Snapshot;
 
 use super::{RootState, Sandbox};
-use crate::state::State;
+use crate::state::{State, seal_note};
 use crate::{Cancel, blocking};
 
 /// The server's own chores borrow a machine for a moment.
@@ -53,10 +53,11 @@ impl Sandbox {
         let (snapshot, below) = (snapshot.clone(), record.layers.clone());
         let folder = services.settings.data_dir.join(record.folder());
         let upper = RootFs::upper_in(&folder);
-        let (own_files, old_layers) = (upper.join("fs"), below.clone());
+        let (own_files, old_layers, noted) = (upper.join("fs"), below.clone(), folder.clone());
         let stack = blocking(move || {
             drop(parts);
             services.state.flush()?;
+            seal_note::write(&noted, &snapshot.clone().into())?;
             let bare = services.history.image(&services.jail, &services.image_of(&record)?)?.bare;
             layers.seal(&upper, (&snapshot, bytes), (&*record.image_layer, &bare), &below)
         });
@@ -65,12 +66,16 @@ impl Sandbox {
             self.revoke_seal(&held, old_layers).await?;
         }
         let Some(stack) = stack? else { return Ok(()) };
-        held.stack = Some(stack);
-        blocking(move || RootFs::discard_upper_in(&folder)).await
+        let layers = held.stack.insert(stack).names.clone();
+        blocking(move || RootFs::discard_upper_in(&folder)).await?;
+        // Or a restart before its next use would take the layer for an unused one.
+        self.store_change(&held, |record| record.layers = layers).await
     }
 
     /// For when no file has moved. What stopped the seal could stop a layer from being built too.
     async fn revoke_seal(&self, held: &RootState, layers: Vec<String>) -> Result<()> {
+        let folder = self.services.settings.data_dir.join(self.folder());
+        blocking(move || seal_note::remove(&folder)).await?;
         self.store_change(held, |record| (record.sealed, record.layers) = (None, layers)).await?;
         let (services, holder) = (Arc::clone(&self.services), self.record().seal_holder());
         blocking(move || {

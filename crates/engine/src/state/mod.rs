@@ -4,6 +4,7 @@ mod database;
 mod flusher;
 mod log;
 mod seal;
+pub mod seal_note;
 mod secrets;
 
 use std::collections::HashMap;
