@@ -28,6 +28,36 @@ def test_forks_keep_hard_links_where_usr_is_an_overlay(start_server, tmp_path):
     assert sh(Sandbox.connect(fork.id, **server.access), "cat /tmp/c") == "1\n2\n"
 
 
+# Python's own `mmap` would keep a descriptor open.
+STORE_EACH_LINE = """
+import ctypes, os, sys
+mmap = ctypes.CDLL(None).mmap
+mmap.restype = ctypes.c_void_p
+file = os.open("mapped", os.O_RDWR)
+memory = mmap(None, 4, 3, 1, file, 0)
+os.close(file)
+for line in sys.stdin.buffer:
+    ctypes.memmove(memory, line, 4)
+    print(flush=True)
+"""
+
+
+def test_stores_to_a_mapping_are_seen_in_a_data_folder_on_an_overlay(start_server, open_folder):
+    as_in_a_container = f"""cd {open_folder}; mkdir lower upper work merged
+        chown --reference=. upper
+        mount -t overlay -o lowerdir=lower,upperdir=upper,workdir=work overlay merged"""
+    data_dir = open_folder / "merged/data"
+    with start_server(first=as_in_a_container, user="single", data_dir=data_dir).create() as box:
+        box.files.write("mapped", "zero")
+        command = box.start(["python3", "-Bc", STORE_EACH_LINE], stdin=True)
+        output = command.output()
+        for word in ["1111", "2222", "3333"]:
+            command.send(word + "\n")
+            next(output)
+            box.run("sleep 0.05")  # Until the file's times are old enough to be trusted.
+            assert box.store.files(box.snapshot()).read("mapped") == word
+
+
 def test_a_failed_mount_quotes_the_kernel_and_the_server_is_not_ready(start_server, tmp_path):
     # An overlay cannot be the upper folder of another.
     for name in ["lower", "upper", "work", "data/sandboxes"]:

@@ -60,7 +60,7 @@ pub fn mount_id(fd: BorrowedFd) -> io::Result<u64> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Identity {
     device: u64,
-    inode: u64,
+    pub inode: u64,
 }
 
 impl Identity {

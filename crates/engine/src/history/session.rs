@@ -114,6 +114,7 @@ impl Session {
             exclusions: &exclusions,
             has_processes: true,
             has_direct_writers: &|| true,
+            is_mapped: &|_| true,
         };
         let budget = self.history.services.room.free_bytes() / 2;
         let Partial { captured, present, left_out } =

@@ -1,6 +1,6 @@
 //! How a session takes a snapshot, or finds that the last one still serves.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use sandbank_api::{
     Error, ErrorCode, Lineage, LogEvent, Result, SnapshotInfo, TakeSnapshot, now_ms,
@@ -168,6 +168,7 @@ impl Session {
         let base = self.image.bare.with_root(self.base().map(|base| base.root));
         let (history, stop) = (&self.history.services.history, self.stop());
         let machine = self.history.slot.current();
+        let mapped = LazyLock::new(|| machine.as_ref().map(|it| it.mapped_inodes()).transpose());
         let subject = Subject {
             files: &self.files,
             base: &base,
@@ -175,6 +176,9 @@ impl Session {
             // Through a shared folder, another sandbox may have been handed one of its open files.
             has_processes: has_processes || !self.mounts().is_empty(),
             has_direct_writers: &|| machine.as_ref().is_some_and(|it| it.has_direct_writers()),
+            is_mapped: &|number| {
+                mapped.as_ref().map_or(true, |all| all.iter().any(|all| all.contains(&number)))
+            },
         };
         let journals = history.journals.as_ref();
         let captured = capture(subject, &mut self.cache.files, journals, writer, thaw, &stop)?;

@@ -12,6 +12,12 @@ impl Machine {
         self.holders.holds().during("cannot tell which files are in use")
     }
 
+    /// The numbers of those that are mapped shared and writable.
+    pub fn mapped_inodes(&self) -> Result<HashSet<u64>> {
+        let mapped = self.holds()?.into_iter().filter(|hold| hold.purpose == Use::Mapped);
+        Ok(mapped.map(|hold| hold.file.inode).collect())
+    }
+
     /// True if that cannot be told.
     pub fn has_direct_writers(&self) -> bool {
         self.holders.has_direct_writers().unwrap_or(true)

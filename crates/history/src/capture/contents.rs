@@ -16,7 +16,7 @@ use super::folder::{FolderId, Inode, Item, Name, Stamp, tick_ns};
 use super::known::{KnownFile, KnownFiles};
 use super::scan::Scanner;
 use super::upper::Upper;
-use super::writers::{clone, may_have_writer, rearm};
+use super::writers::{clone, hides_mappings, may_have_writer, rearm};
 use crate::place::open_below;
 use crate::{check_stop, parallel};
 
@@ -35,6 +35,7 @@ pub type Put<'a> = &'a (dyn Fn(&File, u64) -> Result<Content> + Sync);
 pub struct Live<'a> {
     pub has_processes: bool,
     pub has_direct_writers: &'a (dyn Fn() -> bool + Sync),
+    pub is_mapped: &'a (dyn Fn(u64) -> bool + Sync),
 }
 
 #[derive(Default)]
@@ -52,6 +53,7 @@ struct Reader<'a> {
     live: Option<Live<'a>>,
     put: Put<'a>,
     has_direct_writers: OnceLock<bool>,
+    hides_mappings: bool,
     reading: Mutex<Reading>,
     /// By number.
     unsettled: Mutex<HashSet<u64>>,
@@ -93,8 +95,10 @@ pub fn read(scanner: &Scanner, upper: &Upper, live: Option<Live>, put: Put) -> R
     unchanged.retain(|(.., inode)| has_processes && inode.key.is_some());
 
     let (has_direct_writers, unsettled) = Default::default();
+    let hides_mappings = has_processes && hides_mappings(scanner.files.as_written());
+    let reading = reading.into();
     let reader =
-        Reader { scanner, live, put, has_direct_writers, reading: reading.into(), unsettled };
+        Reader { scanner, live, put, has_direct_writers, hides_mappings, reading, unsettled };
     reader.each(upper, &unread, |inode| inode.stamp.size, Reader::read)?;
     reader.each(upper, &unchanged, |_| 0, Reader::check_for_writer)?;
     let (mut reading, unsettled) = (reader.reading.into_inner(), reader.unsettled.into_inner());
@@ -133,8 +137,13 @@ impl Reader<'_> {
         parallel::in_batches(files, |(.., inode)| cost(inode), batch)
     }
 
+    fn has_writer(&self, file: &File, stat: &Stat) -> bool {
+        may_have_writer(file, stat.st_uid)
+            || self.hides_mappings && self.live.is_some_and(|live| (live.is_mapped)(stat.st_ino))
+    }
+
     fn check_for_writer(&self, file: File, stat: &Stat) -> Result<()> {
-        if may_have_writer(&file, stat.st_uid) {
+        if self.has_writer(&file, stat) {
             self.unsettled.lock().insert(stat.st_ino);
         }
         Ok(())
@@ -150,7 +159,7 @@ impl Reader<'_> {
             std::thread::sleep(TICK_WAIT);
         }
         let mut is_trusted = stamp.is_settled_at(tick_ns());
-        let (has_writer, mut cloned) = (may_have_writer(&file, stat.st_uid), None);
+        let (has_writer, mut cloned) = (self.has_writer(&file, stat), None);
         if has_writer {
             let is_rearmed = live.is_some() && rearm(&file);
             if is_rearmed && self.reading.lock().clones.len() < MAX_CLONES {

@@ -98,6 +98,8 @@ pub struct Subject<'a> {
     pub has_processes: bool,
     /// Whether a process has a file open for direct writes, which can land while it is frozen.
     pub has_direct_writers: &'a (dyn Fn() -> bool + Sync),
+    /// Whether a process can store to the inode with this number, through a mapping.
+    pub is_mapped: &'a (dyn Fn(u64) -> bool + Sync),
 }
 
 pub struct Captured {
@@ -114,7 +116,7 @@ pub struct Captured {
 /// What `memory` holds is not stored again, so the writer must vouch for the snapshot that it came
 /// from, and for the subject's base. `thaw` is called once the files are free to change again.
 pub fn capture(
-    Subject { files, base, exclusions, has_processes, has_direct_writers }: Subject,
+    Subject { files, base, exclusions, has_processes, has_direct_writers, is_mapped }: Subject,
     memory: &mut Recollection,
     journals: Option<&Journals>,
     writer: &Writer,
@@ -133,7 +135,7 @@ pub fn capture(
         survey.repeat(&scanner)?;
     }
     let put = |file: &_, size| writer.put_file(file, size, stop);
-    let live = Live { has_processes, has_direct_writers };
+    let live = Live { has_processes, has_direct_writers, is_mapped };
     let mut read = contents::read(&scanner, &survey.upper, Some(live), &put)?;
     thaw();
     read.store_clones(&put)?;

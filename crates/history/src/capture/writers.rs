@@ -35,6 +35,11 @@ pub fn may_have_writer(file: &File, owner: u32) -> bool {
     !is_leased
 }
 
+/// A mapping of an overlay's file keeps only the file beneath open, which no lease on it shows.
+pub fn hides_mappings(folder: BorrowedFd) -> bool {
+    fstatfs(folder).is_ok_and(|found| found.f_type == libc::OVERLAYFS_SUPER_MAGIC as FsWord)
+}
+
 /// Writes the file back, which makes all mappings of it fault at their next store. Says whether
 /// that store will then move its times.
 pub fn rearm(file: &File) -> bool {
