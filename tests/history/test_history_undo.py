@@ -175,6 +175,20 @@ def test_a_step_that_cannot_be_undone_says_why(server):
 
 
 @pytest.mark.needs_root
+def test_watching_a_busy_sandbox_takes_no_undo_away(start_server):
+    server = start_server(config="[history]\nkeep_automatic = 4")
+    box = server.create(track=True)
+    first = box.run("echo 1 >file")
+    box.run("setsid sh -c 'while echo >>busy; do sleep 0.01; done' >/dev/null 2>&1 &")
+    wait_until(lambda: len(box.log()) > 12, "the looks at the log to add steps")
+    as_recorded = f"/api/v1/sandboxes/{box.id}/log?as_recorded=true"
+    assert server.call("GET", as_recorded).body == server.call("GET", as_recorded).body
+    assert box.store.gc().snapshots_removed > 0
+    box.undo(first)
+    assert not box.files.exists("file")
+
+
+@pytest.mark.needs_root
 def test_the_id_of_a_named_snapshot_outlives_thinning(start_server):
     box = start_server(config="[history]\nkeep_automatic = 3").create(track=True)
     first, result = box.run("echo 1 >file"), box.run("echo 2 >file")

@@ -156,4 +156,7 @@ pub struct ReadLog {
     /// List at most this many changes of each step. `change_count` counts them all.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_changes: Option<u64>,
+    /// Take no new look at the files, which costs a snapshot while a process writes.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub as_recorded: bool,
 }

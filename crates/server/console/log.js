@@ -4,6 +4,7 @@ import { get, route } from "./api.js";
 import { IMAGE, compared, present } from "./compared.js";
 
 const PAGE = 50;
+const [FIRST_WAIT_MS, LONGEST_WAIT_MS] = [500, 300_000];
 
 /** The snapshots on either side of an entry, where it has them. */
 export const sidesOf = ({ kind, id, before, after }) =>
@@ -15,17 +16,28 @@ export function openLog(id, path, signal) {
   const [known, differing] = [new Map(), new Map()];
   let hasOlder = false;
   let lastSeen, start;
+  let lookedAt = 0;
 
   const read = (query) =>
     get(log, { signal, query: { limit: PAGE + 1, max_changes: 0, ...query } });
   const learn = (found) => found.forEach((step) => known.set(step.id, step));
   const steps = () => [...known.values()].sort((one, other) => one.at_ms - other.at_ms);
 
+  /** While a process writes on its own, each look at the files adds a step. So looks grow rarer. */
+  function isTimeToLook() {
+    const all = steps();
+    const inARow = all.length - 1 - all.findLastIndex((step) => step.kind !== "unexplained");
+    const wait = inARow && Math.min(FIRST_WAIT_MS * 2 ** inARow, LONGEST_WAIT_MS);
+    if (Date.now() - lookedAt < wait) return false;
+    lookedAt = Date.now();
+    return true;
+  }
+
   async function readNewest() {
-    let found = await read();
+    let found = await read({ as_recorded: !isTimeToLook() });
     // To search by path costs far more than a page does.
     const seen = JSON.stringify(found);
-    if (path) found = seen === lastSeen ? null : await read({ path });
+    if (path) found = seen === lastSeen ? null : await read({ path, as_recorded: true });
     lastSeen = seen;
     if (!found) return;
     const page = found.slice(-PAGE);

@@ -5,19 +5,22 @@ use std::fs;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sandbank_api::{ErrorCode, GcReport, Result, VerifyReport, now_ms};
+use sandbank_api::{ErrorCode, GcReport, LogEvent, Result, VerifyReport, now_ms};
 use sandbank_store::Snapshot;
 
 use super::Engine;
 use super::copies::pinned_by;
 use super::prune::free_unused;
 use crate::Cancel;
+use crate::record::Step;
 use crate::services::Services;
 
 /// In the data folder. Its time says when the hourly check last ran, across the lives of private
 /// servers. It holds the store's fingerprint from before the last collection.
 const MARK_FILE: &str = "last-retention";
 const RETENTION_INTERVAL: Duration = Duration::from_secs(3600);
+/// Every sandbox waits for the database meanwhile.
+const STEPS_AT_ONCE: u32 = 64;
 
 impl Engine {
     /// Removes the snapshots that are past their retention, then all data that no
@@ -100,13 +103,11 @@ impl Services {
         let (store, settings) = (&self.history.store, &self.settings);
         self.release_stray_holds()?;
         let oldest_kept = now_ms().saturating_sub(settings.automatic_max_age.as_millis() as u64);
-        let mut newer_by_sandbox = HashMap::new();
+        let all = store.snapshots()?;
+        let surplus = self.surplus(&all)?;
         let (due, staying): (Vec<_>, Vec<_>) =
-            store.snapshots()?.into_iter().rev().partition(|Snapshot { info, .. }| {
-                let newer = newer_by_sandbox.entry(info.sandbox.clone()).or_insert(0);
-                *newer += usize::from(info.automatic);
-                let is_thinned =
-                    *newer > settings.keep_automatic || info.created_at_ms < oldest_kept;
+            all.into_iter().rev().partition(|Snapshot { info, .. }| {
+                let is_thinned = surplus.contains(&info.id) || info.created_at_ms < oldest_kept;
                 if info.automatic { is_thinned } else { info.has_expired() }
             });
         let (pinned, mut removed) = (self.pinned(&staying, &due)?, 0);
@@ -122,6 +123,46 @@ impl Services {
         }
         free_unused(self)?;
         Ok(removed)
+    }
+
+    /// The automatic snapshots past the number that a sandbox keeps. Those of its steps are counted
+    /// apart from the rest, or to watch a busy sandbox would crowd out what an undo needs.
+    fn surplus(&self, oldest_first: &[Snapshot]) -> Result<HashSet<String>> {
+        let (keep, mut by_sandbox) = (self.settings.keep_automatic, HashMap::<_, Vec<_>>::new());
+        for Snapshot { info, .. } in oldest_first.iter().rev().filter(|it| it.info.automatic) {
+            by_sandbox.entry(info.sandbox.as_deref()).or_default().push(&info.id);
+        }
+        by_sandbox.retain(|_, ids| ids.len() > keep);
+        if let Some(cluster) = &self.cluster {
+            // Only a sandbox's own node has its log.
+            let own: HashSet<_> = self.state.sandboxes()?.into_iter().map(|it| it.0.id).collect();
+            let others: HashSet<_> = &HashSet::from_iter(cluster.claims.ids()?) - &own;
+            by_sandbox.retain(|sandbox, _| sandbox.is_none_or(|id| !others.contains(id)));
+        }
+        let mut surplus = HashSet::new();
+        for (sandbox, ids) in by_sandbox {
+            let of_steps = self.snapshots_of_steps(sandbox.unwrap_or_default())?;
+            let kinds: (Vec<_>, Vec<_>) = ids.into_iter().partition(|id| of_steps.contains(*id));
+            surplus.extend(kinds.0.into_iter().skip(keep).cloned());
+            surplus.extend(kinds.1.into_iter().skip(keep).cloned());
+        }
+        Ok(surplus)
+    }
+
+    /// Each look at the log can add an unexplained step, so those are left out.
+    fn snapshots_of_steps(&self, sandbox: &str) -> Result<HashSet<String>> {
+        let (mut found, mut end) = (HashSet::new(), (u64::MAX, String::new()));
+        loop {
+            let rows = self.state.steps_before(sandbox, &end, STEPS_AT_ONCE, false)?;
+            let Some((last, _)) = rows.last() else { return Ok(found) };
+            end = last.clone();
+            for Step { entry, spans } in rows.into_iter().filter_map(|(_, step)| step) {
+                if entry.event != LogEvent::Unexplained {
+                    found.extend(entry.before.into_iter().chain(entry.after));
+                    found.extend(spans.into_iter().flat_map(|span| [span.before, span.after]));
+                }
+            }
+        }
     }
 
     /// The snapshots that outlast thinning: merge bases, those that were given a name, and the one

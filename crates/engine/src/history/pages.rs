@@ -17,7 +17,8 @@ impl History {
     /// Oldest first. In a tracked sandbox, the newest page adds up to the files as they are now.
     pub async fn read_log(self: &Arc<Self>, request: ReadLog) -> Result<Vec<LogEntry>> {
         let path = request.path.as_ref().map(|path| self.resolve(path)).transpose()?;
-        if request.older_than.is_none() && self.is_tracked() && self.may_be_behind().await? {
+        let wants_present = request.older_than.is_none() && !request.as_recorded;
+        if wants_present && self.is_tracked() && self.may_be_behind().await? {
             let history = Arc::clone(self);
             // On a task of its own, so that a caller who goes away cannot leave a mount half done.
             detached(async move { history.catch_up(&history.services.stopping).await }).await?;
