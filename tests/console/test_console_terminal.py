@@ -34,6 +34,20 @@ def test_the_terminal_runs_a_shell_and_outlives_a_reload(page, screen):
     expect(page.locator("main")).to_contain_text("The shell has ended")
 
 
+IS_LEFT_TO_TYPE = """(input, platform) => {
+  Object.defineProperty(navigator, "platform", { value: platform, configurable: true });
+  const options = { key: "@", altKey: true, bubbles: true, cancelable: true };
+  const isLeft = input.dispatchEvent(new KeyboardEvent("keydown", options));
+  delete navigator.platform;
+  return isLeft;
+}"""
+
+
+def test_option_types_text_on_a_mac_and_alt_is_meta_elsewhere(screen):
+    assert screen.locator("textarea").evaluate(IS_LEFT_TO_TYPE, "MacIntel")
+    assert not screen.locator("textarea").evaluate(IS_LEFT_TO_TYPE, "Linux x86_64")
+
+
 def test_top_stays_in_view_when_the_window_shrinks(page, screen):
     run(page, "seq 200; top -d 100")
     heading = page.locator(".screen").get_by_text("top - ")

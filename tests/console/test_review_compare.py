@@ -106,3 +106,29 @@ def test_the_family_of_forks_is_compared_and_merged(page, visit, box, server):
         assert box.files.read("list").split() == ["right", *"2345678", "nine"]
         page.get_by_role("link", name="Timeline").click()
         expect(opened(entry(page, "Merged left")).locator(".plus td")).to_have_text(["+left"])
+
+
+def test_a_merge_shows_what_it_brings_and_a_deleted_fork_splits_no_family(page, visit, box):
+    with box.fork(name="middle") as middle:
+        middle.run("echo early >a")
+        below = middle.fork(name="lowest")
+    with below:
+        below.run("echo late >b")
+        visit("forks")
+        expect(page.locator(".member .badge")).to_have_text(["running", "deleted", "running"])
+        dialog = page.get_by_role("dialog")
+        press(page.locator(".member").filter(has_text="lowest"), "Merge")
+        expect(dialog.locator(".plus td")).to_have_text(["+early", "+late"])
+        press(dialog, "Merge")
+        expect(page.locator(".toast").last).to_contain_text("Merged")
+
+        below.run("echo last >c")
+        press(page.locator(".member").filter(has_text="lowest"), "Merge")
+        expect(dialog.locator(".plus td")).to_have_text(["+last"])
+
+
+def test_a_file_of_the_image_has_an_old_side(page, visit, box):
+    box.run("chmod 600 /etc/passwd", user="root")
+    visit("changes")
+    passwd = opened(change(page.locator("main"), "/etc/passwd"))
+    expect(passwd).to_contain_text("Its mode changed from 644 to 600.")

@@ -512,6 +512,7 @@ export interface components {
             end: Record<string, unknown>;
         };
         log_query: {
+            as_recorded?: boolean;
             limit?: number;
             max_changes?: number;
             older_than?: string;
@@ -854,6 +855,7 @@ export interface components {
             cwd?: components["schemas"]["RawPath"];
             durable?: boolean;
             expires_at_ms?: number | null;
+            family?: string | null;
             forked_from?: string | null;
             grants: components["schemas"]["Grant"][];
             id: string;

@@ -256,6 +256,9 @@ pub struct SandboxInfo {
     /// For a fork: the id of the sandbox that it was forked from.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub forked_from: Option<String>,
+    /// For a fork: the id of the first sandbox in its chain of forks.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub family: Option<String>,
     /// In a cluster: the node that has it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub node: Option<String>,

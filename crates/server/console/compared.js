@@ -14,6 +14,19 @@ export const present = (id) => post(route("sandboxes", id, "snapshots"), { autom
 export const compared = (from, to, path) => (most) =>
   collect("diff", "change", most, { query: { ...sides(from, to), paths: path, brief: true } });
 
+/** The last snapshot that both descend from: where a merge of the two starts. */
+export function mergeBase(one, other) {
+  const ancestry = ({ id, sandbox, created_at_ms, lineage }) => [
+    ...(lineage?.ancestors ?? []).filter((ancestor) => !ancestor.paths),
+    { line: lineage?.line ?? sandbox ?? id, at_ms: lineage?.at_ms ?? created_at_ms, snapshot: id },
+  ];
+  const within = (some, all) =>
+    some.filter((it) => all.some(({ line, at_ms }) => line === it.line && at_ms >= it.at_ms));
+  const [ours, theirs] = [one, other].map(ancestry);
+  const shared = [...within(ours, theirs), ...within(theirs, ours)];
+  return shared.sort((a, b) => a.at_ms - b.at_ms).at(-1)?.snapshot ?? IMAGE;
+}
+
 /** The mounts that a snapshot holds nothing of. */
 export const mountsOf = (snapshot) =>
   snapshot.skipped.filter(({ reason }) => reason === "a mount").map(({ path }) => path);

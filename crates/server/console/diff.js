@@ -16,7 +16,7 @@ const octal = (mode) => mode.toString(8).padStart(3, "0");
 const what = ({ kind, symlink_target }) =>
   kind === "symlink" ? `a symlink to ${shown(symlink_target)}` : (KINDS[kind] ?? `a ${kind}`);
 
-/** All that differs but a file's content. A side is null where there is nothing, or no telling. */
+/** All that differs but a file's content. A side is null where there is nothing. */
 function facts(old, now) {
   if (!old || !now) {
     const { kind, mode } = old ?? now;
@@ -31,6 +31,9 @@ function facts(old, now) {
       `Its owner changed from ${owner(old)} to ${owner(now)}.`,
   ].filter(Boolean);
 }
+
+/** What the routes for a snapshot's files call the old side. */
+const older = (from, to) => (from === IMAGE ? `${to}^image` : from);
 
 function onRequest(reason, label, load) {
   const element = h("");
@@ -81,16 +84,12 @@ async function content(from, to, path, [old, now], isAsked) {
     .map((side) => size(side.size))
     .join(" before, and ");
   const tooLarge = has("(a file (?:of )?over .*)");
-  // The image cannot be asked for the old side, so only the patch can tell.
-  const isModeUnseen = !old && (has("its new permissions") || /^old mode/m.test(text));
   const notes = [
-    isModeUnseen && "Its mode changed.",
-    !old && has("its new owner") && "Its owner changed.",
     has("its new extended attributes") && "Its extended attributes changed.",
     has("a binary file") && `A binary file of ${sizes}${old && now ? " after" : ""}.`,
     tooLarge && `It is ${tooLarge[1]}, which is too large to compare.`,
   ];
-  const whole = () => preview(route("snapshots", now ? to : from), path);
+  const whole = () => preview(route("snapshots", now ? to : older(from, to)), path);
   const parts = [
     ...notes.filter(Boolean).map(hint),
     has("it is git's own") &&
@@ -109,28 +108,27 @@ async function pictures(path, labelled) {
 export async function difference(from, to, { path, kind, file_kind }) {
   const stat = (snapshot) =>
     get(route("snapshots", snapshot, "files", "stat"), { query: { path } });
+  const before = older(from, to);
   const both = await Promise.all([
-    kind !== "added" && from !== IMAGE ? stat(from) : null,
+    kind !== "added" ? stat(before) : null,
     kind !== "removed" ? stat(to) : null,
   ]);
   const [old, now] = both;
-  const notes = (old || now ? facts(old, now) : []).map(hint);
+  const notes = facts(old, now).map(hint);
   const [wasFile, isFile] = both.map((side) => side?.kind === "file");
   if (old && now && wasFile !== isFile) {
-    const held = () => preview(route("snapshots", wasFile ? from : to), path);
+    const held = () => preview(route("snapshots", wasFile ? before : to), path);
     const reason = `The file ${wasFile ? "had" : "has"} ${size((wasFile ? old : now).size)}.`;
     return [notes, onRequest(reason, "Show the file", held)];
   }
   if (file_kind !== "file") {
-    return notes.length
-      ? notes
-      : hint(now ? "Only its time or attributes changed." : "It is gone.");
+    return notes.length ? notes : hint("Only its time or attributes changed.");
   }
   const same = kind === "modified" ? "Only its time changed." : "The file is empty.";
   const load = async (isAsked) =>
     (await content(from, to, path, both, isAsked)) ?? (!notes.length && hint(same));
-  if (isPicture(path) && (old || now)) {
-    const shownSides = await pictures(path, [old && ["Before", from], now && ["After", to]]);
+  if (isPicture(path)) {
+    const shownSides = await pictures(path, [old && ["Before", before], now && ["After", to]]);
     // What an SVG says can matter as much as how it looks.
     return [
       notes,

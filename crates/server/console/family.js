@@ -10,16 +10,20 @@ import { badge } from "./sandboxes.js";
 import { merge } from "./undo.js";
 import { uncovered } from "./words.js";
 
-/** The tree that `id` is in. Its root has only an id if that sandbox was deleted. */
+/** The tree that `id` is in. A deleted parent has only an id, and hangs from the root. */
 function familyOf(id, all) {
   const byId = new Map(all.map((one) => [one.id, one]));
-  const forks = Map.groupBy(all, (one) => one.forked_from);
+  for (const { forked_from: parent, family } of all) {
+    if (parent !== family && !byId.has(parent))
+      byId.set(parent, { id: parent, forked_from: family });
+  }
+  const forks = Map.groupBy(byId.values(), (one) => one.forked_from);
   let root = id;
   while (byId.get(root)?.forked_from) root = byId.get(root).forked_from;
   const tree = (id) => {
-    const { name, state, created_at_ms, forked_from, snapshot } = byId.get(id) ?? {};
+    const { name, state, created_at_ms, forked_from } = byId.get(id) ?? {};
     const own = (forks.get(id) ?? []).map((fork) => tree(fork.id));
-    return { id, name, state, created_at_ms, forked_from, snapshot, forks: own };
+    return { id, name, state, created_at_ms, forked_from, forks: own };
   };
   return tree(root);
 }

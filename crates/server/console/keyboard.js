@@ -44,7 +44,9 @@ function sequence(event, applicationKeys) {
   if (key in PLAIN) return meta + PLAIN[key];
   if (ctrlKey && /^[ @-_a-uw-z]$/.test(key))
     return meta + String.fromCharCode(key.charCodeAt(0) & 31);
-  return altKey && /^[!-~]$/.test(key) ? meta + key : undefined;
+  // On a Mac, Option is how many layouts type @, | and brackets.
+  const isMeta = altKey && !navigator.platform.startsWith("Mac");
+  return isMeta && /^[!-~]$/.test(key) ? meta + key : undefined;
 }
 
 /** Calls `send` with what is typed or pasted anywhere in `view`. `modes` gives the terminal's. */

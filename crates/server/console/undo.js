@@ -2,7 +2,7 @@
 
 import { post, route } from "./api.js";
 import { changes } from "./changes.js";
-import { compared, mountsOf, present } from "./compared.js";
+import { compared, mergeBase, mountsOf, present } from "./compared.js";
 import { choose, dialog } from "./dialog.js";
 import { button, h, hint, sentence, toast } from "./dom.js";
 import { counted, nameOf, shown } from "./format.js";
@@ -84,10 +84,11 @@ async function attempt(id, call, request, done) {
   }
 }
 
-/** What `id` has changed since the snapshot `from`, in all or in `path`. */
-const preview = (id, from, path) =>
+/** What `id` has changed, in all or in `path`, since the snapshot that `since` gives for its present. */
+const preview = (id, since, path) =>
   later(async () => {
     const now = await present(id);
+    const from = await since(now);
     const load = compared(from, now.id, path);
     return [changes({ from, to: now.id, load, none: "There are none." }), uncovered(mountsOf(now))];
   });
@@ -98,7 +99,7 @@ export const undo = (id, step, path) =>
 export async function restore(id, snapshot, path) {
   const content = [
     h("p", "These changes since then will be discarded:"),
-    preview(id, snapshot, path),
+    preview(id, () => snapshot, path),
     hint("The restore becomes a step of the timeline, which you can undo."),
   ];
   if (
@@ -113,10 +114,8 @@ export async function merge(into, other) {
   const [ours, theirs] = [into, other].map(nameOf);
   const content = [
     h("p", `What ${theirs} has changed comes into ${ours}, which keeps its own work.`),
-    other.forked_from && [
-      hint(`The changes of ${theirs} since it was forked:`),
-      preview(other.id, other.snapshot),
-    ],
+    hint(`The changes of ${theirs} since the two parted, or were last merged:`),
+    preview(other.id, async (now) => mergeBase(await present(into.id), now)),
   ];
   if (await dialog(`Merge ${theirs} into ${ours}?`, content, "Merge", () => true)) {
     await attempt(into.id, "merge", { other: other.id }, "Merged");

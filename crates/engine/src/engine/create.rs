@@ -45,8 +45,8 @@ pub struct DoorOptions {
 
 /// What a fork takes from its original beyond what a request can say.
 struct Original {
-    /// `None` for the sandbox of a build.
-    id: Option<String>,
+    /// Its id, and that of its family's first sandbox. `None` for the sandbox of a build.
+    ids: Option<(String, String)>,
     /// A snapshot that is likely to be close to the one that the fork starts from.
     relative: Option<Snapshot>,
     /// In place of those of the snapshot and the image.
@@ -93,7 +93,7 @@ impl Engine {
         request: CreateSandbox,
         cancel: &Cancel,
     ) -> Result<Arc<Sandbox>> {
-        let bare = Original { id: None, relative: None, settings: TemplateSettings::default() };
+        let bare = Original { ids: None, relative: None, settings: TemplateSettings::default() };
         let options = DoorOptions { is_temporary: true, ..DoorOptions::default() };
         self.sandbox(&self.create_near(request, options, Some(bare), cancel).await?.id)
     }
@@ -154,7 +154,8 @@ impl Engine {
             })
         }));
         options.header_rules.get_or_insert(record.secrets.header_rules);
-        let original = Original { id: Some(record.id), relative, settings: record.settings };
+        let ids = Some((record.id.clone(), record.family.unwrap_or(record.id)));
+        let original = Original { ids, relative, settings: record.settings };
         self.create_near(like, options, Some(original), cancel).await
     }
 
@@ -172,7 +173,7 @@ impl Engine {
         let mut copies = std::mem::take(&mut request.copies);
         let asked = Asked { user: request.user.is_some(), cwd: request.cwd.is_some() };
         let (defers_services, is_fork) = (request.defer_services, original.is_some());
-        let forked_from = original.as_ref().and_then(|it| it.id.clone());
+        let (forked_from, family) = original.as_ref().and_then(|it| it.ids.clone()).unzip();
         let (relative, settings) = original.map(|it| (it.relative, it.settings)).unzip();
         let relative = relative.flatten();
         let (mut record, base_image) = self.new_record(request, settings, cancel).await?;
@@ -181,7 +182,7 @@ impl Engine {
         record.anchor(paths.chain(copies.iter_mut().map(|it| &mut it.path)));
         let has_set_up =
             set_up.is_some() || user.is_some() || cwd.is_some() || !services.is_empty();
-        (record.notes, record.forked_from) = (notes, forked_from);
+        (record.notes, record.forked_from, record.family) = (notes, forked_from, family);
         record.is_half_made = has_set_up || is_temporary;
         record.secrets.header_rules = header_rules.unwrap_or_default();
         record.mounts = self.check_mounts(mounts, &record, cancel).await?;
@@ -359,6 +360,7 @@ fn new_record(
         sealed: None,
         layers: Vec::new(),
         forked_from: None,
+        family: None,
         lineage: None,
         links: Vec::new(),
         restoring: None,

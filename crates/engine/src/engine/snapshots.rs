@@ -15,7 +15,7 @@ use sandbank_api::{
 };
 use sandbank_history::browse::Opened;
 use sandbank_history::{Exclusions, Scope, Stop, View, archive, browse, changes, write_patch_in};
-use sandbank_store::{Snapshot, new_snapshot_id};
+use sandbank_store::{Snapshot, is_snapshot_id, new_snapshot_id};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::Engine;
@@ -61,7 +61,9 @@ impl SnapshotAccess {
 
     /// The files that `request` is about. A relative path then starts at the snapshot's folder.
     fn view_for(&self, id_or_name: &str, request: &mut impl FileRequest) -> Result<View> {
-        let (snapshot, view) = self.view(id_or_name)?;
+        let over_image = id_or_name.strip_suffix("^image").filter(|id| is_snapshot_id(id));
+        let (snapshot, view) = self.view(over_image.unwrap_or(id_or_name))?;
+        let view = if over_image.is_some() { view.with_root(None) } else { view };
         let cwd = snapshot.info.settings.cwd.as_ref();
         *request.path_mut() = request.path().clone().starting_at(cwd);
         Ok(view)

@@ -50,6 +50,9 @@ pub struct Record {
     pub layers: Vec<String>,
     #[serde(default)]
     pub forked_from: Option<String>,
+    /// The first sandbox in its chain of forks.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub family: Option<String>,
     /// The parent of its next snapshot.
     pub head: Option<String>,
     /// Once a merge or a restore has changed it. Until then it follows from `base`.

@@ -205,6 +205,7 @@ impl Sandbox {
             expires_at_ms: record.expires_at_ms,
             snapshot: record.base.as_ref().map(|base| base.info.id.clone()),
             forked_from: record.forked_from.clone(),
+            family: record.family.clone(),
             node: self.services.settings.node.as_ref().map(|node| node.name.clone()),
             warnings: [&record.warnings[..], &self.start_warnings.lock()].concat(),
         }

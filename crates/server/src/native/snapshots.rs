@@ -97,6 +97,8 @@ async fn export_snapshot(
 }
 
 /// Describes a path in a snapshot.
+///
+/// Here, and to list and read, a snapshot's id with `^image` after it means the bare image below it.
 #[utoipa::path(get, path = "/snapshots/{snapshot}/files/stat", params(StatFile), responses((status = OK, body = FileInfo)))]
 async fn stat_in_snapshot(
     State(engine): WithEngine,
