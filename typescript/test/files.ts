@@ -279,3 +279,12 @@ withBox("a watch loses no event to a timeout, and ends when it is closed", async
   watch.close();
   assert.deepEqual(await rest, []);
 });
+
+withBox("what cannot be carried is named", async (box, folder) => {
+  fs.writeFileSync(`${folder}/tool`, "");
+  fs.chmodSync(`${folder}/tool`, 0o4755);
+  const { skipped } = await box.files.upload(folder, "up");
+  assert.deepEqual(skipped, [{ path: "tool", reason: "its setuid and setgid bits" }]);
+  await box.run("truncate -s 513M huge");
+  await assert.rejects(box.files.read("huge"), errors.LimitExceeded);
+});

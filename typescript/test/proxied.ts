@@ -57,6 +57,14 @@ proxied("a wait outlasts the proxy's time limit", async (box, proxy) => {
   assert.equal(result.exitCode, 0);
 });
 
+proxied("an abort after a tracked command has ended leaves its result", async (box, proxy) => {
+  await box.update({ track: true });
+  const late = new AbortController();
+  proxy.on("request", ({ method }) => method === "GET" && late.abort());
+  const { stdout, gap } = await box.run("touch made; echo done", { signal: late.signal });
+  assert.deepEqual([stdout, gap], ["done\n", "cancelled before its changes were listed"]);
+});
+
 proxied("a stream is not spent on a connection that was just closed", async (box, proxy) => {
   await box.files.write("d/f", "x");
   const tar = new PassThrough({ highWaterMark: 1 << 20 });

@@ -1,7 +1,7 @@
 /** Turns a command's output and exit into its result. */
 
 import { diff } from "../compare.js";
-import { InvalidArgument, SandbankError } from "../errors.js";
+import { Cancelled, InvalidArgument, SandbankError } from "../errors.js";
 import { fromReply } from "../failures.js";
 import { decoder } from "../files/content.js";
 import type { Call } from "../http/call.js";
@@ -113,7 +113,10 @@ export async function addChanges(
     result.after = snapshotInfo(tracking.after!);
     const [from, to] = [tracking.before.id, result.after.id];
     result.changes = from === to ? [] : await diff(client, call, { from, to });
-  } catch (error) {
+  } catch (cause) {
+    const error = call.isAborted
+      ? new Cancelled("cancelled before its changes were listed")
+      : cause;
     if (!(error instanceof SandbankError)) throw error;
     // The command has run, whatever became of the snapshot.
     if (asked) throw Object.assign(error, { result, partial: true });

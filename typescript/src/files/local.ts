@@ -182,7 +182,7 @@ export async function sendFile(
       if (stamp(await file.stat({ bigint: true })) !== stamp(before)) throw changed(local);
     };
     if (!request.append) {
-      request = { ...request, new_file_mode: modeOf(before), modified_ns: before.mtimeNs };
+      request = { ...request, new_file_mode: modeOf(before) & 0o777, modified_ns: before.mtimeNs };
     }
     const size = Number(before.size);
     if (size <= RESUMABLE_ABOVE_BYTES) {
@@ -205,5 +205,5 @@ export async function sendFile(
 export function modeOf(status: BigIntStats): number {
   // Windows has no such bits, and Node makes up ones that let nobody enter a folder.
   if (process.platform === "win32") return status.isFile() ? 0o644 : 0o755;
-  return Number(status.mode) & (status.isFile() ? 0o777 : 0o7777);
+  return Number(status.mode) & 0o7777;
 }

@@ -1,4 +1,12 @@
-import { InvalidArgument, IsADirectory, NotADirectory, NotFound } from "../errors.js";
+import { constants } from "node:buffer";
+
+import {
+  InvalidArgument,
+  IsADirectory,
+  LimitExceeded,
+  NotADirectory,
+  NotFound,
+} from "../errors.js";
 import { locally } from "../failures.js";
 import { excluding } from "../folders/exclude.js";
 import { unpack } from "../folders/unpack.js";
@@ -83,6 +91,10 @@ export class ReadableFiles {
     const request = { ...fileRequest(path, options), offset, length, if_version: ifVersion };
     const call = new Call(options);
     const data = await Download.whole(this.client, call, this.root, request, (file) => file.all());
+    if (decode && data.length > constants.MAX_STRING_LENGTH) {
+      const remedy = "read it with encoding: null, or open it";
+      throw new LimitExceeded(`${data.length} bytes do not fit in a string; ${remedy}`);
+    }
     return decode ? decode(data, true) : data;
   }
 

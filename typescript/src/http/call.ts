@@ -98,6 +98,10 @@ export class Call {
     return Math.min(this.chunkSize ?? PIECE_BYTES, PIECE_BYTES);
   }
 
+  get isAborted(): boolean {
+    return this.#signals.some((signal) => signal.aborted);
+  }
+
   check(): void {
     for (const signal of this.#signals) signal.throwIfAborted();
   }
