@@ -116,6 +116,15 @@ def test_the_port_by_its_host(sbx, e2b):
     wait_until(lambda: e2b.request("GET", "/health", None, host).body == b"its own")
 
 
+def test_contexts_need_a_token_whatever_the_template(sbx, interpreter, e2b):
+    with interpreter.create(sbx.create_snapshot().snapshot_id) as own:
+        assert len(own.list_code_contexts()) == 2
+        with interpreter.create("base") as base:
+            for one in own, base:
+                host = {"Host": one.get_host(49999)}
+                assert e2b.request("GET", "/contexts", None, host).status == 401
+
+
 def test_with_no_template_it_is_the_host_image(start_server, e2b_of):
     from e2b import SandboxException
     from e2b_code_interpreter import Sandbox

@@ -1,6 +1,6 @@
 //! What this door remembers of a sandbox that it made. It is a stored format.
 
-use sandbank_api::{CODE_TEMPLATE, random_hex};
+use sandbank_api::random_hex;
 use sandbank_engine::{DoorOptions, Note, Notes, Presets, Sandbox};
 use serde::{Deserialize, Serialize};
 
@@ -58,8 +58,8 @@ impl Remembered {
         self.allow_public_traffic != Some(false)
     }
 
-    /// The code interpreter's sandboxes always have one: its calls on contexts carry no other.
+    /// Any template but `base` may be the code interpreter's, whose calls on contexts carry no other.
     pub fn traffic_token(&self, sandbox: &Sandbox) -> Option<String> {
-        (!self.is_public() || self.template == CODE_TEMPLATE).then(|| sandbox.token(TRAFFIC_TOKEN))
+        (!self.is_public() || self.template != "base").then(|| sandbox.token(TRAFFIC_TOKEN))
     }
 }

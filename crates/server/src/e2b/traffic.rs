@@ -43,13 +43,13 @@ pub fn route(request: &mut Request) -> Option<Address> {
 
 /// Whether the port is public, or the request has the token that opens all of them.
 pub fn may_reach(sandbox: &Sandbox, port: u16, request: &Request) -> bool {
-    sandbox.port(port).public || has_traffic_token(sandbox, request) == Some(true)
+    sandbox.port(port).public || has_traffic_token(sandbox, request)
 }
 
-/// None if the sandbox has no such token.
-pub fn has_traffic_token(sandbox: &Sandbox, request: &Request) -> Option<bool> {
-    let token = Remembered::of(sandbox).traffic_token(sandbox)?;
-    Some(request.headers().get(TOKEN_HEADER).is_some_and(|given| is_same_secret(token, given)))
+pub fn has_traffic_token(sandbox: &Sandbox, request: &Request) -> bool {
+    let token = Remembered::of(sandbox).traffic_token(sandbox);
+    let tokens = token.zip(request.headers().get(TOKEN_HEADER));
+    tokens.is_some_and(|(token, given)| is_same_secret(token, given))
 }
 
 pub async fn serve(

@@ -83,10 +83,9 @@ pub fn router() -> Router<Arc<Engine>> {
 
 /// The SDKs send the access token only with `/execute`, and a traffic token if they were given one.
 async fn guard_contexts(Extension(sandbox): InSandbox, request: Request, next: Next) -> Response {
-    let is_allowed = has_traffic_token(&sandbox, &request).unwrap_or(true)
-        || has_access_token(&sandbox, &request);
-    if !is_allowed {
-        let message = "E2B-Traffic-Access-Token or X-Access-Token is missing or wrong";
+    if !has_traffic_token(&sandbox, &request) && !has_access_token(&sandbox, &request) {
+        let message = "E2B-Traffic-Access-Token or X-Access-Token is missing or wrong; \
+            a sandbox of the template base has the first only if allow_public_traffic is false";
         return Failure(Error::new(ErrorCode::Unauthorized, message)).into_response();
     }
     next.run(request).await
@@ -167,13 +166,11 @@ async fn create(
     Extension(sandbox): InSandbox,
     request: Request,
 ) -> Outcome<Json<Value>> {
-    let is_known = has_traffic_token(&sandbox, &request).is_some();
     let NewContext { language, cwd } = document(&engine, request).await?;
     let (mut request, style) = (CreateContext::default(), style(&sandbox).await?);
     (request.language, request.cwd) = (language, cwd.map(Into::into));
-    // At E2B a missing folder is no fault. A caller who has shown no token may not make one.
-    let folder = request.cwd.clone().filter(|_| is_known);
-    let folder = folder.map(|cwd| cwd.starting_at(style.cwd.as_ref()));
+    // At E2B a missing folder is no fault.
+    let folder = request.cwd.clone().map(|cwd| cwd.starting_at(style.cwd.as_ref()));
     let made = engine.operations.run(None, |cancel| async move {
         match sandbox.code.create(request.clone(), &style, &cancel).await {
             // E2B's kernels are root's, so its programs count on starting them in any folder.
