@@ -75,6 +75,8 @@ def test_steps_run_as_user_in_its_home_and_their_settings_stay(name, make_sbx):
     assert out(sbx, "cat ~/who; pwd; ls") == "user\n/home/user/my app/src\nmade"
     assert out(sbx, "printenv JSON DATA") == '{"a": "\\n\'"}\n/home/user/my app'
     assert "/usr/bin" in out(sbx, "echo $MORE") and out(sbx, "echo $DEPLOY_TOKEN") == ""
+    child = build(Template().from_template(name), f"{name}-2")
+    assert "the base did not keep DEPLOY_TOKEN; set it again" in child
 
 
 def test_an_image_gets_e2bs_defaults_and_any_user_that_is_named(busybox, name, make_sbx):
@@ -221,7 +223,9 @@ def test_the_start_command_is_a_service_that_each_create_waits_for(busybox, name
     start = "sleep 0.3; echo $API_KEY $(whoami) >index.html; echo serving; httpd -f -p 8000"
     assert "serving" in build(template.set_start_cmd(start, wait_for_port(8000)), name)
     build(Template().from_template(name).set_user("root").set_workdir("/"), f"{name}-2")
-    for sbx in [make_sbx(name), make_sbx(f"{name}-2")]:
+    child = Template().from_template(name).run_cmd('test -n "$API_KEY"')
+    build(child.set_start_cmd(start, wait_for_port(8000)), f"{name}-4")
+    for sbx in [make_sbx(name), make_sbx(f"{name}-2"), make_sbx(f"{name}-4")]:
         assert out(sbx, "wget -qO- http://127.0.0.1:8000; echo $API_KEY") == "hush user"
         assert native(sbx).services()["start"].state == "ready"
 

@@ -104,6 +104,7 @@ impl Runner {
             (stage.settings.user, hides_folder) = (None, stage.settings.cwd.take().is_some());
         }
         stage.settings.user.get_or_insert(DEFAULT_USER.into());
+        self.recover_credentials(&mut stage.settings);
         if name.is_none() {
             self.furnish(&mut stage).await?;
         }
@@ -264,6 +265,19 @@ impl Runner {
         }
         if let Some(service) = settings.services.get_mut(START) {
             service.env.extend(secrets);
+        }
+    }
+
+    /// Gives steps what the base withheld. Only its start command has kept the values.
+    fn recover_credentials(&mut self, settings: &mut TemplateSettings) {
+        for name in std::mem::take(&mut settings.withheld) {
+            match settings.services.get(START).and_then(|start| start.env.get(&name)) {
+                Some(value) => {
+                    settings.env.insert(name.clone(), value.clone());
+                    self.own_variables.insert(name);
+                }
+                None => self.build.say(&format!("the base did not keep {name}; set it again")),
+            }
         }
     }
 
