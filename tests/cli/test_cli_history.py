@@ -87,7 +87,7 @@ def test_the_log_has_commands_snapshots_and_restores(cli, box):
     before, after = (command["command"]["tracking"][when]["id"] for when in ["before", "after"])
     assert restore["kind"] == "restore"
     log = cli.text("log", box.id)
-    assert re.search(rf"command +{before} +{after} +sh -c touch made; exit 3 \(exited 3\)", log)
+    assert re.search(rf"command +{before} +{after} +sh -c 'touch made; exit 3' \(exited 3\)", log)
     assert re.search(rf"snapshot +- +{snapshot}", log)
     assert re.search(rf"restore +{restore['before']} .*made from {snapshot}", log)
 

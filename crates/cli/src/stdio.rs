@@ -98,6 +98,19 @@ pub fn printable(text: &str) -> String {
     RawPath::from(text).to_string()
 }
 
+/// One word for sh and fish alike. Only fish reads a backslash inside quotes, so it stands outside.
+pub fn quoted(text: &str) -> String {
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"_-./:=,+@".contains(&byte);
+    if !text.is_empty() && text.bytes().all(is_plain) {
+        return text.into();
+    }
+    let escape = |character| match character {
+        '\'' | '\\' => format!("'\\{character}'"),
+        _ => character.to_string(),
+    };
+    format!("'{}'", text.chars().map(escape).collect::<String>())
+}
+
 pub fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

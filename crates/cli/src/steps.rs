@@ -2,7 +2,7 @@
 
 use sandbank_api::{CommandInfo, LogEntry, LogEvent, RawPath};
 
-use crate::stdio::printable;
+use crate::stdio::{printable, quoted};
 
 /// The most names in one line.
 const MAX_NAMES: usize = 5;
@@ -18,8 +18,9 @@ pub fn state(command: &CommandInfo) -> String {
 }
 
 pub fn command_line(command: &CommandInfo) -> String {
-    let words = command.script.iter().chain(&command.argv);
-    words.map(ToString::to_string).collect::<Vec<_>>().join(" ")
+    let argv = command.argv.iter().map(|word| quoted(&String::from_utf8_lossy(word.as_bytes())));
+    let script = command.script.iter().map(ToString::to_string);
+    script.chain(argv.map(|word| printable(&word))).collect::<Vec<_>>().join(" ")
 }
 
 /// One word for what it was, and the details.

@@ -8,7 +8,7 @@ use sandbank_client::Client;
 
 use crate::arguments::parse_seconds;
 use crate::signals;
-use crate::stdio::{note, print_json, print_line};
+use crate::stdio::{note, print_json, print_line, quoted};
 
 const URLS: [&str; 3] = ["E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL"];
 const DOMAIN: &str = "E2B_DOMAIN";
@@ -124,17 +124,4 @@ fn advise(address: &ServerAddress, url: &str) {
 fn has_e2b_form(key: &str) -> bool {
     let is_digit = |byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f');
     key.strip_prefix("e2b_").is_some_and(|rest| !rest.is_empty() && rest.bytes().all(is_digit))
-}
-
-/// One word for sh and fish alike. Only fish reads a backslash inside quotes, so it stands outside.
-fn quoted(text: &str) -> String {
-    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"_-./:".contains(&byte);
-    if text.bytes().all(is_plain) {
-        return text.into();
-    }
-    let escape = |character| match character {
-        '\'' | '\\' => format!("'\\{character}'"),
-        _ => character.to_string(),
-    };
-    format!("'{}'", text.chars().map(escape).collect::<String>())
 }
