@@ -2,6 +2,7 @@
 
 import asyncio
 import bz2
+import contextlib
 import gzip
 import io
 import json
@@ -15,7 +16,8 @@ from support import wait_until
 from support.builds import Project, load_base
 from support.cli import Cli
 from support.data import member, sh, tar_of
-from support.images import busybox_layer, leftovers
+from support.images import Image, busybox_layer, leftovers
+from support.registry import Registry
 
 RANDOM = "cat /proc/sys/kernel/random/uuid"
 
@@ -56,6 +58,24 @@ def test_a_command_that_changes_nothing_is_cached_too(project):
     assert project.log.count("\nsame\n") == 2
     project.build()
     assert project.log.count("cached\n") == 2
+
+
+def test_steps_on_the_host_run_again_once_software_is_added(start_server, tmp_path):
+    (library := tmp_path / "lib").mkdir()
+    server = start_server(first=f"mount --bind {library} /usr/local/lib")
+    project = Project(server, tmp_path / "project")
+    for added, cached in [("one", 0), ("__pycache__", 1), ("two", 0)]:
+        (library / added).touch()
+        project.build("FROM host\nRUN true\n")
+        assert project.log.count("cached\n") == cached, added
+
+
+def test_a_build_cannot_take_the_name_of_the_base_that_it_pulls(start_server, tmp_path):
+    with contextlib.closing(Registry(tmp_path)) as registry:
+        project = Project(start_server(), tmp_path / "project")
+        project.name = registry.push("app:1", Image(busybox_layer()))
+        with pytest.raises(errors.InvalidArgument, match="is a pulled or imported image"):
+            project.build(f"FROM {project.name}\nENV A=1\n")
 
 
 def test_mounts_are_there_for_the_command_alone(project):

@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import io
 import lzma
 import os
 import re
@@ -11,8 +12,17 @@ from pathlib import Path
 import pytest
 
 from sandbank import Store, errors
+from support import wait_until
 from support.data import member, sh, tar_of
-from support.images import ARCHITECTURE, busybox_layer, folder, hard_link, symlink
+from support.images import (
+    ARCHITECTURE,
+    Image,
+    busybox_layer,
+    folder,
+    hard_link,
+    saved_by_new_docker,
+    symlink,
+)
 
 
 def test_an_image_has_the_files_and_the_settings(project, server):
@@ -145,6 +155,32 @@ def test_commands_and_here_documents_however_the_file_was_saved(project, saved):
         *["one two", "world", "world", "$WHO", "FROM here", "16 <<EOF", "awk"],
         *['"world" $WHO \\n', "$WHO", "shell", "named"],
     ]
+
+
+def test_a_here_document_may_stand_apart_from_its_marker(project):
+    project.build("FROM busybox:1\nRUN << EOF\necho 1 >/a\nEOF\nRUN <<- 'E'\n\techo 2 >>/a\nE\n")
+    assert project.sh("cat /a") == "1\n2"
+
+
+@pytest.mark.parametrize("none", ["[]", '[""]'])
+def test_an_entrypoint_can_be_cleared(project, server, none):
+    project.build(f"""
+        FROM busybox:1 AS first
+        ENTRYPOINT ["false"]
+        FROM first
+        ENTRYPOINT {none}
+        CMD ["sh", "-c", "touch /tmp/ran; sleep 600"]
+    """)
+    with server.create(project.name, entrypoint=True) as box:
+        wait_until(lambda: box.files.exists("/tmp/ran"), "the command to run")
+
+
+def test_a_build_has_its_bases_home(project):
+    base = Image(busybox_layer(), Env=["HOME=/opt/app"])
+    project.images.import_archive(io.BytesIO(saved_by_new_docker("homely:1", base)))
+    project.build("FROM homely:1\nENV DATA=$HOME/data\nRUN echo $HOME >/home-then\n")
+    said = project.sh("echo $DATA $HOME; cat /home-then").split()
+    assert said == ["/opt/app/data", "/home/user", "/opt/app"]
 
 
 def test_another_escape_character(project):
@@ -293,6 +329,17 @@ def test_a_dockerfile_can_take_the_id_1000(project):
         USER dev
     """)
     assert project.sh("id -un; id -u user; stat -c %u /file").split() == ["dev", "1000", "1000"]
+
+
+def test_without_sudo_a_second_name_for_user_is_told(project, server):
+    project.write(account_tools())
+    project.build("""
+        FROM busybox:1
+        COPY --chmod=755 tools /
+        RUN /usr/sbin/groupadd -g 1000 grader && /usr/sbin/useradd -u 1000 -g grader grader
+    """)
+    with pytest.warns(UserWarning, match="user is a second name for grader"):
+        server.create(project.name, sudo=False).delete()
 
 
 @pytest.mark.parametrize("name", ["dev", "user"])

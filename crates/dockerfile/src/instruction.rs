@@ -70,6 +70,10 @@ pub struct Copy {
 
 pub fn parse_instruction(logical: Logical, escape: char) -> Result<Parsed> {
     let Logical { text, documents, .. } = logical;
+    // The parser refuses it, though it is how a base's entrypoint is cleared.
+    if String::from_iter(text.split_whitespace()).eq_ignore_ascii_case("ENTRYPOINT[]") {
+        return Ok(Parsed::Action(Action::Entrypoint(Command::Exec(Vec::new()))));
+    }
     let before = format!("# escape={escape}\nFROM scratch\n");
     let raw: String = documents.iter().map(|document| &*document.raw).collect();
     let whole = format!("{before}{text}\n{raw}");
@@ -182,7 +186,8 @@ fn pairs(text: &str, escape: char) -> Result<Vec<(String, String)>> {
 }
 
 fn run(parsed: &syntax::RunInstruction, line: &str, documents: &[HereDocument]) -> Result<Run> {
-    let is_alone = line.starts_with("<<") && split_words(line, '\\').len() == 1;
+    let words = split_words(line, '\\');
+    let is_alone = line.starts_with("<<") && matches!(words[..], [_] | ["<<" | "<<-", _]);
     let (command, script) = match documents {
         [] if line.is_empty() => return Err(Error::invalid("RUN needs a command")),
         [] => (command(&parsed.arguments), None),

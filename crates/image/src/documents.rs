@@ -61,7 +61,7 @@ pub struct Manifest {
 pub struct Config {
     pub id: Digest,
     pub env: BTreeMap<String, String>,
-    /// All but the variables.
+    /// Its variables are only the account's, which `env` lacks.
     pub settings: TemplateSettings,
     /// The digest of each layer once it is uncompressed.
     pub diff_ids: Vec<Digest>,
@@ -217,7 +217,14 @@ impl Config {
         }
         let Settings { env, user, working_dir, entrypoint, cmd } = config.unwrap_or_default();
         let cwd = working_dir.map(|folder| RawPath::from("/").join(folder).absolute());
+        let variables = env.unwrap_or_default();
+        let (of_account, env) = (variables.iter().filter(|variable| !variable.contains('\0')))
+            .filter_map(|variable| variable.split_once('='))
+            .filter(|(name, _)| !name.is_empty())
+            .map(|(name, value)| (name.to_owned(), value.to_owned()))
+            .partition(|(name, _)| ACCOUNT_VARIABLES.contains(&&**name));
         let settings = TemplateSettings {
+            env: of_account,
             user: user.filter(|user| !user.is_empty()),
             // Builders write `/` where the Dockerfile names no folder.
             cwd: cwd.filter(|cwd| cwd.names().next().is_some() && cwd.check().is_ok()),
@@ -225,11 +232,6 @@ impl Config {
             cmd,
             ..TemplateSettings::default()
         };
-        let variables = env.unwrap_or_default();
-        let env = (variables.iter().filter(|variable| !variable.contains('\0')))
-            .filter_map(|variable| variable.split_once('='))
-            .filter(|(name, _)| !name.is_empty() && !ACCOUNT_VARIABLES.contains(name))
-            .map(|(name, value)| (name.into(), value.into()));
-        Ok(Self { id: Digest::of(bytes), env: env.collect(), settings, diff_ids })
+        Ok(Self { id: Digest::of(bytes), env, settings, diff_ids })
     }
 }

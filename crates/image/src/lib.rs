@@ -58,6 +58,11 @@ impl Image {
         }
     }
 
+    /// The `HOME`, `USER` and `LOGNAME` of its config, which only a build on it has.
+    pub fn account_env(&self) -> BTreeMap<String, String> {
+        self.settings.get().map(|settings| settings.env.clone()).unwrap_or_default()
+    }
+
     fn has_settings(&self) -> bool {
         self.settings.get().is_some()
     }

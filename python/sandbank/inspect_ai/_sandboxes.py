@@ -127,7 +127,9 @@ def _main_process(container: Container, image: _Image, user: str) -> Service | N
     start, command = image.entrypoint, image.cmd
     if container.entrypoint is not None:
         start, command = container.entrypoint, []
-    argv = start + (command if container.command is None else container.command)
+    argv = ([] if start == [""] else start) + (
+        command if container.command is None else container.command
+    )
     if not container.ready and (not argv or argv in _IDLE_COMMANDS):
         return None
     if not argv:

@@ -64,7 +64,7 @@ impl Origin {
             Self::Stage(stage) => {
                 let hides_image = stage.image_name == SCRATCH;
                 let source = Source { hides_image, ..Source::whole(stage.view(), "/") };
-                let (snapshot, image_id) = (stage.snapshot.clone(), stage.image_id().into());
+                let (snapshot, image_id) = (stage.snapshot.clone(), stage.image_id.clone());
                 return Ok(Opened { source, snapshot, image_id });
             }
             Self::Context(id) => (id, DockerIgnore::default()),

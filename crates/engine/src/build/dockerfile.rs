@@ -171,7 +171,7 @@ impl Engine {
     }
 }
 
-fn check_request(engine: &Engine, BuildImage { name, .. }: &BuildImage) -> Result<()> {
+fn check_image_name(engine: &Engine, name: &str) -> Result<()> {
     check_name(Some(name)).during("the image's name")?;
     if [HOST_IMAGE, SCRATCH, ""].contains(&without_latest(name)) {
         return Err(Error::invalid(format!("a build cannot be named {name:?}")));
@@ -184,7 +184,7 @@ fn check_request(engine: &Engine, BuildImage { name, .. }: &BuildImage) -> Resul
 }
 
 async fn build(builder: &mut Builder, request: BuildImage) -> Result<ImageInfo> {
-    check_request(&builder.engine, &request)?;
+    check_image_name(&builder.engine, &request.name)?;
     check_limits(&request.limits)?;
     check_environment(&request.args).during("args")?;
     request.network.iter().try_for_each(check_rules)?;
@@ -215,6 +215,8 @@ async fn build(builder: &mut Builder, request: BuildImage) -> Result<ImageInfo> 
         BUILT_SIZE.into(),
         builder.work(move |job| job.size_of(&measured)).await?.to_string(),
     );
+    // A `FROM` may have pulled an image of this name, which would hide the build.
+    check_image_name(&builder.engine, &name)?;
     Ok(built_image(&builder.commit(&stage, Some(name), labels).await?))
 }
 

@@ -7,6 +7,7 @@
 mod copy;
 mod dockerfile;
 mod download;
+mod host;
 mod mounts;
 mod run;
 mod scope;
@@ -63,6 +64,8 @@ pub struct Builder {
 pub struct Stage {
     pub settings: TemplateSettings,
     image_name: String,
+    /// That of `host` changes with the machine's software, much of which its fingerprint misses.
+    image_id: String,
     base: BaseImage,
     image: OpenImage,
     /// Those of the template that it started from.
@@ -80,15 +83,10 @@ impl Stage {
         self.image.bare.with_root(self.snapshot.as_ref().map(|snapshot| snapshot.root.clone()))
     }
 
-    /// That of `host` changes with the machine's packages, many of which its fingerprint misses.
-    fn image_id(&self) -> &str {
-        self.base.layer()
-    }
-
     /// The files count too, since the step before may have run again and made others.
     fn key_for(&self, inputs: impl std::fmt::Debug) -> String {
         let root = self.snapshot.as_ref().map(|snapshot| &snapshot.root);
-        store::key_of((self.image_id(), &self.key, root, has_single_id(), inputs))
+        store::key_of((&self.image_id, &self.key, root, has_single_id(), inputs))
     }
 
     fn advance(&mut self, key: String, snapshot: Snapshot) {
@@ -149,8 +147,20 @@ impl Builder {
                 BaseImage::Oci(image) => (name, image.settings()),
             };
             let image = services.history.image(&services.jail, &base)?;
+            let local = matches!(base, BaseImage::Host(_)).then(host::local_software);
+            let image_id = base.layer().to_owned() + &local.unwrap_or_default();
             let (settings, network, key) = (info.settings.over(below), info.network, String::new());
-            Ok(Stage { settings, image_name, base, image, network, snapshot, last_run: None, key })
+            Ok(Stage {
+                settings,
+                image_name,
+                image_id,
+                base,
+                image,
+                network,
+                snapshot,
+                last_run: None,
+                key,
+            })
         })
         .await
     }

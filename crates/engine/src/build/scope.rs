@@ -70,7 +70,11 @@ pub struct Scope {
 
 impl Scope {
     pub fn new(stage: Stage, escape: char) -> Self {
-        let (shell, (args, labels)) = (vec!["/bin/sh".into(), "-c".into()], Default::default());
+        let (shell, labels) = (vec!["/bin/sh".into(), "-c".into()], Variables::new());
+        let args = match &stage.base {
+            BaseImage::Oci(image) => image.account_env(),
+            BaseImage::Host(_) => Variables::new(),
+        };
         Self { stage, args, labels, shell, has_cmd: false, escape }
     }
 

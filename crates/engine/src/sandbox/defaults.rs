@@ -80,6 +80,9 @@ impl Sandbox {
             Some(user) => self.settle_user(user, asked.user).await?,
             None => None,
         };
+        if account.is_none() && !self.record().has_sudo() {
+            self.warn_of_second_name().await?;
+        }
         let prepared = match (cwd, account) {
             (Some(cwd), _) => {
                 let mut request = MakeFolder::new(cwd.clone());
@@ -135,6 +138,16 @@ impl Sandbox {
             }
             Err(error) => Err(error),
         }
+    }
+
+    /// Whoever does without sudo may count on that other account's files being out of reach.
+    async fn warn_of_second_name(&self) -> Result<()> {
+        let Account { name, .. } = self.files.account(&USER_ID.to_string()).await?;
+        let warning = format!("user is a second name for {name}, and so has its files");
+        if name == DEFAULT_USER || self.record().warnings.contains(&warning) {
+            return Ok(());
+        }
+        self.warn(warning).await
     }
 
     /// Whether it is, and that is closed to others.

@@ -45,7 +45,9 @@ pub fn settle_settings(
         };
     }
     for (name, service) in settings.services.iter_mut().filter(|(_, it)| is_entrypoint(it)) {
-        service.argv = settings.entrypoint.iter().chain(&settings.cmd).flatten().cloned().collect();
+        // To Docker, an entrypoint of one empty word is none.
+        let entrypoint = settings.entrypoint.iter().filter(|words| **words != [""]);
+        service.argv = entrypoint.chain(&settings.cmd).flatten().cloned().collect();
         if service.argv.is_empty() {
             return Err(Error::invalid(format!(
                 "the service {name:?} has no command, and the image has no ENTRYPOINT or CMD"
