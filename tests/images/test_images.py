@@ -92,6 +92,12 @@ def test_a_program_gets_those_of_its_capabilities_that_root_has(box):
     assert sh(box, f"/capable/cat {held}") == sh(box, f"sudo cat {held}") != sh(box, f"cat {held}")
 
 
+@pytest.mark.parametrize("user", [None, "user"])
+def test_without_sudo_the_images_own_name_for_user_is_told(server, name, user):
+    with pytest.warns(UserWarning, match="user is a second name for node"):
+        server.create(image=name, sudo=False, user=user).delete()
+
+
 def test_sudo_needs_nothing_from_the_image(box):
     script = (
         "sudo id -un; sudo -u node id -u; sudo -i pwd; sudo -D /app -g staff sh -c 'pwd; id -g'"

@@ -145,6 +145,11 @@ impl Accounts {
         found.ok_or_else(|| Error::invalid(format!("the sandbox has no group called {name:?}")))
     }
 
+    pub fn second_name(&self) -> Option<String> {
+        let mut namesakes = self.users.iter().filter(|user| user.uid == USER_ID);
+        namesakes.find(|user| user.name != DEFAULT_USER).map(|user| user.name.clone())
+    }
+
     pub fn user_name(&self, uid: u32) -> String {
         self.user_names.get(&uid).cloned().unwrap_or_else(|| uid.to_string())
     }

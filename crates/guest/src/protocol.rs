@@ -67,6 +67,8 @@ pub enum Request {
     Spawn(Spawn),
     /// Replies with the [`Account`](crate::Account) that has this name or number.
     Account(String),
+    /// Replies with the name of another account that has the id of `user`, if there is one.
+    SecondName,
     /// Signals the first process of a command, unless it has ended.
     Signal {
         pid: u32,

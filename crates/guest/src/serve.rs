@@ -195,6 +195,7 @@ impl Guest {
             Request::Signal { pid, signal } => Answer::of(self.processes.signal(pid, signal)?),
             Request::Pin(cores) => Answer::of(self.processes.pin(&cores)?),
             Request::Account(name) => Answer::of(Accounts::current().find(&name)?),
+            Request::SecondName => Answer::of(Accounts::current().second_name()),
             Request::Spawn(request) => self.processes.spawn(id, &request, &descriptors),
         }
     }

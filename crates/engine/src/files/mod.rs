@@ -91,6 +91,11 @@ impl Files {
         self.owner.machine().await?.link.call(Request::Account(name.to_owned())).await
     }
 
+    /// The name of another account that has the id of `user`.
+    pub(crate) async fn second_name(&self) -> Result<Option<String>> {
+        self.owner.machine().await?.link.call(Request::SecondName).await
+    }
+
     pub async fn stat(&self, request: StatFile) -> Result<FileInfo> {
         self.owner.machine().await?.link.call(Request::Stat(self.anchored(request))).await
     }

@@ -80,7 +80,7 @@ impl Sandbox {
             Some(user) => self.settle_user(user, asked.user).await?,
             None => None,
         };
-        if account.is_none() && !self.record().has_sudo() {
+        if account.as_ref().is_none_or(|it| it.name == DEFAULT_USER) && !self.record().has_sudo() {
             self.warn_of_second_name().await?;
         }
         let prepared = match (cwd, account) {
@@ -142,9 +142,9 @@ impl Sandbox {
 
     /// Whoever does without sudo may count on that other account's files being out of reach.
     async fn warn_of_second_name(&self) -> Result<()> {
-        let Account { name, .. } = self.files.account(&USER_ID.to_string()).await?;
+        let Some(name) = self.files.second_name().await? else { return Ok(()) };
         let warning = format!("user is a second name for {name}, and so has its files");
-        if name == DEFAULT_USER || self.record().warnings.contains(&warning) {
+        if self.record().warnings.contains(&warning) {
             return Ok(());
         }
         self.warn(warning).await
