@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import re
 import uuid
 from urllib.parse import urlsplit
 
@@ -188,6 +189,14 @@ def test_a_failure_names_its_step_and_leaves_the_last_good_build(name, make_sbx)
         reason = ended(Template.build_in_background(template, f"{name}-2")).reason
         assert reason.step == step and cause in reason.message and reason.log_entries
     assert not Template.exists(f"{name}-2")
+
+
+def test_the_snapshot_of_a_failure_has_no_credential(name, server):
+    template = Template().from_base_image().set_envs({"DEPLOY_TOKEN": "hush", "PLAIN": "kept"})
+    with pytest.raises(BuildException, match="has 4") as failure:
+        Template.build(template.run_cmd("echo has ${#DEPLOY_TOKEN}; false"), name)
+    with server.create(snapshot=re.search(r"sn[0-9a-f]{16}", str(failure.value))[0]) as box:
+        assert box.run("echo $PLAIN $DEPLOY_TOKEN").stdout == "kept\n"
 
 
 def test_tags_and_build_ids_choose_among_builds(name, make_sbx):

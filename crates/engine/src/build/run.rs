@@ -38,6 +38,8 @@ pub struct RunStep {
     pub passing_env: BTreeMap<String, String>,
     /// The ids of the secrets in `passing_env`, by variable.
     pub secret_ids: BTreeMap<String, String>,
+    /// The stage's variables that the snapshot of a failure is not to have.
+    pub withheld: Vec<String>,
     pub is_offline: bool,
     pub mounts: Vec<Mount>,
     /// The command may want the name or the id of `user` for an account of its own.
@@ -97,7 +99,10 @@ impl Builder {
         let sandbox = self.enter_workshop(&during, &network).await?;
         self.has_run = true;
         let is_tainted = self.write_to_memory(&sandbox, &step).await?;
+        let withheld = std::mem::take(&mut step.withheld);
         let failure = self.execute(&sandbox, step, &settings).await?;
+        settings.env.retain(|name, _| !withheld.contains(name));
+        settings.withheld.extend(withheld);
 
         let mut request = TakeSnapshot::default();
         request.metadata = marked(if layout.is_empty() && failure.is_none() { &key } else { "" });

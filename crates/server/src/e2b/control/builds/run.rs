@@ -170,7 +170,8 @@ impl Runner {
         user: Option<String>,
     ) -> Result<()> {
         let argv = vec!["/bin/sh".into(), "-c".into(), script];
-        let step = RunStep { argv, user, ..RunStep::default() };
+        let withheld = self.credentials(&stage.settings);
+        let step = RunStep { argv, user, withheld, ..RunStep::default() };
         self.output.during(self.builder.run(stage, step)).await
     }
 
@@ -253,12 +254,17 @@ impl Runner {
 
     /// At E2B only steps and the start command get a template's variables, so a program may put a
     /// key there that its sandboxes' commands are not to have.
-    fn withhold_credentials(&self, settings: &mut TemplateSettings) {
-        let is_secret = |name: &String, value: &mut String| {
-            self.own_variables.contains(name) && looks_like_credential(name, value)
+    fn credentials(&self, settings: &TemplateSettings) -> Vec<String> {
+        let is_secret = |name: &&String| {
+            settings.env.get(*name).is_some_and(|value| looks_like_credential(name, value))
         };
-        let secrets = Vec::from_iter(settings.env.extract_if(.., is_secret));
-        settings.withheld = secrets.iter().map(|(name, _)| name.clone()).collect();
+        self.own_variables.iter().filter(is_secret).cloned().collect()
+    }
+
+    fn withhold_credentials(&self, settings: &mut TemplateSettings) {
+        settings.withheld = self.credentials(settings);
+        let secrets =
+            Vec::from_iter(settings.env.extract_if(.., |name, _| settings.withheld.contains(name)));
         for name in &settings.withheld {
             self.build
                 .say(&format!("{name} looks like a credential, so commands will not have it"));
