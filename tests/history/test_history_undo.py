@@ -184,8 +184,14 @@ def test_watching_a_busy_sandbox_takes_no_undo_away(start_server):
     as_recorded = f"/api/v1/sandboxes/{box.id}/log?as_recorded=true"
     assert server.call("GET", as_recorded).body == server.call("GET", as_recorded).body
     assert box.store.gc().snapshots_removed > 0
+    fork = box.fork()
     box.undo(first)
     assert not box.files.exists("file")
+
+    box.delete()
+    fork.store.gc()
+    fork.undo(first)
+    assert not fork.files.exists("file")
 
 
 @pytest.mark.needs_root

@@ -133,16 +133,25 @@ impl Services {
             by_sandbox.entry(info.sandbox.as_deref()).or_default().push(&info.id);
         }
         by_sandbox.retain(|_, ids| ids.len() > keep);
+        let records = self.state.sandboxes()?;
+        let own: HashSet<_> = records.iter().map(|it| it.0.id.clone()).collect();
         if let Some(cluster) = &self.cluster {
             // Only a sandbox's own node has its log.
-            let own: HashSet<_> = self.state.sandboxes()?.into_iter().map(|it| it.0.id).collect();
             let others: HashSet<_> = &HashSet::from_iter(cluster.claims.ids()?) - &own;
             by_sandbox.retain(|sandbox, _| sandbox.is_none_or(|id| !others.contains(id)));
+        }
+        // A deleted sandbox's steps live on in the logs of its forks.
+        let mut inherited = HashSet::new();
+        if by_sandbox.keys().flatten().any(|id| !own.contains(*id)) {
+            for (fork, _) in records.iter().filter(|it| it.0.forked_from.is_some()) {
+                inherited.extend(self.snapshots_of_steps(&fork.id)?);
+            }
         }
         let mut surplus = HashSet::new();
         for (sandbox, ids) in by_sandbox {
             let of_steps = self.snapshots_of_steps(sandbox.unwrap_or_default())?;
-            let kinds: (Vec<_>, Vec<_>) = ids.into_iter().partition(|id| of_steps.contains(*id));
+            let is_of_step = |id: &&String| of_steps.contains(*id) || inherited.contains(*id);
+            let kinds: (Vec<_>, Vec<_>) = ids.into_iter().partition(is_of_step);
             surplus.extend(kinds.0.into_iter().skip(keep).cloned());
             surplus.extend(kinds.1.into_iter().skip(keep).cloned());
         }
