@@ -78,6 +78,11 @@ def test_restore_says_how_to_undo_it(cli, box, sh):
     assert b"absent" in cli("restore", box.id, snapshot, "absent", status=1).stderr
 
 
+def test_the_log_spells_out_an_argument_that_is_not_text(cli, box):
+    cli("exec", box.id, "--", "touch", "caf\udce9 au lait")
+    assert r"touch 'caf\xe9 au lait'" in cli.text("log", box.id)
+
+
 def test_the_log_has_commands_snapshots_and_restores(cli, box):
     done = cli("exec", box.id, "--track", "--", "sh", "-c", "touch made; exit 3", status=3)
     assert b"added    /workspace/made" in done.stderr

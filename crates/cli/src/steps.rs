@@ -18,9 +18,12 @@ pub fn state(command: &CommandInfo) -> String {
 }
 
 pub fn command_line(command: &CommandInfo) -> String {
-    let argv = command.argv.iter().map(|word| quoted(&String::from_utf8_lossy(word.as_bytes())));
+    let argv = command.argv.iter().map(|word| match str::from_utf8(word.as_bytes()) {
+        Ok(text) => printable(&quoted(text)),
+        Err(_) => format!("'{word}'"),
+    });
     let script = command.script.iter().map(ToString::to_string);
-    script.chain(argv.map(|word| printable(&word))).collect::<Vec<_>>().join(" ")
+    script.chain(argv).collect::<Vec<_>>().join(" ")
 }
 
 /// One word for what it was, and the details.
