@@ -16,7 +16,7 @@ export function openLog(id, path, signal) {
   const [known, differing] = [new Map(), new Map()];
   let hasOlder = false;
   let lastSeen, start;
-  let lookedAt = 0;
+  let [lookedAt, inARow] = [0, 0];
 
   const read = (query) =>
     get(log, { signal, query: { limit: PAGE + 1, max_changes: 0, ...query } });
@@ -25,8 +25,6 @@ export function openLog(id, path, signal) {
 
   /** While a process writes on its own, each look at the files adds a step. So looks grow rarer. */
   function isTimeToLook() {
-    const all = steps();
-    const inARow = all.length - 1 - all.findLastIndex((step) => step.kind !== "unexplained");
     const wait = inARow && Math.min(FIRST_WAIT_MS * 2 ** inARow, LONGEST_WAIT_MS);
     if (Date.now() - lookedAt < wait) return false;
     lookedAt = Date.now();
@@ -35,6 +33,7 @@ export function openLog(id, path, signal) {
 
   async function readNewest() {
     let found = await read({ as_recorded: !isTimeToLook() });
+    inARow = found.length - 1 - found.findLastIndex((step) => step.kind !== "unexplained");
     // To search by path costs far more than a page does.
     const seen = JSON.stringify(found);
     if (path) found = seen === lastSeen ? null : await read({ path, as_recorded: true });
