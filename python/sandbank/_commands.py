@@ -141,6 +141,7 @@ class Collector:
             stderr_bytes=stderr,
             signal=exit["signal"],
             out_of_memory=exit["out_of_memory"],
+            interrupted=exit.get("interrupted", False),
             dropped=self._stdout.dropped + self._stderr.dropped,
         )
         if tracker is not None:

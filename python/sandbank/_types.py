@@ -366,6 +366,8 @@ class CommandResult:
     """If it was tracked: the mounts, in which changes are not recorded."""
     gap: str | None = None
     """In a tracked sandbox: why its changes could not be recorded."""
+    interrupted: bool = False
+    """A restart of the server ended it."""
 
     @property
     def truncated(self) -> bool:

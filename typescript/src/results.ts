@@ -152,6 +152,8 @@ export interface CommandResult extends Tracked {
   stderrBytes: Bytes;
   signal: number | null;
   outOfMemory: boolean;
+  /** A restart of the server ended it. */
+  interrupted: boolean;
   /** How many bytes of output are missing here. */
   dropped: number;
   truncated: boolean;

@@ -14,7 +14,11 @@ fn some_of<T: ToString>(names: &[T]) -> String {
 }
 
 pub fn state(command: &CommandInfo) -> String {
-    command.exit.map_or("running".into(), |exit| format!("exited {}", exit.code))
+    match command.exit {
+        None => "running".into(),
+        Some(exit) if exit.interrupted => "interrupted".into(),
+        Some(exit) => format!("exited {}", exit.code),
+    }
 }
 
 pub fn command_line(command: &CommandInfo) -> String {

@@ -84,6 +84,7 @@ export class Collector {
       stderr: stderrBytes.toString(),
       signal: exit.signal ?? null,
       outOfMemory: exit.out_of_memory,
+      interrupted: exit.interrupted ?? false,
       dropped,
       truncated: dropped > 0,
       ...untracked(id),

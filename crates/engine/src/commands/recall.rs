@@ -8,6 +8,7 @@ use sandbank_api::{CommandInfo, Exit, LogEvent, Result};
 
 use super::output::OutputLog;
 use super::{Command, Commands};
+use crate::history::cut_short;
 use crate::state::State;
 
 impl Commands {
@@ -34,6 +35,9 @@ impl Commands {
             out_of_memory: false,
             interrupted: true,
         };
+        if let Some(tracking) = info.tracking.as_mut().filter(|_| info.exit.is_none()) {
+            (tracking.error, info.gap) = (Some(cut_short()), Some(Box::new(cut_short())));
+        }
         let exit = *info.exit.get_or_insert(killed);
         let command = Command::new(info.clone(), None, None, OutputLog::new(None));
         command.note_exit(info.clone());
@@ -51,7 +55,7 @@ impl Commands {
             let LogEvent::Command { command: info } = &mut step.entry.event else { continue };
             let was_running = info.exit.is_none();
             self.list_as_ended(info);
-            step.entry.running = false;
+            (step.entry.running, step.entry.gap) = (false, info.gap.as_deref().cloned());
             unended.extend(was_running.then_some(step));
         }
         if unended.is_empty() { Ok(()) } else { state.save_steps(sandbox, unended, None) }

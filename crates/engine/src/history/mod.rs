@@ -26,7 +26,7 @@ use crate::machine::MachineSlot;
 use crate::services::{Services, has_unfinished_writes};
 use crate::{Cancel, blocking, unless_cancelled};
 pub use full_disk::rule_for;
-pub use recording::OpenStep;
+pub use recording::{OpenStep, cut_short};
 use scan_cache::ScanCache;
 use session::Session;
 pub use session::plain_path;

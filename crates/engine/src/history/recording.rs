@@ -141,6 +141,11 @@ impl History {
     }
 }
 
+/// Why a step has no snapshot after it.
+pub fn cut_short() -> Error {
+    Error::new(ErrorCode::Cancelled, "the sandbox or its server stopped before the step's end")
+}
+
 /// Whether the work can go on after this failure to record it.
 fn is_gap(error: &Error, cancel: &Cancel) -> bool {
     !cancel.is_cancelled() && error.code != ErrorCode::SandboxGone
@@ -156,7 +161,8 @@ impl OpenStep {
             session.history.log.seal(at_ms);
             Ok(after.info)
         };
-        Some(history.with_snapshot(&history.services.stopping, take).await)
+        let after = history.with_snapshot(&history.services.stopping, take).await;
+        Some(after.map_err(|it| if it.code == ErrorCode::Cancelled { cut_short() } else { it }))
     }
 
     fn show(&self, after: Option<Result<SnapshotInfo>>, event: Option<LogEvent>) {
