@@ -127,11 +127,16 @@ pub fn give_to_user(sandbox: &Sandbox, folder: &RawPath, control: &Control) -> R
     let mut request = MakeFolder::new(folder.clone());
     request.user = Some("root".into());
     sandbox.make_dir(&request, control)?;
+    chown_to_user(sandbox, folder, control)
+}
+
+pub fn chown_to_user(sandbox: &Sandbox, path: &RawPath, control: &Control) -> Result<()> {
     let user = sandbox.info(control)?.user;
-    let mut chown = ChangeOwner::new(folder.clone());
+    let mut chown = ChangeOwner::new(path.clone());
+    chown.user = Some("root".into());
     // A user's own group has the user's name or number, where it has one.
     let (owner, group) = user.split_once(':').unwrap_or((&user, &user));
-    (chown.user, chown.owner, chown.group) = (request.user, Some(owner.into()), Some(group.into()));
+    (chown.owner, chown.group) = (Some(owner.into()), Some(group.into()));
     let given = match sandbox.chown(&chown, control) {
         Err(error) if error.code == ErrorCode::InvalidArgument => {
             chown.group = None;
@@ -139,5 +144,5 @@ pub fn give_to_user(sandbox: &Sandbox, folder: &RawPath, control: &Control) -> R
         }
         given => given,
     };
-    given.map(drop).during(format_args!("cannot give {folder} to {user}"))
+    given.map(drop).during(format_args!("cannot give {path} to {user}"))
 }

@@ -16,7 +16,7 @@ mod tests;
 mod yaml;
 
 pub use credentials::{CredentialScreen, Withheld, is_credential};
-pub use fill::give_to_user;
+pub use fill::{chown_to_user, give_to_user};
 pub use git::{ask_git, git};
 pub use manifest::Manifest;
 pub use mount::MountFields;

@@ -5,9 +5,9 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use sandbank_api::{Context, CreateSandbox, ErrorCode, RawPath, Result};
+use sandbank_api::{Context, CreateSandbox, ErrorCode, RawPath, Result, StatFile};
 use sandbank_client::{Client, Control, Sandbox, UploadOptions};
-use sandbank_manifest::{CredentialScreen, Manifest, give_to_user};
+use sandbank_manifest::{CredentialScreen, Manifest, chown_to_user, give_to_user};
 
 use super::{Folder, Sent};
 use crate::arguments::{local_name, raw, split_at_last_colon};
@@ -194,10 +194,22 @@ impl Copy {
             (UploadOptions::default(), CredentialScreen::new(local, include)?);
         options.exclude = exclude.clone();
         options.screen = Some(screen.clone());
-        let upload = || with_bar_in(control, |it| sandbox.upload(local, &target, &options, it));
-        let report = match upload() {
+        let upload = |options: &UploadOptions| {
+            with_bar_in(control, |it| sandbox.upload(local, &target, options, it))
+        };
+        let report = match upload(&options) {
             Err(error) if error.code == ErrorCode::PermissionDenied => {
-                give_to_user(sandbox, &self.folder(&target), control).and_then(|()| upload())
+                let mut folder = StatFile::new(self.folder(&target));
+                folder.user = Some("root".into());
+                // Without sudo, a folder that one file lands in may hold what is kept from the user.
+                let may_have_it = self.is_folder || sandbox.info(control)?.sudo;
+                if may_have_it || sandbox.stat(&folder, control).is_err() {
+                    give_to_user(sandbox, &folder.path, control).and_then(|()| upload(&options))
+                } else {
+                    options.access.user = folder.user;
+                    upload(&options)
+                        .and_then(|sent| chown_to_user(sandbox, &target, control).map(|()| sent))
+                }
             }
             result => result,
         };
