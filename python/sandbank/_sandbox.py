@@ -40,7 +40,7 @@ from sandbank._network import (
 )
 from sandbank._options import encode_path, several
 from sandbank._secrets import Secret, secret_requests
-from sandbank._services import Service, ServiceInfo, service_infos, service_request
+from sandbank._services import Service, ServiceInfo, service_infos, service_requests
 from sandbank._settings import AnyOnTimeout, Metrics, Settings, sample, size, update_request
 from sandbank._storage_types import PruneReport, prune_report
 from sandbank._store import Comparable, Store, comparable
@@ -159,7 +159,7 @@ class Sandbox:
             "user": user,
             "cwd": None if cwd is None else encode_path(cwd),
             "sudo": sudo,
-            "services": {name: service_request(one) for name, one in dict(services or {}).items()},
+            "services": service_requests(services or {}),
             "entrypoint": entrypoint,
             "no_services": services is False,
             "metadata": dict(metadata or {}),

@@ -26,6 +26,12 @@ class Service:
     env: Mapping[str, str] | None = field(default=None, repr=False)
 
 
+def service_requests(services: Mapping[str, Service | str | None]) -> dict[str, object]:
+    if not isinstance(services, Mapping):
+        raise TypeError(f"services must be a dict by name, or False, not {services!r}")
+    return {name: service_request(service) for name, service in services.items()}
+
+
 def service_request(service: Service | str | None) -> dict[str, object] | None:
     if service is None:
         return None

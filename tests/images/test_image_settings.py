@@ -286,3 +286,18 @@ def test_without_sudo_the_default_user_is_not_root(server, tmp_path):
     cli = Cli(server.env, tmp_path)
     assert cli.text("run", "--manifest", "m.yaml", "sh", "-c", "sudo id || pwd") == "/tmp/task"
     cli("run", "--no-sudo", "sudo", "true", status=1)
+
+
+def test_a_folder_that_the_user_cannot_enter_is_named(server, tmp_path):
+    with pytest.warns(UserWarning, match="cannot enter /root"), server.create(cwd="/root") as box:
+        told = Cli(server.env, tmp_path)("exec", box.id, "id", status=125).stderr
+        assert b"cannot enter the folder /root" in told and b"name a program" not in told
+        assert box.run("pwd", user="root").stdout == "/root\n"
+
+
+def test_without_sudo_a_copied_file_does_not_open_the_folder_that_it_lands_in(server, tmp_path):
+    (tmp_path / "file").touch()
+    copies = ["--copy", "file:/etc/file", "--copy", "file:/etc/new/file"]
+    owners = ["stat", "-c", "%U", "/etc", "/etc/file", "/etc/new", "/etc/new/file"]
+    found = Cli(server.env, tmp_path).text("run", "--no-sudo", *copies, *owners)
+    assert found.split() == ["root", "user", "user", "user"]

@@ -216,6 +216,24 @@ def test_a_restart_brings_services_back_and_reports_commands_as_ended(start_serv
     assert box.log()[-1].command.exit_code == 137
 
 
+@pytest.mark.parametrize("how", ["stop", "kill"])
+def test_a_tracked_command_that_a_restart_ends_is_a_gap(start_server, tmp_path, how):
+    server = start_server()
+    box = server.create(track=True)
+    writer = box.start("touch made; sleep 600")
+    wait_until(lambda: box.files.exists("made"))
+    getattr(server, how)()
+
+    server = start_server(data_dir=server.data_dir, key=server.key, port=server.port)
+    result = box.attach(writer.id).wait()
+    assert result.interrupted and result.changes is None and "server stopped" in result.gap
+    with pytest.raises(errors.InvalidArgument, match=r"not recorded.*server stopped"):
+        box.undo(writer.id)
+    assert "sleep 600 (interrupted)" in Cli(server.env, tmp_path).text("log", box.id)
+    box.undo()
+    assert not box.files.exists("made")
+
+
 def test_an_images_entrypoint_runs_as_docker_would_run_it(server):
     script = b'#!/bin/sh\necho "$(id -un) $PWD $*" >/tmp/ran; exec httpd -f -p 8000'
     layer = tar_of(member("start", script, mode=0o755))
@@ -247,6 +265,36 @@ def test_a_manifests_services_start_after_its_files(server, tmp_path):
     cli = Cli(server.env, tmp_path)
     get = ["curl", "-s", "--noproxy", "*", "127.0.0.1:8000/serve.sh"]
     assert "echo serving" in cli.text("run", "--manifest", "m.toml", "--", *get)
+
+
+def test_services_can_be_left_out_in_and_of_a_manifest(server, tmp_path):
+    with server.create(services={"a": "sleep 600", "b": "sleep 600"}) as box:
+        template = box.snapshot()
+    manifest = tmp_path / "m.toml"
+    manifest.write_text("services = { a = false, c = 'sleep 600' }")
+    for services, names in [(None, ["b", "c"]), (False, [])]:
+        with server.create(snapshot=template, manifest=manifest, services=services) as box:
+            assert list(box.services()) == names
+    cli = Cli(server.env, tmp_path)
+    made = cli.text("create", "--manifest", "m.toml", "--no-services", "--service", "d=sleep 600")
+    assert [service["name"] for service in cli.json("services", made)] == ["d"]
+
+
+def test_a_service_gets_a_withheld_variable_from_run(server, tmp_path):
+    needy = {"db": "test $DB_PASSWORD && sleep 600"}
+    with server.create(env={"DB_PASSWORD": "hush"}, services=needy) as box:
+        cli = Cli(server.env, tmp_path)
+        cli("snapshot", box.id, "--name", "needy")
+    with pytest.raises(errors.ServiceFailed, match="did not keep DB_PASSWORD"):
+        server.create("needy")
+    cli("run", "--image", "needy", "-e", "DB_PASSWORD=1", "true")
+    cli("run", "--service", f"db={needy['db']}", "-e", "DB_PASSWORD=1", "true")
+
+
+def test_a_script_whose_interpreter_is_missing_says_so(box):
+    box.files.write("serve.sh", "#!/bin/sh\r\nsleep 600\r\n", mode=0o755)
+    with pytest.raises(errors.NotFound, match="interpreter"):
+        box.run(["./serve.sh"])
 
 
 @pytest.mark.parametrize("copied", [".", "serve.sh"])

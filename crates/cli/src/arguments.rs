@@ -106,6 +106,7 @@ impl SandboxArguments {
         request.secrets = secrets(&self.secret)?;
         (request.nested, request.durable) = (self.nested, self.durable);
         request.sudo = (self.sudo || self.no_sudo).then_some(self.sudo);
+        request.no_services = self.services.no_services;
         let mut request = manifest.complete(request);
         request.network = request.network.take().or(rules);
         self.services.apply(&mut request)?;

@@ -87,7 +87,7 @@ pub fn run(sandbox: &Sandbox, request: &StartCommand) -> Result<Ended> {
             _ => return Err(error),
         };
         // A folder that cannot be entered gives the same codes as a program that cannot be run.
-        if request.cwd.as_ref().is_some_and(|cwd| !can_enter(sandbox, cwd, &request.user)) {
+        if !can_enter(sandbox, request.cwd.as_ref().unwrap_or(&".".into()), &request.user) {
             return Err(error);
         }
         note(printable(&error.message));
@@ -159,6 +159,9 @@ fn relay(
     }
     if exit.out_of_memory {
         note("the command ran out of memory; make the sandbox with a larger --memory");
+    }
+    if exit.interrupted {
+        note("the command was interrupted: the sandbox or its server stopped");
     }
     Ok(exit.code as u8)
 }

@@ -43,6 +43,9 @@ fn advice(error: &Error) -> Option<&'static str> {
         NotFound if error.message.contains("no snapshot") => {
             "`sandbank snapshot --list --all` lists the snapshots"
         }
+        NotFound if error.message.contains("no image") || error.message.contains("registry") => {
+            "`sandbank image ls` lists the images, and `sandbank snapshot --list` the templates"
+        }
         NotFound if error.message.contains(" step ") => "`sandbank log ID` lists the steps",
         NotFound if error.message.contains("no volume") => "`sandbank volume ls` lists the volumes",
         AlreadyExists if error.message.contains("a volume named") => "choose another name",

@@ -149,9 +149,11 @@ impl Manifest {
         request.user = request.user.or(self.settings.user.clone());
         request.cwd = request.cwd.or(self.settings.cwd.clone());
         request.sudo = request.sudo.or(self.settings.sudo);
-        request.services =
-            self.settings.services.clone().into_iter().chain(request.services).collect();
-        request.entrypoint |= self.settings.entrypoint;
+        if !request.no_services {
+            request.services =
+                self.settings.services.clone().into_iter().chain(request.services).collect();
+            request.entrypoint |= self.settings.entrypoint;
+        }
         request.defer_services |= !self.entries.is_empty();
         request.network = request.network.or(network);
         request.nested |= self.settings.nested;

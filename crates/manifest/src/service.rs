@@ -11,7 +11,9 @@ const KEYS: &[&str] = &["command", "ready", "ready_timeout", "user", "cwd", "env
 
 pub fn services(field: &Field) -> Result<BTreeMap<String, Option<Service>>> {
     let entries = field.entries(|name| name.trim().to_owned())?.into_iter();
-    entries.map(|(name, field)| Ok((name, Some(service(&field)?)))).collect()
+    let unless_off =
+        |field: &Field| (field.flag() != Ok(false)).then(|| service(field)).transpose();
+    entries.map(|(name, field)| Ok((name, unless_off(&field)?))).collect()
 }
 
 /// A table, or its command alone.

@@ -20,15 +20,14 @@ pub struct ServiceArguments {
     /// How long these services may take to get ready [default: 60s]
     #[arg(long, value_name = "TIME", value_parser = parse_seconds)]
     ready_timeout: Option<f64>,
-    /// Start none of the template's services
+    /// Start none of the template's or the manifest's services
     #[arg(long)]
-    no_services: bool,
+    pub no_services: bool,
 }
 
 impl ServiceArguments {
     /// `request` has the manifest's services by now.
     pub fn apply(self, request: &mut CreateSandbox) -> Result<()> {
-        request.no_services = self.no_services;
         if self.entrypoint || (request.entrypoint && !self.ready.is_empty()) {
             request.services.entry("entrypoint".into()).or_insert(Some(Service::default()));
         }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use sandbank_api::{Compare, Context, Error, RawPath, Result, WORKSPACE};
+use sandbank_api::{Compare, Context, CreateSandbox, Error, RawPath, Result, WORKSPACE};
 use sandbank_client::{Changes, Client, Sandbox};
 
 use super::create::warn;
@@ -48,7 +48,7 @@ pub struct Arguments {
 }
 
 pub fn main(arguments: Arguments) -> Result<u8> {
-    let (request, manifest) = arguments.sandbox.request()?;
+    let (mut request, manifest) = arguments.sandbox.request()?;
     let copies = arguments.copies.read(&request, &manifest, !arguments.no_track)?;
     let takes_all = arguments.copy_back_all;
     let origins =
@@ -60,6 +60,10 @@ pub fn main(arguments: Arguments) -> Result<u8> {
     command.track = !arguments.no_track;
     let client = crate::client()?;
     pull_if_missing(&client, request.image.as_deref())?;
+    // Only then, since the server stores a sandbox's variables, and not a command's.
+    if has_services(&client, &request) {
+        request.env.extend(command.env.clone());
+    }
     let is_stock = request.image.is_none() && request.snapshot.is_none() && request.cwd.is_none();
     let work = |sandbox: &Sandbox| {
         warn(sandbox.warnings());
@@ -93,6 +97,15 @@ pub fn main(arguments: Arguments) -> Result<u8> {
         }
     };
     lease::with_sandbox(&client, request, (&manifest, &copies), arguments.keep, work)
+}
+
+fn has_services(client: &Client, request: &CreateSandbox) -> bool {
+    let template = request.snapshot.as_ref().or(request.image.as_ref());
+    let found = |name: &String| client.snapshot(name).info(&signals::control()).ok();
+    request.entrypoint
+        || !request.services.is_empty()
+        || (template.filter(|_| !request.no_services).and_then(found))
+            .is_some_and(|info| !info.settings.services.is_empty())
 }
 
 fn open_origins(Copies(copies): &Copies) -> Result<Vec<Origin>> {

@@ -32,13 +32,25 @@ impl Sandbox {
             return Ok(());
         }
         self.daemons.supervise(self);
-        match self.daemons.require_ready(cancel).await {
+        match self.require_services(cancel).await {
             Err(error) if is_fork && error.code == ErrorCode::ServiceFailed => {
                 self.start_warnings.lock().push(error.message);
                 Ok(())
             }
             outcome => outcome,
         }
+    }
+
+    /// A failure names the variables that the template left out, which are a likely cause.
+    async fn require_services(&self, cancel: &Cancel) -> Result<()> {
+        self.daemons.require_ready(cancel).await.map_err(|mut error| {
+            let record = self.record();
+            let withheld = record.base.iter().flat_map(|base| &base.info.settings.withheld);
+            for name in withheld.filter(|name| !record.env.contains_key(*name)) {
+                error.message += &format!("\nthe template did not keep {name}; set it again");
+            }
+            error
+        })
     }
 
     /// Starts those that a create deferred, or restarts one, and returns once they are ready.
@@ -52,7 +64,7 @@ impl Sandbox {
         self.keep_services();
         match &request.restart {
             Some(name) => self.daemons.restart(name, cancel).await?,
-            None => self.daemons.require_ready(cancel).await?,
+            None => self.require_services(cancel).await?,
         }
         Ok(self.daemons.list())
     }

@@ -83,7 +83,7 @@ impl Sandbox {
         if account.as_ref().is_none_or(|it| it.name == DEFAULT_USER) && !self.record().has_sudo() {
             self.warn_of_second_name().await?;
         }
-        let prepared = match (cwd, account) {
+        let prepared = match (cwd.clone(), account) {
             (Some(cwd), _) => {
                 let mut request = MakeFolder::new(cwd.clone());
                 request.privileged = true;
@@ -102,7 +102,20 @@ impl Sandbox {
         };
         match prepared {
             Err(error) if !asked.cwd && !cancel.is_cancelled() => self.warn(error.message).await,
-            prepared => prepared.during("cwd"),
+            Err(error) => Err(error).during("cwd"),
+            Ok(()) => self.warn_if_closed(cwd).await,
+        }
+    }
+
+    /// Only a warning, since calls that name another user or folder work.
+    async fn warn_if_closed(&self, cwd: Option<RawPath>) -> Result<()> {
+        let Some(cwd) = cwd else { return Ok(()) };
+        // Looking for any name in a folder takes the same right as entering it.
+        match self.files.stat(StatFile::new(cwd.join("any"))).await {
+            Err(error) if error.code == ErrorCode::PermissionDenied => {
+                self.warn(format!("its user cannot enter {cwd}; name another user or cwd")).await
+            }
+            _ => Ok(()),
         }
     }
 
@@ -143,11 +156,7 @@ impl Sandbox {
     /// Whoever does without sudo may count on that other account's files being out of reach.
     async fn warn_of_second_name(&self) -> Result<()> {
         let Some(name) = self.files.second_name().await? else { return Ok(()) };
-        let warning = format!("user is a second name for {name}, and so has its files");
-        if self.record().warnings.contains(&warning) {
-            return Ok(());
-        }
-        self.warn(warning).await
+        self.warn(format!("user is a second name for {name}, and so has its files")).await
     }
 
     /// Whether it is, and that is closed to others.
@@ -210,6 +219,9 @@ impl Sandbox {
     }
 
     async fn warn(&self, warning: String) -> Result<()> {
+        if self.record().warnings.contains(&warning) {
+            return Ok(());
+        }
         self.update(|record| record.warnings.push(warning)).await
     }
 }

@@ -272,9 +272,19 @@ impl Started<'_> {
             _ if step == Step::EnterFolder as u8 => {
                 failed.during(format_args!("cannot enter the folder {}", self.request.cwd))
             }
+            Program::Argv(argv) if failed == Err(Errno::NOENT) && self.is_file(&argv[0]) => failed
+                .during(format_args!(
+                    "cannot run the interpreter of {} (check its #! line and its line ends)",
+                    argv[0]
+                )),
             Program::Argv(argv) => failed.during(format_args!("cannot run {}", argv[0])),
             Program::Script(_) => failed.during("cannot run the shell"),
         }
+    }
+
+    fn is_file(&self, program: &RawPath) -> bool {
+        let path = program.clone().starting_at(Some(&self.request.cwd));
+        program.as_bytes().contains(&b'/') && rustix::fs::stat(path.as_bytes()).is_ok()
     }
 }
 
