@@ -61,7 +61,7 @@ pub fn main(arguments: Arguments) -> Result<u8> {
     let client = crate::client()?;
     pull_if_missing(&client, request.image.as_deref())?;
     // Only then, since the server stores a sandbox's variables, and not a command's.
-    if has_services(&client, &request) {
+    if !command.env.is_empty() && has_services(&client, &request) {
         request.env.extend(command.env.clone());
     }
     let is_stock = request.image.is_none() && request.snapshot.is_none() && request.cwd.is_none();
